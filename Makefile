@@ -1,0 +1,33 @@
+TIER ?= smoke
+# Extra pytest arguments, as in: make dist ARGS='-k "fsdp2 and overflow"'
+ARGS ?=
+
+# PYTHON=... names an environment that you already have; nothing is installed into it.
+ifeq ($(origin PYTHON),undefined)
+PYTHON := .venv/bin/python
+ENVIRONMENT := venv
+endif
+
+PIP_INSTALL := .venv/bin/python -m pip install --quiet --constraint ci/constraints.txt
+
+.PHONY: dist test lint venv
+
+dist: $(ENVIRONMENT)
+	$(PYTHON) -m pytest -m dist --dist-tier=$(TIER) suites $(ARGS)
+
+test: $(ENVIRONMENT)
+	$(PYTHON) -m pytest tests $(ARGS)
+
+lint: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+venv: .venv/installed
+
+.venv/installed: pyproject.toml ci/constraints.txt ci/colossalai-imports.txt
+	python3 -m venv .venv
+	DS_BUILD_OPS=0 $(PIP_INSTALL) --no-warn-conflicts --requirement ci/colossalai-imports.txt \
+		--editable '.[models,deepspeed,lightning,dev]'
+	$(PIP_INSTALL) --no-deps colossalai
+	touch $@
