@@ -1,0 +1,94 @@
+"""A case: everything that decides one run of one engine, as plain data."""
+
+import dataclasses
+import math
+import shlex
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+OptionValue = bool | int | float | str
+Options = Mapping[str, OptionValue]
+
+CHECKS = ("numerics", "overflow", "checkpoint")
+PRECISIONS = ("fp32", "fp16", "bf16")  # most precise first
+OPTIMIZERS = ("adamw", "adam", "sgd")
+JUDGES = ("calibrated", "loose")
+
+
+class UsageError(ValueError):
+    """What was asked for does not exist, or contradicts itself."""
+
+
+def require_known(kind: str, name: object, valid: Collection[OptionValue]) -> None:
+    if name not in valid:
+        listed = ", ".join(map(spell, valid)) or "none"
+        raise UsageError(f"unknown {kind} {name!r}; the valid ones are: {listed}")
+
+
+def spell(value: OptionValue) -> str:
+    """A value as it is typed on the command line."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    model: str
+    engine: str
+    options: Options = field(default_factory=dict)
+    check: str = "numerics"
+    precision: str = "fp32"
+    world_size: int = 2
+    accumulate: int = 1
+    no_sync: bool = False
+    clip: float | None = None
+    recompute: bool = False  # activation checkpointing
+    optimizer: str = "adamw"
+    two_groups: bool = False
+    schedule: bool = False
+    seed: int = 0
+    judge: str = "calibrated"
+
+    def __post_init__(self) -> None:
+        require_known("check", self.check, CHECKS)
+        require_known("precision", self.precision, PRECISIONS)
+        require_known("optimizer", self.optimizer, OPTIMIZERS)
+        require_known("judge", self.judge, JUDGES)
+        for name, least in (("world_size", 1), ("accumulate", 1), ("seed", 0)):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < least:
+                raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}")
+        if self.clip is not None and not 0 < self.clip < math.inf:
+            raise UsageError(f"clip must be a positive number, not {self.clip!r}")
+        if self.no_sync and self.accumulate == 1:
+            raise UsageError("no_sync needs accumulation over two or more micro-batches")
+        if self.judge == "loose" and self.check != "numerics":
+            raise UsageError("the loose judge decides only the numerics check")
+
+    @property
+    def id(self) -> str:
+        """The test id. It joins with ':' because pytest's -k cannot match '='."""
+        options = [f"{name}:{spell(value)}" for name, value in self.options.items()]
+        rest = [name if value is True else f"{name}:{value}" for name, value in self._settings()]
+        head = [self.check, self.engine, *options, self.model, self.precision]
+        return "-".join([*head, f"ranks:{self.world_size}", *rest])
+
+    @property
+    def command(self) -> str:
+        """The shell command that repeats this case."""
+        words = ["shardcheck", "check", self.model, "--engine", self.engine]
+        for name, value in self.options.items():
+            words += ["--set", f"{name}={spell(value)}"]
+        words += ["--check", self.check, "--precision", self.precision]
+        words += ["--world-size", str(self.world_size)]
+        for name, value in self._settings():
+            flag = "--" + name.replace("_", "-")
+            words += [flag] if value is True else [flag, str(value)]
+        return shlex.join(words)
+
+    def _settings(self) -> Iterator[tuple[str, OptionValue]]:
+        """The fields that ids and commands mention only when they leave their default."""
+        always_spelled = ("model", "engine", "options", "check", "precision", "world_size")
+        for setting in dataclasses.fields(self):
+            value = getattr(self, setting.name)
+            if setting.name not in always_spelled and value != setting.default:
+                yield setting.name, value

@@ -1,0 +1,19 @@
+"""Puts names to the entries of an optimizer's state dict, which torch keys by position."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from harness.engines.protocol import OptimizerState
+from harness.workload.optimizer import OptimizerPlan
+
+
+def optimizer_order(plan: OptimizerPlan, model: nn.Module) -> list[str]:
+    """The plain model's trainable parameters, in the order that `plan.build` hands them over."""
+    trainable = [name for name, tensor in model.named_parameters() if tensor.requires_grad]
+    return [name for group in plan.group_names(trainable) for name in group]
+
+
+def state_by_name(state_dict: Mapping[str, Any], order: list[str]) -> OptimizerState:
+    return {order[index]: dict(state) for index, state in state_dict["state"].items() if state}

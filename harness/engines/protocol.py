@@ -1,0 +1,148 @@
+"""What an adapter gives. An adapter drives the real library as its users would.
+
+An adapter's module must import without its library, because the matrix is built from the class
+alone: import the library inside methods, and name it in `preload`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from harness.case import Case, Options, OptionValue
+from harness.engines.recipe import Placement, Recipe
+from harness.ranks import DistEnv
+from harness.workload.objective import Batch, Objective
+from harness.workload.optimizer import OptimizerPlan
+from harness.workload.traits import ModelTraits
+
+# Whole tensors by the plain model's names. The harness copies them, so live ones will do.
+Tensors = dict[str, Tensor]
+# For each parameter, torch's keys: step, exp_avg and exp_avg_sq, or momentum_buffer.
+OptimizerState = dict[str, dict[str, Tensor | int | float]]
+
+
+@dataclass(frozen=True)
+class LossScaling:
+    """For fp16. The scale halves at every overflow, with no hysteresis, and grows by doubling."""
+
+    initial: float
+    growth_interval: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one rank is to train."""
+
+    case: Case
+    env: DistEnv
+    model: nn.Module  # in fp32 on the rank's device, alike on every rank, the engine's to change
+    traits: ModelTraits
+    objective: Objective
+    optimizer: OptimizerPlan
+    loss_scaling: LossScaling
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint as a user of plain torch would read it."""
+
+    model: Tensors  # a state dict, with tied weights under each name and with buffers
+    optimizer: OptimizerState | None  # None if the engine offers no way to read it whole
+
+
+class Engine(ABC):
+    """One engine on one rank. Every rank calls each method, unless its docstring says otherwise.
+
+    Methods that read state must not change it: a read that refreshes a stale copy hides a bug.
+    """
+
+    name: ClassVar[str]
+    library: ClassVar[str] = "torch"  # the package that must be installed
+    install_command: ClassVar[str] = "pip install torch"
+    preload: ClassVar[tuple[str, ...]] = ()  # slow imports, done once for all ranks
+    # The engine's options and their values, the default first.
+    axes: ClassVar[Mapping[str, tuple[OptionValue, ...]]] = {}
+    # The axes that pick a ZeRO stage or a sharding mode. The matrix covers each mode apart.
+    mode_axes: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def options_of(cls, case: Case) -> Options:
+        return {name: values[0] for name, values in cls.axes.items()} | dict(case.options)
+
+    @classmethod
+    def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
+        """Why the engine refuses this case by design, if it does. A bug is no refusal."""
+        return None
+
+    def __init__(self, job: Job) -> None:
+        """Subclasses call this first, then build the engine and set `recipe`."""
+        self.job = job
+        self.options = self.options_of(job.case)
+        self.placement = Placement(job.env.rank, job.env.world_size)
+        # By plain name, the modules that run on this rank. Overflows are planted through them,
+        # and buffers read. An engine that replaces modules or deals them out sets this anew.
+        self.modules: dict[str, nn.Module] = dict(job.model.named_modules())
+        self.scheduler: Any = None
+
+    recipe: Recipe
+
+    @abstractmethod
+    def step(self, micro_batches: Sequence[Batch]) -> float | None:
+        """Trains one step on the mean of `job.objective` over the micro-batches.
+
+        Returns the unscaled gradient norm before clipping, if the engine reports one.
+        """
+
+    @abstractmethod
+    def masters(self) -> Tensors:
+        """Every parameter as the optimizer holds it, frozen ones too, each in its own dtype."""
+
+    @abstractmethod
+    def optimizer_state(self) -> OptimizerState:
+        """The state of every parameter that has any yet, in its own dtype."""
+
+    @abstractmethod
+    def working_weights(self) -> Tensors:
+        """The parameters that this rank's next forward pass will read."""
+
+    def buffers(self) -> Tensors:
+        """This rank's live buffers."""
+        return {
+            f"{path}.{name}".lstrip("."): buffer
+            for path, module in self.modules.items()
+            for name, buffer in module.named_buffers(recurse=False)
+        }
+
+    def loss_scale(self) -> float:
+        """What the next step's loss will be multiplied by."""
+        return 1.0
+
+    @abstractmethod
+    def save(self, directory: Path) -> None:
+        """Saves all that a user would, by the engine's own means, into a folder that exists."""
+
+    @abstractmethod
+    def load(self, directory: Path) -> None:
+        """Resumes from `save`'s folder, by the engine's own means."""
+
+    @abstractmethod
+    def read_checkpoint(self, directory: Path) -> Checkpoint:
+        """Reads `save`'s files, not the live state. Called on rank 0 alone."""
+
+    def set_aside(self) -> dict[str, Any]:
+        """This rank's copies of the parts that `put_back` can restore, by part.
+
+        The parts are "masters", "moments", "step", "loss scale" and "scheduler".
+        """
+        return {}
+
+    def put_back(self, part: str, kept: Any) -> None:
+        """Restores by hand a part that a checkpoint lost, so that one gap hides no other."""
+        raise KeyError(part)
+
+    def close(self) -> None:  # noqa: B027 - most engines leave nothing behind
+        """Undoes what would reach the next engine in this process: hooks, globals, groups."""

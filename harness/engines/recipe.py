@@ -1,0 +1,44 @@
+"""What an adapter declares about its engine, from the engine's docs and never by version."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How the engine promises to compute. The truth and the DDP baseline follow it."""
+
+    compute: torch.dtype
+    # True: fp32 weights under torch.autocast. False: weights and inputs are cast to `compute`.
+    autocast: bool = False
+    reduction: torch.dtype  # gradients, between ranks
+    accumulation: torch.dtype  # gradients, between micro-batches
+    buffers: torch.dtype
+    masters: torch.dtype = torch.float32
+    optimizer_state: torch.dtype = torch.float32
+    # True: rank 0's buffers replace the others' before a forward pass, as in DDP.
+    broadcasts_buffers: bool = False
+    # A parameter that no rank used is left alone as in DDP, or stepped with a zero gradient.
+    # "either" is for engines where that depends on which tensors share its flat buffer.
+    unused: Literal["untouched", "stepped", "either"] = "untouched"
+    skips_nonfinite: bool = False
+    # Whether the learning-rate schedule advances on a skipped step.
+    schedules_skipped_steps: bool = True
+
+    @property
+    def weights(self) -> torch.dtype:
+        """The dtype of the weights that the forward pass reads."""
+        return torch.float32 if self.autocast else self.compute
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A rank's place in the engine's layout. Ranks of one `data_rank` get the same batches."""
+
+    data_rank: int
+    data_size: int
+    holds_loss: bool = True  # false before a pipeline's last stage

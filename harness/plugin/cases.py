@@ -1,0 +1,1 @@
+"""Turns the matrix into tests, and their verdicts into outcomes."""

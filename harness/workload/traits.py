@@ -1,0 +1,63 @@
+"""What a model is like, found by running it. Adapters refuse by trait, never by model name."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from harness.workload.model import Model
+
+# Enough for a model that routes by its data to take more than one route.
+BATCHES_PROBED = 8
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    class_name: str  # with its module: "transformers.models.gpt2.modeling_gpt2.GPT2LMHeadModel"
+    elements: int
+    blocks: int  # the length of an nn.Sequential, which a pipeline can cut; else 0
+    frozen: bool  # some parameter needs no gradient
+    tied: bool  # some parameter has two names
+    scalar: bool  # some parameter has no dimensions
+    unused: bool  # some trainable parameter gets no gradient from some batch
+    routed: bool  # which parameters get a gradient depends on the batch
+    reused: bool  # some module with parameters of its own is called twice in a pass
+    running_stats: bool  # a forward pass changes some buffer, as batch norm does
+
+
+def probe(model: Model) -> ModelTraits:
+    module = model.build(seed=0)
+    parameters = dict(module.named_parameters())
+    trainable = {name for name, parameter in parameters.items() if parameter.requires_grad}
+    first_buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    calls: list[nn.Module] = []
+    for layer in module.modules():
+        if list(layer.parameters(recurse=False)):
+            layer.register_forward_pre_hook(lambda called, _: calls.append(called))
+
+    objective = model.objective()
+    used_sets, reused = set(), False
+    for batch in model.batches(range(BATCHES_PROBED)):
+        calls.clear()
+        module.zero_grad()
+        loss = objective(module, batch)
+        reused |= len(calls) > len(set(calls))
+        loss.backward()
+        used_sets.add(frozenset(name for name in trainable if parameters[name].grad is not None))
+
+    return ModelTraits(
+        class_name=f"{type(module).__module__}.{type(module).__name__}",
+        elements=sum(parameter.numel() for parameter in parameters.values()),
+        blocks=len(module) if isinstance(module, nn.Sequential) else 0,
+        frozen=len(trainable) < len(parameters),
+        tied=len(list(module.named_parameters(remove_duplicate=False))) > len(parameters),
+        scalar=any(parameter.ndim == 0 for parameter in parameters.values()),
+        unused=used_sets != {frozenset(trainable)},
+        routed=len(used_sets) > 1,
+        reused=reused,
+        running_stats=any(
+            not torch.equal(buffer, first_buffers[name])
+            for name, buffer in module.named_buffers()
+            if name in first_buffers
+        ),
+    )
