@@ -1,0 +1,48 @@
+"""Starts the ranks of a ColossalAI reproducer: on GPUs if there are enough, else on the CPU."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from unittest.mock import Mock
+
+import torch
+import torch.distributed as dist
+
+Reproducer = Callable[[int, int], bool]
+
+
+def use_cpu_as_accelerator() -> None:
+    from colossalai.accelerator import CpuAccelerator, set_accelerator
+
+    cpu = CpuAccelerator()
+    cpu._name = "cuda"
+    cpu.synchronize = cpu.empty_cache = cpu.set_device = cpu.Stream = cpu.current_stream = Mock()
+    cpu.stream = contextlib.nullcontext
+    cpu.current_device = lambda: 0
+    cpu.device_count = lambda: 1
+    set_accelerator(cpu)
+    torch.Tensor.record_stream = Mock()  # type: ignore[method-assign]
+
+
+def _rank(rank: int, world_size: int, function: Reproducer, folder: Path) -> None:
+    on_gpus = torch.cuda.device_count() >= world_size
+    if on_gpus:
+        torch.cuda.set_device(rank)
+    else:
+        use_cpu_as_accelerator()
+    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    backend = "nccl" if on_gpus else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=world_size)
+    if function(rank, world_size):
+        (folder / "bug").touch()
+    dist.destroy_process_group()
+
+
+def run(function: Reproducer, world_size: int) -> None:
+    """Exits 1 if `function(rank, world_size)` says on any rank that the bug shows."""
+    with tempfile.TemporaryDirectory() as name:
+        torch.multiprocessing.spawn(_rank, (world_size, function, Path(name)), world_size)
+        sys.exit(int((Path(name) / "bug").exists()))
