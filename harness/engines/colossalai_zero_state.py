@@ -1,0 +1,123 @@
+"""Reads the state of ColossalAI's LowLevelZeroOptimizer, without the engine's own gathering."""
+
+import copy
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.engines.protocol import OptimizerState, Tensors
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def gather_shards(shards: Mapping[Key, Tensor], group: Any) -> list[dict[Key, Tensor]]:
+    """Every rank's flat shards, on the CPU and in rank order. Ranks may hold different keys.
+
+    `group` is a process group, or a tuple of the groups that span a mesh, outermost first.
+    """
+    # Bytes pickle many times faster than tensors do.
+    packed = {
+        key: (shard.dtype, shard.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
+        for key, shard in shards.items()
+    }
+    by_rank = [packed]
+    for axis in reversed(group if isinstance(group, tuple) else (group,)):
+        received: list[Any] = [None] * dist.get_world_size(axis)
+        dist.all_gather_object(received, by_rank, axis)
+        by_rank = [one_rank for ranks in received for one_rank in ranks]
+    return [{key: _unpack(*shard) for key, shard in one_rank.items()} for one_rank in by_rank]
+
+
+def _unpack(dtype: torch.dtype, content: bytes) -> Tensor:
+    if not content:  # frombuffer refuses an empty buffer
+        return torch.empty(0, dtype=dtype)
+    return torch.frombuffer(bytearray(content), dtype=dtype)
+
+
+class ZeroState:
+    """Undoes ZeRO's split. Each tensor comes back in the shape of this rank's own parameter.
+
+    `parameters` are the working parameters that this rank holds, by name, frozen ones too.
+    """
+
+    def __init__(self, optimizer: Any, parameters: Mapping[str, Tensor]) -> None:
+        self._optimizer = optimizer
+        self._parameters = dict(parameters)
+        self._master_shards: Tensors = {
+            name: optimizer.working_to_master_param[id(parameter)]
+            for name, parameter in parameters.items()
+            if id(parameter) in optimizer.working_to_master_param
+        }
+
+    def masters(self) -> Tensors:
+        self.await_weights()
+        whole = self._join({(name, "master"): shard for name, shard in self._master_shards.items()})
+        frozen = {name: parameter.data for name, parameter in self._parameters.items()}
+        return frozen | {name: master for (name, _), master in whole.items()}
+
+    def optimizer_state(self) -> OptimizerState:
+        live = self._optimizer.unwrap().state
+        local = {name: live.get(shard, {}) for name, shard in self._master_shards.items()}
+        shards = {
+            (name, key): value
+            for name, state in local.items()
+            for key, value in state.items()
+            if key != "step" and value is not None
+        }
+        whole: OptimizerState = {}
+        for (name, key), value in self._join(shards).items():
+            whole.setdefault(name, {})[key] = value
+            if key == "exp_avg":
+                whole[name]["step"] = local[name].get("step", 0)
+        return whole
+
+    def _join(self, shards: Mapping[tuple[str, str], Tensor]) -> dict[tuple[str, str], Tensor]:
+        group_of = self._optimizer.param_to_pg
+        whole = {}
+        for group in self._optimizer.pg_to_param_list:
+            own = {
+                key: shard
+                for key, shard in shards.items()
+                if group_of[self._parameters[key[0]]] == group
+            }
+            by_rank = gather_shards(own, group)
+            held_anywhere = {key: shard for held in by_rank for key, shard in held.items()}
+            for key, example in held_anywhere.items():
+                # A rank that never stepped a parameter has no moments for it: they start at zero.
+                parts = [
+                    held[key] if key in held else torch.zeros_like(example) for held in by_rank
+                ]
+                parameter = self._parameters[key[0]].data
+                whole[key] = torch.cat(parts)[: parameter.numel()].view(parameter.shape)
+        return whole
+
+    def await_weights(self) -> None:
+        """Lets `overlap_allgather`'s transfers land, and leaves the engine its handles."""
+        for parameter in self._parameters.values():
+            handle = getattr(parameter, "_all_gather_handle", None)
+            if handle is not None:
+                handle.wait()
+
+    def loss_scale(self) -> float:
+        return getattr(self._optimizer.mixed_precision_mixin, "loss_scale", 1.0)
+
+    def set_aside(self) -> dict[str, Any]:
+        parts: dict[str, Any] = {
+            "masters": {name: shard.detach().clone() for name, shard in self._master_shards.items()}
+        }
+        scaler = getattr(self._optimizer.mixed_precision_mixin, "grad_scaler", None)
+        if scaler is not None:
+            parts["loss scale"] = copy.deepcopy(scaler)
+        return parts
+
+    def put_back(self, part: str, kept: Any) -> None:
+        if part == "loss scale":
+            self._optimizer.mixed_precision_mixin.grad_scaler = copy.deepcopy(kept)
+        elif part == "masters":
+            for name, shard in self._master_shards.items():
+                shard.data.copy_(kept[name])
+        else:
+            raise KeyError(part)
