@@ -1,0 +1,121 @@
+"""The ways to call a function on ranks."""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from harness.ranks import pickling, rank_main
+from harness.ranks.config import settings
+from harness.ranks.devices import resolve_backend
+from harness.ranks.errors import CannotPickle, RanksError
+from harness.ranks.group import RankGroup
+from harness.ranks.pools import GroupKey, Pools
+from harness.ranks.wire import Reply
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+
+_pools = Pools()
+atexit.register(_pools.close)
+
+
+def run_on_ranks(
+    func: Callable[..., T],
+    *args: Any,
+    world_size: int,
+    pool: str = "default",
+    preload: Sequence[str] = (),
+    timeout: float | None = None,
+    fresh: bool = False,
+) -> list[T]:
+    """Call ``func(dist_env, *args)`` on every rank of a live group; return the values by rank.
+
+    The ranks have imported ``preload``, and stay warm for the next call with the same ``pool``,
+    ``preload`` and ``world_size``. ``fresh`` ones serve this call only.
+    """
+    _check_request(func, world_size)
+    timeout = settings.timeout if timeout is None else timeout
+    if not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    fresh = fresh or settings.fresh
+    backend = resolve_backend(world_size)
+    visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+    key = GroupKey(pool, _module_names(preload), world_size, backend, visible_devices)
+    work = _pack(func, args, {})
+
+    group = None if fresh else _pools.take(key)
+    if group is None:
+        group = RankGroup()
+        group.start(_pools.server(key.preload), world_size, backend)
+    replies = group.call(work, timeout)
+    if not fresh and all(reply.reusable for reply in replies):
+        _pools.give_back(key, group)
+    else:
+        group.stop(timeout)
+    return _values(replies)
+
+
+def spawn(func: Callable[..., T], nprocs: int = 1, **kwargs: Any) -> list[T]:
+    """Call ``func(rank, world_size=, port=, **kwargs)`` in new processes; return values by rank.
+
+    ``func`` joins the process group itself, as with ``launch``. The port is held for it.
+    """
+    _check_request(func, nprocs)
+    if taken := {"world_size", "port"} & kwargs.keys():
+        raise TypeError(f"spawn passes {' and '.join(sorted(taken))} to the function itself")
+    group = RankGroup()
+    try:
+        work = _pack(func, (), {"world_size": nprocs, "port": group.port, **kwargs})
+        group.start(_pools.server(()), nprocs, backend=None)
+        replies = group.call(work, settings.timeout)
+        group.stop(settings.timeout)
+    finally:
+        group.kill()
+    return _values(replies)
+
+
+def prestart(preload: Sequence[str] = ()) -> None:
+    """Begin the imports for ranks with this ``preload``, without waiting for them."""
+    _pools.server(_module_names(preload))
+
+
+def shut_down() -> None:
+    """End all warm ranks and forkservers now, not at exit. A later call starts new ones."""
+    _pools.close()
+
+
+def _check_request(func: object, world_size: int) -> None:
+    if rank_main.on_a_rank:
+        raise RanksError(
+            "a rank cannot start ranks. In a script, put the call under"
+            ' `if __name__ == "__main__":`; in a test that calls spawn, use a bare dist marker.'
+        )
+    if not callable(func):
+        raise TypeError(f"ranks need a function to call, not {func!r}")
+    if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
+        raise ValueError(f"the number of ranks must be a positive integer, not {world_size!r}")
+
+
+def _module_names(preload: Sequence[str]) -> tuple[str, ...]:
+    return (preload,) if isinstance(preload, str) else tuple(preload)
+
+
+def _pack(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> pickling.Parcel:
+    parts = {
+        f"the function {getattr(func, '__qualname__', type(func).__name__)}": func,
+        **{f"argument {position}": value for position, value in enumerate(args, start=1)},
+        **{f"argument {name!r}": value for name, value in kwargs.items()},
+    }
+    return pickling.pack((func, args, kwargs), parts)
+
+
+def _values(replies: Sequence[Reply]) -> list[Any]:
+    values = []
+    for rank, reply in enumerate(replies):
+        try:
+            values.append(pickling.load_result(reply.value))
+        except Exception as error:
+            raise CannotPickle(f"rank {rank} returned what cannot be unpickled: {error}") from error
+    return values

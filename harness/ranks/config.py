@@ -1,0 +1,36 @@
+"""The run-wide settings that the pytest plugin and the command line fill in."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+BACKENDS = ("auto", "nccl", "gloo")
+MIB = 2**20
+
+
+@dataclass(slots=True)
+class Settings:
+    backend: str = "auto"
+    #: Seconds for one call, not counting the start of its ranks.
+    timeout: float = 300.0
+    #: Never reuse ranks.
+    fresh: bool = False
+    #: Bytes that one rank may print in one call.
+    output_limit: int = 8 * MIB
+    #: Bytes that a warm rank may gain after its first call before it is replaced.
+    growth_limit: int = 512 * MIB
+
+    @contextmanager
+    def overridden(self, **changes: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in changes}
+        for name, value in changes.items():
+            setattr(self, name, value)
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                setattr(self, name, value)
+
+
+settings = Settings()

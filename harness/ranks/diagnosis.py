@@ -1,0 +1,88 @@
+"""Makes one exception out of what several ranks reported: the first cause first, repeats folded."""
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from harness.ranks import errors
+from harness.ranks.faults import PACKAGE_FOLDER
+from harness.ranks.rank_process import RankProcess
+from harness.ranks.wire import Fault
+
+#: Ways to leave a test early that are not failures, and so give way to any that is.
+OUTCOMES = ("skip", "xfail", "devices")
+_ERROR_TYPES = {
+    "died": errors.RankDied,
+    "misbehaved": errors.RankMisbehaved,
+    "preload": errors.PreloadFailed,
+    "unpicklable": errors.CannotPickle,
+}
+
+
+def failure(ranks: Sequence[RankProcess]) -> BaseException:
+    faulty = sorted(((rank, rank.fault) for rank in ranks if rank.fault), key=lambda f: f[1].time)
+    causes = [(rank, fault) for rank, fault in faulty if not fault.echo] or faulty
+    failures = [(rank, fault) for rank, fault in causes if fault.kind not in OUTCOMES]
+    if not failures:
+        return _outcome(causes[0][1])
+
+    folded = _fold((rank.rank, _describe(fault)) for rank, fault in failures)
+    paragraphs = [f"{who} {what}" for who, what in folded]
+    if echoes := [rank.rank for rank, fault in faulty if (rank, fault) not in causes]:
+        paragraphs.append(f"{_name(echoes)} then lost the connection to a peer")
+    if stopped := [rank.rank for rank in ranks if rank.busy]:
+        paragraphs.append(f"{_name(stopped)} had not finished, and had to be stopped")
+    message = "\n\n".join(paragraphs)
+
+    first_rank, first_fault = failures[0]
+    if first_fault.kind == "raised":
+        from torch.multiprocessing import ProcessRaisedException
+
+        return ProcessRaisedException(message, first_rank.rank, first_rank.pid)
+    return _ERROR_TYPES[first_fault.kind](message)
+
+
+def hang(ranks: Sequence[RankProcess], phase: str, timeout: float) -> errors.RanksTimedOut:
+    hung = [rank for rank in ranks if rank.busy]
+    paragraphs = [f"{_name(rank.rank for rank in hung)} did not finish {phase} in {timeout:g} s"]
+    stacks = _fold((rank.rank, _comparable_stack(rank.dump)) for rank in hung)
+    paragraphs += [f"{who}:\n{stack}" for who, stack in stacks]
+    if finished := [rank.rank for rank in ranks if not rank.busy]:
+        paragraphs.append(f"{_name(finished)} had finished")
+    return errors.RanksTimedOut("\n\n".join(paragraphs))
+
+
+def _outcome(fault: Fault) -> BaseException:
+    if fault.kind == "devices":
+        return errors.NotEnoughDevices(fault.text)
+    if pytest := sys.modules.get("pytest"):
+        return getattr(pytest, fault.kind).Exception(fault.text)
+    from unittest import SkipTest
+
+    return SkipTest(fault.text)
+
+
+def _describe(fault: Fault) -> str:
+    return f"raised:\n{fault.text}" if fault.kind == "raised" else fault.text
+
+
+def _comparable_stack(dump: str) -> str:
+    lines = [
+        re.sub(r" 0x[0-9a-f]+", "", line)
+        for line in dump.splitlines()
+        if PACKAGE_FOLDER not in line and 'File "<string>", line 1 in <module>' not in line
+    ]
+    return "\n".join(lines) or "no stack: the process did not answer the request for one"
+
+
+def _fold(texts: Iterable[tuple[int, str]]) -> list[tuple[str, str]]:
+    ranks_by_text = defaultdict(list)
+    for rank, text in texts:
+        ranks_by_text[text].append(rank)
+    return [(_name(ranks), text) for text, ranks in ranks_by_text.items()]
+
+
+def _name(ranks: Iterable[int]) -> str:
+    numbers = sorted(ranks)
+    return ("rank " if len(numbers) == 1 else "ranks ") + ", ".join(map(str, numbers))

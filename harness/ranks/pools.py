@@ -1,0 +1,81 @@
+"""The forkservers and warm ranks that this process keeps between calls."""
+
+import os
+import threading
+import warnings
+from typing import NamedTuple
+
+from harness.ranks.forkserver import Forkserver
+from harness.ranks.group import RankGroup
+
+#: Idle groups cost memory, on a GPU too, and a new one costs a fork and a rendezvous.
+MAX_WARM_GROUPS = 4
+
+
+class GroupKey(NamedTuple):
+    pool: str
+    preload: tuple[str, ...]
+    world_size: int
+    backend: str
+    #: CUDA reads this once, so warm ranks cannot follow a change.
+    visible_devices: str | None
+
+
+class Pools:
+    def __init__(self) -> None:
+        self._forget()
+        # A fork of this process must neither use nor stop what belongs to the original.
+        os.register_at_fork(after_in_child=self._forget)
+
+    def server(self, preload: tuple[str, ...]) -> Forkserver:
+        with self._lock:
+            if preload in self._servers and self._servers[preload].lost:
+                self._servers.pop(preload).close()
+            if preload not in self._servers:
+                self._servers[preload] = Forkserver(preload)
+            return self._servers[preload]
+
+    def take(self, key: GroupKey) -> RankGroup | None:
+        """A warm group, which is the caller's alone until it is given back."""
+        with self._lock:
+            group = self._idle.pop(key, None)
+        if group and not group.is_intact():
+            group.kill()
+            return None
+        return group
+
+    def give_back(self, key: GroupKey, group: RankGroup) -> None:
+        with self._lock:
+            surplus = [self._idle.pop(key)] if key in self._idle else []
+            self._idle[key] = group
+            if len(self._idle) > MAX_WARM_GROUPS:
+                least_recently_used = next(iter(self._idle))
+                surplus.append(self._idle.pop(least_recently_used))
+        for each in surplus:
+            _retire(each)
+
+    def close(self) -> None:
+        groups, servers = self._idle, self._servers
+        self._forget()
+        try:
+            for group in groups.values():
+                _retire(group)
+        finally:
+            for server in servers.values():
+                server.close()
+
+    def _forget(self) -> None:
+        self._lock = threading.Lock()
+        self._servers: dict[tuple[str, ...], Forkserver] = {}
+        self._idle: dict[GroupKey, RankGroup] = {}
+
+
+def _retire(group: RankGroup) -> None:
+    if not group.is_intact():
+        group.kill()
+        return
+    try:
+        group.stop()
+    except Exception as error:
+        # Many calls shared these ranks, and the one now running is not to blame.
+        warnings.warn(f"warm ranks did not stop cleanly: {error}", RuntimeWarning, stacklevel=1)

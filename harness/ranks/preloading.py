@@ -1,0 +1,46 @@
+"""Imports modules ahead of a fork, and says whether forking is still safe."""
+
+import importlib
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+
+from harness.ranks.errors import PreloadFailed
+from harness.ranks.rank_state import import_effects
+
+
+def import_all(modules: Iterable[str]) -> None:
+    with import_effects.recording():
+        for name in modules:
+            try:
+                importlib.import_module(name)
+            except (Exception, SystemExit):
+                raise PreloadFailed(
+                    f"could not preload {name!r}:\n{traceback.format_exc()}"
+                ) from None
+
+
+def fork_is_safe() -> bool:
+    torch = sys.modules.get("torch")
+    if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
+        return False
+    # Only a child can tell that torch has called into the driver. The trial also makes thread
+    # pools with a fork handler (OpenBLAS) stop, which leaves those that have none to be counted.
+    child = os.fork()
+    if child == 0:
+        os._exit(bool(torch and torch.cuda._is_in_bad_fork()))
+    return os.waitpid(child, 0)[1] == 0 and not _native_threads()
+
+
+def _native_threads() -> list[str]:
+    names = []
+    with suppress(FileNotFoundError):
+        for thread in os.listdir("/proc/self/task"):
+            if int(thread) != os.getpid():
+                with suppress(OSError), open(f"/proc/self/task/{thread}/comm") as name:
+                    names.append(name.read().strip())
+    # jemalloc (in pyarrow, for one) keeps its thread through a fork, and is built to.
+    return [name for name in names if name != "jemalloc_bg_thd"]

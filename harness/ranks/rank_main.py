@@ -1,0 +1,151 @@
+"""The life of a rank: start, answer calls, tear down."""
+
+import atexit
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import NoReturn
+
+from harness.ranks import descendants, faults, leaks, notes, preloading, rank_state
+from harness.ranks.errors import PreloadFailed
+from harness.ranks.ports import LOOPBACK
+from harness.ranks.process_group import LOOPBACK_VARIABLES, launch
+from harness.ranks.wire import Call, Channel, Reply, Start
+
+DUMP_SIGNAL = signal.SIGUSR2
+#: Whether this process is a rank.
+on_a_rank = False
+
+_libc = ctypes.CDLL(None)
+
+
+def main(channel_fd: int, stdout: int, stderr: int, dumps: int, imports: list[str]) -> NoReturn:
+    global on_a_rank
+    on_a_rank = True
+    _redirect_output(stdout, stderr)
+    os.set_inheritable(channel_fd, False)
+    os.set_inheritable(dumps, False)
+    faulthandler.enable(dumps)
+    faulthandler.register(DUMP_SIGNAL, dumps)
+    descendants.adopt_orphans()
+    atexit._clear()  # the server's handlers would delete files that other ranks still use
+
+    channel = Channel(socket.socket(fileno=channel_fd))
+    pid = os.getpid()
+
+    def answer(reply: Reply) -> None:
+        _flush()
+        if os.getpid() != pid:  # a fork that returned from the call must not speak for the rank
+            os._exit(0)
+        reply.notes = notes.take()
+        channel.send(reply)
+        if reply.fault:
+            # Closing its sockets at once frees the peers that wait for it in a collective.
+            os._exit(1)
+
+    try:
+        rank = _Rank(channel.receive(), imports)
+        answer(Reply())
+        while isinstance(message := channel.receive(), Call):
+            answer(rank.run(message))
+        rank.tear_down()
+        answer(Reply())
+    except PreloadFailed as error:
+        answer(Reply(fault=faults.fault("preload", str(error))))
+    except BaseException as error:
+        answer(Reply(fault=faults.from_exception(error)))
+    os._exit(0)
+
+
+class _Rank:
+    def __init__(self, start: Start, imports: list[str]) -> None:
+        self._start = start
+        self._variables = {
+            "RANK": str(start.rank),
+            "LOCAL_RANK": str(start.rank),
+            "WORLD_SIZE": str(start.world_size),
+            "LOCAL_WORLD_SIZE": str(start.world_size),
+            "MASTER_ADDR": LOOPBACK,
+            "MASTER_PORT": str(start.port),
+            "OMP_NUM_THREADS": "1",
+            **LOOPBACK_VARIABLES,
+        }
+        rank_state.inherit(start.context, self._variables)
+        preloading.import_all(imports)
+        import torch
+
+        torch.set_num_threads(1)
+        self._dist_env = None
+        if start.backend:
+            self._dist_env = launch(start.rank, start.world_size, start.port, backend=start.backend)
+        self._world = torch.distributed.group.WORLD
+        self._flags = rank_state.TorchFlags()
+        self._first_footprint: leaks.Footprint | None = None
+
+    def run(self, call: Call) -> Reply:
+        import torch
+
+        rank_state.inherit(call.context, self._variables)
+        function, args, kwargs = call.work.open()
+        # After the imports above, which run once and may draw numbers. Seeds differ by rank, so
+        # that a missing broadcast shows.
+        rank_state.seed_generators(self._start.rank)
+        value = function(self._dist_env or self._start.rank, *args, **kwargs)
+
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # a kernel's error or hang belongs to this call, not the next
+        if torch.distributed.is_initialized():
+            notes.add("backend", str(torch.distributed.get_backend()))
+        try:
+            pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            problem = f"returned a {type(value).__name__} that cannot be pickled: {error}"
+            return Reply(fault=faults.fault("unpicklable", problem))
+        if strays := leaks.stray_processes():
+            problem = "left a process running, which was killed: " + "; ".join(strays)
+            return Reply(fault=faults.fault("misbehaved", problem))
+        return Reply(pickled, reusable=self._dist_env is not None and self._reset())
+
+    def tear_down(self) -> None:
+        """Do what a normal exit would, without the second that unloading torch takes."""
+        import torch.distributed as dist
+
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def _reset(self) -> bool:
+        """Get ready for another call, and say whether that worked."""
+        import torch.distributed as dist
+
+        try:
+            self._flags.restore()
+        except RuntimeError:  # torch will not read its old TF32 switches once the new were set
+            return False
+        footprint = leaks.Footprint.measure()
+        # The first call pays for imports and caches, which are not a leak.
+        self._first_footprint = self._first_footprint or footprint
+        return dist.group.WORLD is self._world and not footprint.outgrew(self._first_footprint)
+
+
+def _redirect_output(stdout: int, stderr: int) -> None:
+    for pipe, fd, stream in ((stdout, 1, sys.__stdout__), (stderr, 2, sys.__stderr__)):
+        if stream:
+            # By line, so that what was printed before a crash or a hang is seen.
+            stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
+        os.dup2(pipe, fd)
+        os.close(pipe)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # the call closed or replaced it
+            stream.flush()
+    _libc.fflush(None)

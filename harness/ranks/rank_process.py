@@ -1,0 +1,139 @@
+"""The parent's handle on one rank: its sockets and pipes, and what has come through them."""
+
+import os
+import selectors
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from harness.ranks import faults, notes
+from harness.ranks.config import MIB, settings
+from harness.ranks.forkserver import Forkserver
+from harness.ranks.output import LabelledOutput
+from harness.ranks.rank_main import DUMP_SIGNAL
+from harness.ranks.wire import Channel, Fault, Reply
+
+
+class RankProcess:
+    """Registers its descriptors with ``selector``; each key's data is the callable to read it."""
+
+    def __init__(self, rank: int, server: Forkserver, selector: selectors.BaseSelector) -> None:
+        self.rank = rank
+        self.pid = 0
+        self.ended = False
+        self.reply: Reply | None = None
+        self.fault: Fault | None = None
+        self.dump = ""
+        self._exit_code: int | None = None
+        self._printed = 0
+        self._selector = selector
+        self._outputs = [LabelledOutput(rank, "stdout"), LabelledOutput(rank, "stderr")]
+
+        with ExitStack() as ours, ExitStack() as theirs:
+            lifeline, their_lifeline = socket.socketpair()
+            channel, their_channel = socket.socketpair()
+            their_fds = [their_lifeline.detach(), their_channel.detach()]
+            self._lifeline = Channel(ours.enter_context(lifeline))
+            self._channel = Channel(ours.enter_context(channel))
+            readers: dict[int, Callable[[], None]] = {
+                lifeline.fileno(): self._read_lifeline,
+                channel.fileno(): self._read_channel,
+            }
+            sinks = [partial(self._print, output) for output in self._outputs]
+            for sink in (*sinks, self._collect_dump):
+                read_end, write_end = os.pipe()
+                ours.callback(os.close, read_end)
+                their_fds.append(write_end)
+                readers[read_end] = partial(_read_pipe, read_end, sink)
+            for fd in their_fds:
+                theirs.callback(os.close, fd)
+            server.fork(their_fds)
+            self._resources = ours.pop_all()
+        for fd, reader in readers.items():
+            selector.register(fd, selectors.EVENT_READ, reader)
+
+    @property
+    def busy(self) -> bool:
+        return self.reply is None and self.fault is None
+
+    def send(self, message: bytes, timeout: float) -> None:
+        self.reply = None
+        self._printed = 0
+        self._channel.socket.settimeout(timeout)
+        # A rank that cannot take the message shows up as dead or as hung.
+        with suppress(OSError):
+            self._channel.socket.sendall(message)
+
+    def request_dump(self) -> None:
+        if self.pid and not self.ended:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, DUMP_SIGNAL)
+
+    def blame_silent_exit(self) -> None:
+        """Call this once all that the rank sent has been read."""
+        if self.ended and self.busy:
+            self.fault = faults.fault("died", f"{self._how_it_ended()}\n{self.dump}".rstrip())
+
+    def flush_output(self) -> None:
+        for output in self._outputs:
+            output.flush()
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self._lifeline.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _how_it_ended(self) -> str:
+        if self._exit_code is None:
+            return "was lost with its forkserver"
+        if self._exit_code >= 0:
+            return f"exited with code {self._exit_code} before finishing"
+        if self._exit_code == -signal.SIGKILL:
+            return "was killed by SIGKILL, which is also how the kernel frees memory"
+        try:
+            return f"was killed by {signal.Signals(-self._exit_code).name}"
+        except ValueError:
+            return f"was killed by signal {-self._exit_code}"
+
+    def _read_lifeline(self) -> None:
+        try:
+            self._lifeline.read()
+        except EOFError:
+            self.ended = True
+            raise
+        while (number := self._lifeline.take()) is not None:
+            if self.pid:
+                self._exit_code = number
+            else:
+                self.pid = number
+
+    def _read_channel(self) -> None:
+        self._channel.read()
+        if reply := self._channel.take():
+            self.reply = reply
+            self.fault = self.fault or reply.fault
+            for kind, text in reply.notes:
+                notes.add(kind, text)
+
+    def _print(self, output: LabelledOutput, chunk: bytes) -> None:
+        self._printed += len(chunk)
+        if self._printed <= settings.output_limit:
+            output.feed(chunk)
+        elif not self.fault:
+            limit = f"{settings.output_limit / MIB:g} MiB"
+            self.fault = faults.fault("misbehaved", f"flooded its output: more than {limit}")
+            self.kill()
+
+    def _collect_dump(self, chunk: bytes) -> None:
+        self.dump += chunk.decode(errors="replace")
+
+
+def _read_pipe(fd: int, sink: Callable[[bytes], None]) -> None:
+    chunk = os.read(fd, 2**16)
+    if not chunk:
+        raise EOFError
+    sink(chunk)

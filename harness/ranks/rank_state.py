@@ -1,0 +1,96 @@
+"""Gives each call on a rank the same start, whatever the call before it changed."""
+
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+from harness.ranks.config import settings
+from harness.ranks.wire import Context
+
+
+class ImportEffects:
+    """What preloaded modules added to the environment and ``sys.path``, and go on relying on."""
+
+    def __init__(self) -> None:
+        self.environment: dict[str, str] = {}
+        self.path: list[str] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        environment, path = dict(os.environ), list(sys.path)
+        yield
+        self.environment.update(os.environ.items() - environment.items())
+        self.path += [entry for entry in sys.path if entry not in path]
+
+
+import_effects = ImportEffects()
+
+
+def inherit(context: Context, rank_variables: dict[str, str]) -> None:
+    wanted = {**import_effects.environment, **context.environment, **rank_variables}
+    # Under torchrun this would send ranks looking for the agent's store on our port.
+    wanted.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+    current = dict(os.environ)
+    for name in current.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted.items() - current.items())
+    os.chdir(context.directory)
+    sys.path[:] = context.path + import_effects.path
+    sys.argv[:] = context.argv
+    for setting in fields(settings):
+        setattr(settings, setting.name, getattr(context.settings, setting.name))
+
+
+def seed_generators(seed: int) -> None:
+    import torch
+
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+    # torch.manual_seed would queue a callback for every absent device type, on every call.
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+
+
+class TorchFlags:
+    """torch's process-wide switches, as they were when this was made."""
+
+    def __init__(self) -> None:
+        self._saved = [(read, write, read()) for read, write in _switches()]
+
+    def restore(self) -> None:
+        for read, write, value in self._saved:
+            if read() != value:
+                write(value)
+
+
+def _switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    import torch
+
+    def attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+        return partial(getattr, owner, name), partial(setattr, owner, name)
+
+    switches = [
+        (torch.get_num_threads, torch.set_num_threads),
+        (torch.get_default_dtype, torch.set_default_dtype),
+        # None removes the mode that set_default_device installs, where "cpu" would keep it.
+        (torch.get_default_device, lambda _: torch.set_default_device(None)),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        attribute(torch.backends.cudnn, "enabled"),
+        attribute(torch.backends.cudnn, "benchmark"),
+        attribute(torch.backends.cudnn, "deterministic"),
+        attribute(torch.backends.cudnn, "allow_tf32"),
+        attribute(torch.backends.mkldnn, "enabled"),
+    ]
+    if torch.cuda.is_initialized():
+        switches.append((torch.cuda.current_device, torch.cuda.set_device))
+    return switches

@@ -1,0 +1,180 @@
+"""The forkserver process: imports once, forks ranks on request, and outlives none of them.
+
+Each rank comes with a *lifeline*, a socket to the parent. The server writes the rank's pid to it,
+later its exit code, and kills the rank as soon as the parent lets go of it.
+"""
+
+import faulthandler
+import gc
+import json
+import os
+import selectors
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from harness.ranks import descendants, preloading, rank_main
+from harness.ranks.errors import PreloadFailed
+from harness.ranks.wire import Channel
+
+_BOOTSTRAP = (
+    "import json, os, sys; plan = json.loads(os.environ.pop('SHARDCHECK_FORKSERVER'));"
+    " sys.path[:] = plan.pop('path'); from harness.ranks.server import main; main(**plan)"
+)
+COMMAND = [sys.executable, "-c", _BOOTSTRAP]
+#: The lifeline, the rank's channel, its stdout and stderr, and the pipe for its stack dumps.
+_DESCRIPTORS_PER_RANK = 5
+
+
+def plan_variable(control_fd: int, parent: int, stages: list[list[str]], early: int) -> dict:
+    """The environment entry that has a server import the first ``early`` of ``stages``."""
+    # The last entry finds this package even if the parent found it through a relative path.
+    path = [*map(str, sys.path), os.path.abspath(os.path.join(__file__, "..", "..", ".."))]
+    plan = {"control_fd": control_fd, "parent": parent, "stages": stages, "early": early}
+    return {"SHARDCHECK_FORKSERVER": json.dumps({**plan, "path": path})}
+
+
+def main(control_fd: int, parent: int, stages: list[list[str]], early: int) -> NoReturn:
+    faulthandler.enable()
+    control = socket.socket(fileno=control_fd)
+    control.set_inheritable(False)
+    restart_environment = {**os.environ, **plan_variable(control_fd, parent, stages, early - 1)}
+    try:
+        with _exiting_if_orphaned(parent):
+            preloading.import_all(name for stage in stages[:early] for name in stage)
+    except PreloadFailed as error:
+        Channel(control).send(str(error))
+        os._exit(1)
+    if early and not preloading.fork_is_safe():
+        # An import cannot be undone. Start over, and leave the last stage to the ranks.
+        control.set_inheritable(True)
+        os.execve(sys.executable, COMMAND, restart_environment)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    gc.freeze()  # or the ranks' collector would copy every shared page
+    server = _Server(control, parent, [name for stage in stages[early:] for name in stage])
+    try:
+        Channel(control).send("")
+        server.serve()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        server.kill_everything()
+        os._exit(0)
+
+
+@contextmanager
+def _exiting_if_orphaned(parent: int) -> Iterator[None]:
+    """Watch the parent during slow imports, from a thread that is gone before any fork."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.2):
+            if os.getppid() != parent:
+                os.killpg(0, signal.SIGKILL)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+        # The kernel lists a thread for a moment after join returns.
+        while os.path.exists(f"/proc/self/task/{watcher.native_id}"):
+            time.sleep(0.001)
+
+
+class _Server:
+    def __init__(self, control: socket.socket, parent: int, late_imports: list[str]) -> None:
+        self._control = control
+        self._parent = parent
+        self._late_imports = late_imports
+        self._lifelines: dict[int, socket.socket] = {}
+        self._signals, self._signal_writer = socket.socketpair()
+        self._selector = selectors.PollSelector()
+        self._selector.register(control, selectors.EVENT_READ)
+        self._selector.register(self._signals, selectors.EVENT_READ)
+        self._signal_writer.setblocking(False)
+        signal.set_wakeup_fd(self._signal_writer.fileno())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        descendants.adopt_orphans()
+
+    def serve(self) -> None:
+        # A fork of the parent can hold the control socket open, so its pid is watched as well.
+        while os.getppid() == self._parent:
+            for key, _ in self._selector.select(timeout=1):
+                if key.fileobj is self._control:
+                    request, fds, _, _ = socket.recv_fds(self._control, 1, _DESCRIPTORS_PER_RANK)
+                    if not request:
+                        return
+                    self._fork_rank(fds)
+                elif key.fileobj is self._signals:
+                    self._signals.recv(4096)
+                    self._reap()
+                elif self._lifelines.get(key.data) is key.fileobj:
+                    self._selector.unregister(key.fileobj)
+                    _kill(key.data)
+
+    def kill_everything(self) -> None:
+        with suppress(ChildProcessError):
+            while children := {*self._lifelines, *descendants.running_children()}:
+                for pid in children:
+                    _kill(pid)
+                self._lifelines.pop(os.wait()[0], None)
+
+    def _fork_rank(self, fds: list[int]) -> None:
+        lifeline = socket.socket(fileno=fds[0])
+        pid = os.fork()
+        if pid == 0:
+            try:
+                lifeline.close()
+                self._shed_server_state()
+                rank_main.main(fds[1], fds[2], fds[3], fds[4], self._late_imports)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        for fd in fds[1:]:
+            os.close(fd)
+        self._lifelines[pid] = lifeline
+        self._selector.register(lifeline, selectors.EVENT_READ, pid)
+        with suppress(OSError):
+            Channel(lifeline).send(pid)
+
+    def _shed_server_state(self) -> None:
+        os.setsid()
+        descendants.die_with_parent()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for each in (self._control, self._signals, self._signal_writer, *self._lifelines.values()):
+            each.close()
+
+    def _reap(self) -> None:
+        ended = []
+        with suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                ended.append(child)
+        # Whatever a dead rank had started is now a child of this process.
+        for pid in descendants.running_children():
+            if pid not in self._lifelines:
+                _kill(pid)
+        for pid, status in ended:
+            if lifeline := self._lifelines.pop(pid, None):
+                with suppress(KeyError):
+                    self._selector.unregister(lifeline)
+                with lifeline, suppress(OSError):
+                    Channel(lifeline).send(os.waitstatus_to_exitcode(status))
+
+
+def _kill(child: int) -> None:
+    """Kill a child and the group that it leads. It is not yet reaped, so the id is still its."""
+    for kill in (os.killpg, os.kill):
+        with suppress(ProcessLookupError, PermissionError):
+            kill(child, signal.SIGKILL)

@@ -1,0 +1,113 @@
+"""The messages between the parent, a forkserver and a rank, and their framing."""
+
+import pickle
+import socket
+import struct
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from harness.ranks.config import Settings
+from harness.ranks.notes import Note
+from harness.ranks.pickling import Parcel
+
+_LENGTH = struct.Struct("!Q")
+
+
+@dataclass
+class Context:
+    """What a call inherits from the parent."""
+
+    environment: dict[str, str]
+    directory: str
+    path: list[str]
+    argv: list[str]
+    settings: Settings
+
+
+@dataclass
+class Start:
+    """The first message to a rank."""
+
+    context: Context
+    rank: int
+    world_size: int
+    port: int
+    #: None leaves the process group to the function that is called.
+    backend: str | None
+
+
+@dataclass
+class Call:
+    context: Context
+    #: A function, its positional arguments and its keyword arguments.
+    work: Parcel
+
+
+@dataclass
+class Stop:
+    """The last message to a rank."""
+
+
+FaultKind = Literal[
+    "raised", "died", "misbehaved", "preload", "unpicklable", "devices", "skip", "xfail"
+]
+
+
+@dataclass
+class Fault:
+    kind: FaultKind
+    text: str
+    #: On the monotonic clock, which the processes of one machine share.
+    time: float
+    #: It looks like the result of a peer's going away.
+    echo: bool = False
+
+
+@dataclass
+class Reply:
+    value: bytes = b""
+    fault: Fault | None = None
+    reusable: bool = True
+    notes: list[Note] = field(default_factory=list)
+
+
+def encode(message: Any) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(body)) + body
+
+
+class Channel:
+    """Whole messages over a stream socket."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._received = bytearray()
+
+    def send(self, message: Any) -> None:
+        self.socket.sendall(encode(message))
+
+    def receive(self) -> Any:
+        while (message := self.take()) is None:
+            self.read()
+        return message
+
+    def read(self) -> None:
+        """Read once from the socket; raise ``EOFError`` if the other end is gone."""
+        try:
+            chunk = self.socket.recv(2**16)
+        except ConnectionError:
+            chunk = b""
+        if not chunk:
+            raise EOFError
+        self._received += chunk
+
+    def take(self) -> Any:
+        """The next message that has arrived in full, or None."""
+        if len(self._received) < _LENGTH.size:
+            return None
+        end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
+        if len(self._received) < end:
+            return None
+        message = pickle.loads(self._received[_LENGTH.size : end])
+        del self._received[:end]
+        return message
