@@ -8,9 +8,17 @@ from typing import Any
 import torch
 
 from harness.engines.optimizer_names import optimizer_order, state_by_name
-from harness.engines.protocol import Checkpoint, Engine, Job
+from harness.engines.protocol import Checkpoint, Engine, Job, LossScaling
 from harness.engines.standins import colossalai_accelerator
 from harness.workload.objective import Batch
+
+
+def scaler_arguments(scaling: LossScaling) -> dict[str, Any]:
+    return {
+        "initial_scale": scaling.initial,
+        "growth_interval": scaling.growth_interval,
+        "hysteresis": 1,
+    }
 
 
 class BoosterEngine(Engine):
@@ -27,17 +35,14 @@ class BoosterEngine(Engine):
 
     @property
     def scaler_arguments(self) -> dict[str, Any]:
-        scaling = self.job.loss_scaling
-        return {
-            "initial_scale": scaling.initial,
-            "growth_interval": scaling.growth_interval,
-            "hysteresis": 1,
-        }
+        return scaler_arguments(self.job.loss_scaling)
 
-    def boost(self, plugin: Any, optimizer: torch.optim.Optimizer) -> None:
+    def boost(
+        self, plugin: Any, optimizer: torch.optim.Optimizer, mixed_precision: Any = None
+    ) -> None:
         from colossalai.booster import Booster
 
-        self.booster = Booster(plugin=plugin)
+        self.booster = Booster(plugin=plugin, mixed_precision=mixed_precision)
         self.model, self.optimizer, _, _, self.scheduler = self.booster.boost(
             self.job.model, optimizer, lr_scheduler=self.job.optimizer.scheduler(optimizer)
         )

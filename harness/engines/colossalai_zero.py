@@ -1,30 +1,44 @@
 """ColossalAI's ZeRO stages 1 and 2, through LowLevelZeroPlugin."""
 
-import copy
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from harness.case import Case
+from harness.engines.colossalai_adam import hybrid_adam
 from harness.engines.colossalai_booster import BoosterEngine
+from harness.engines.colossalai_zero_state import ZeroState
 from harness.engines.protocol import Job, OptimizerState, Tensors
 from harness.engines.recipe import DTYPES, Recipe
 from harness.workload.traits import ModelTraits
 
-TINY_BUCKET_ELEMENTS = 64
-
 
 class ColossalZero(BoosterEngine):
     name = "colossalai-zero"
-    axes = {"stage": (1, 2)}
+    axes = {
+        "stage": (1, 2),
+        "overlap_communication": (True, False),
+        "overlap_allgather": (False, True),
+        "cpu_offload": (False, True),
+        # In elements: a few tensors in a bucket, every tensor too large for one, all in one.
+        "reduce_bucket_size": (64, 1, 2**20),
+        "master_weights": (True, False),
+        "communication_dtype": ("same", "fp32", "bf16"),
+        "extra_dp_size": (1, 2),
+        "hybrid_adam": (False, True),
+    }
     mode_axes = ("stage",)
 
     @classmethod
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
-        if case.no_sync and cls.options_of(case)["stage"] == 2:
-            return "stage 2 has no no_sync"
+        options = cls.options_of(case)
+        if case.no_sync and options["stage"] == 2:
+            return "the plugin supports no_sync in stage 1 only"
+        if case.world_size % int(options["extra_dp_size"]):
+            return "extra_dp_size must divide the world size"
+        if options["hybrid_adam"] and case.optimizer == "sgd":
+            return "HybridAdam is no SGD"
         return None
 
     def __init__(self, job: Job) -> None:
@@ -32,65 +46,67 @@ class ColossalZero(BoosterEngine):
 
         super().__init__(job)
         dtype = DTYPES[job.case.precision]
+        communication_dtype = DTYPES.get(str(self.options["communication_dtype"]))
+        masters = torch.float32 if self.options["master_weights"] else dtype
         self.recipe = Recipe(
             compute=dtype,
-            reduction=dtype,
+            reduction=communication_dtype or dtype,
             accumulation=dtype,
             buffers=dtype,
+            masters=masters,
+            optimizer_state=masters,
             skips_nonfinite=dtype == torch.float16,
         )
+        # Options at their default stay unnamed, because older releases lack some of them.
+        optional = ("overlap_allgather", "master_weights", "extra_dp_size")
+        changed = {
+            key: self.options[key] for key in optional if self.options[key] != self.axes[key][0]
+        }
         plugin = LowLevelZeroPlugin(
             stage=self.options["stage"],
             precision=job.case.precision,
             max_norm=job.case.clip or 0.0,
+            communication_dtype=communication_dtype,
+            overlap_communication=self.options["overlap_communication"],
+            cpu_offload=self.options["cpu_offload"],
+            **changed,
             **self.scaler_arguments,
         )
         # The plugin's own argument counts in whole millions of elements.
-        plugin.zero_optim_kwargs["reduce_bucket_size"] = TINY_BUCKET_ELEMENTS
-        self.boost(plugin, job.optimizer.build(job.model.named_parameters()))
-        self._parameters = dict(job.model.named_parameters())
-        self._master_shards = {
-            name: self.optimizer.working_to_master_param[id(self._parameters[name])]
-            for name in self.order
-        }
-
-    def _whole(self, name: str, shard: Tensor) -> Tensor:
-        shard = shard.detach().to(self.job.env.device)
-        padded = shard.new_empty(shard.numel() * self.job.env.world_size)
-        dist.all_gather_into_tensor(padded, shard)
-        parameter = self._parameters[name]
-        return padded[: parameter.numel()].view(parameter.shape)
+        plugin.zero_optim_kwargs["reduce_bucket_size"] = self.options["reduce_bucket_size"]
+        self._own_groups = [
+            group
+            for group in plugin.zero_optim_kwargs.values()
+            if isinstance(group, dist.ProcessGroup)
+        ]
+        if self.options["hybrid_adam"]:
+            self.boost(plugin, hybrid_adam(job, job.model.named_parameters()))
+        else:
+            self.boost(plugin, job.optimizer.build(job.model.named_parameters()))
+        self._state = ZeroState(self.optimizer, dict(job.model.named_parameters()))
 
     def masters(self) -> Tensors:
-        gathered = {name: self._whole(name, shard) for name, shard in self._master_shards.items()}
-        return self._parameters | gathered
+        return self._state.masters()
 
     def optimizer_state(self) -> OptimizerState:
-        state = self.optimizer.unwrap().state
-        return {
-            name: {
-                key: value if key == "step" else self._whole(name, value)
-                for key, value in state[shard].items()
-            }
-            for name, shard in self._master_shards.items()
-            if shard in state
-        }
+        return self._state.optimizer_state()
 
     def working_weights(self) -> Tensors:
-        return dict(self.job.model.named_parameters(remove_duplicate=False))
+        self._state.await_weights()
+        parameters = self.job.model.named_parameters(remove_duplicate=False)
+        return {name: parameter.data for name, parameter in parameters}
 
     def loss_scale(self) -> float:
-        return getattr(self.optimizer.mixed_precision_mixin, "loss_scale", 1.0)
+        return self._state.loss_scale()
 
     def set_aside(self) -> dict[str, Any]:
-        parts = {"masters": self._master_shards, "loss scale": None}
-        if self.recipe.skips_nonfinite:
-            parts["loss scale"] = self.optimizer.mixed_precision_mixin.grad_scaler
-        return copy.deepcopy(parts)
+        return self._state.set_aside()
 
     def put_back(self, part: str, kept: Any) -> None:
-        if part == "loss scale":
-            self.optimizer.mixed_precision_mixin.grad_scaler = kept
-        else:
-            for name, shard in self._master_shards.items():
-                shard.copy_(kept[name])
+        self._state.put_back(part, kept)
+
+    def close(self) -> None:
+        self._state.await_weights()
+        # The mesh's own destroy_mesh_process_groups also runs a full garbage collection.
+        for group in self._own_groups:
+            dist.destroy_process_group(group)

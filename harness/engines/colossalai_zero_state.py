@@ -1,8 +1,8 @@
 """Reads the state of ColossalAI's LowLevelZeroOptimizer, without the engine's own gathering."""
 
 import copy
-from collections.abc import Hashable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,13 +10,15 @@ from torch import Tensor
 
 from harness.engines.protocol import OptimizerState, Tensors
 
-Key = TypeVar("Key", bound=Hashable)
+# By a parameter's name, and by what the tensor holds of it: "master", "exp_avg" and so on.
+Parts = dict[tuple[str, str], Tensor]
 
 
-def gather_shards(shards: Mapping[Key, Tensor], group: Any) -> list[dict[Key, Tensor]]:
-    """Every rank's flat shards, on the CPU and in rank order. Ranks may hold different keys.
+def gather_flat(shards: Parts, group: Any) -> Parts:
+    """Every rank's shards end to end, on the CPU, with their padding.
 
     `group` is a process group, or a tuple of the groups that span a mesh, outermost first.
+    A rank that lacks a key gives zeros, which is what moments are before their first step.
     """
     # Bytes pickle many times faster than tensors do.
     packed = {
@@ -27,8 +29,33 @@ def gather_shards(shards: Mapping[Key, Tensor], group: Any) -> list[dict[Key, Te
     for axis in reversed(group if isinstance(group, tuple) else (group,)):
         received: list[Any] = [None] * dist.get_world_size(axis)
         dist.all_gather_object(received, by_rank, axis)
-        by_rank = [one_rank for ranks in received for one_rank in ranks]
-    return [{key: _unpack(*shard) for key, shard in one_rank.items()} for one_rank in by_rank]
+        by_rank = [held for ranks in received for held in ranks]
+    held_anywhere = {key: shard for held in by_rank for key, shard in held.items()}
+    return {
+        key: _unpack(
+            dtype,
+            b"".join(held[key][1] if key in held else bytes(len(example)) for held in by_rank),
+        )
+        for key, (dtype, example) in held_anywhere.items()
+    }
+
+
+def join_state(
+    local: Mapping[str, Mapping[str, Any]], join: Callable[[Parts], Parts]
+) -> OptimizerState:
+    """The whole optimizer state, from this rank's by name and a function that joins shards."""
+    shards = {
+        (name, key): value
+        for name, state in local.items()
+        for key, value in state.items()
+        if key != "step" and value is not None
+    }
+    whole: OptimizerState = {}
+    for (name, key), value in join(shards).items():
+        whole.setdefault(name, {})[key] = value
+        if key == "exp_avg":
+            whole[name]["step"] = local[name].get("step", 0)
+    return whole
 
 
 def _unpack(dtype: torch.dtype, content: bytes) -> Tensor:
@@ -61,20 +88,9 @@ class ZeroState:
     def optimizer_state(self) -> OptimizerState:
         live = self._optimizer.unwrap().state
         local = {name: live.get(shard, {}) for name, shard in self._master_shards.items()}
-        shards = {
-            (name, key): value
-            for name, state in local.items()
-            for key, value in state.items()
-            if key != "step" and value is not None
-        }
-        whole: OptimizerState = {}
-        for (name, key), value in self._join(shards).items():
-            whole.setdefault(name, {})[key] = value
-            if key == "exp_avg":
-                whole[name]["step"] = local[name].get("step", 0)
-        return whole
+        return join_state(local, self._join)
 
-    def _join(self, shards: Mapping[tuple[str, str], Tensor]) -> dict[tuple[str, str], Tensor]:
+    def _join(self, shards: Parts) -> Parts:
         group_of = self._optimizer.param_to_pg
         whole = {}
         for group in self._optimizer.pg_to_param_list:
@@ -83,15 +99,9 @@ class ZeroState:
                 for key, shard in shards.items()
                 if group_of[self._parameters[key[0]]] == group
             }
-            by_rank = gather_shards(own, group)
-            held_anywhere = {key: shard for held in by_rank for key, shard in held.items()}
-            for key, example in held_anywhere.items():
-                # A rank that never stepped a parameter has no moments for it: they start at zero.
-                parts = [
-                    held[key] if key in held else torch.zeros_like(example) for held in by_rank
-                ]
+            for key, flat in gather_flat(own, group).items():
                 parameter = self._parameters[key[0]].data
-                whole[key] = torch.cat(parts)[: parameter.numel()].view(parameter.shape)
+                whole[key] = flat[: parameter.numel()].view(parameter.shape)
         return whole
 
     def await_weights(self) -> None:
