@@ -3,9 +3,10 @@
 import functools
 import importlib.metadata
 import importlib.util
+import itertools
 import pkgutil
 
-from harness.case import require_known
+from harness.case import Case, require_known
 from harness.engines.protocol import Engine
 
 ENTRY_POINT_GROUP = "shardcheck.engines"
@@ -42,7 +43,20 @@ def engine_class(name: str) -> type[Engine]:
     return pkgutil.resolve_name(_locations()[name])
 
 
-def why_unavailable(engine: type[Engine]) -> str | None:
-    if importlib.util.find_spec(engine.library) is None:
-        return f"{engine.library} is not installed: {engine.install_command}"
+def why_unavailable(engine: type[Engine], case: Case | None = None) -> str | None:
+    """The first missing library, with the command that installs it."""
+    for library in (engine.library,) if case is None else engine.libraries(case):
+        if importlib.util.find_spec(library) is None:
+            engines = itertools.chain([engine], map(engine_class, engine_names()))
+            commands = (other.install_command for other in engines if other.library == library)
+            return f"{library} is not installed: {next(commands, f'pip install {library}')}"
     return None
+
+
+@functools.cache
+def library_version(library: str) -> str:
+    """Of the release that ranks will import: the first on the path."""
+    try:
+        return importlib.metadata.version(library)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"

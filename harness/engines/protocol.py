@@ -74,9 +74,27 @@ class Engine(ABC):
         return {name: values[0] for name, values in cls.axes.items()} | dict(case.options)
 
     @classmethod
+    def libraries(cls, case: Case) -> tuple[str, ...]:
+        """The packages that this case needs, for an engine whose options bring in others."""
+        return (cls.library,)
+
+    @classmethod
+    def preload_for(cls, case: Case) -> tuple[str, ...]:
+        return cls.preload
+
+    @classmethod
+    def keeps_masters(cls, case: Case) -> bool:
+        """False if the optimizer steps the working weights, which need a larger rate and eps."""
+        return bool(cls.options_of(case).get("master_weights", True))
+
+    @classmethod
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
         """Why the engine refuses this case by design, if it does. A bug is no refusal."""
         return None
+
+    @classmethod  # noqa: B027 - most engines need nothing
+    def prepare(cls, case: Case, backend: str) -> None:
+        """Slow one-off work, such as compiling a kernel. Runs before the ranks' clock starts."""
 
     def __init__(self, job: Job) -> None:
         """Subclasses call this first, then build the engine and set `recipe`."""

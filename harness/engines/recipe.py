@@ -28,6 +28,9 @@ class Recipe:
     skips_nonfinite: bool = False
     # Whether the learning-rate schedule advances on a skipped step.
     schedules_skipped_steps: bool = True
+    # True if a new engine's first steps sum over the ranks in another order than later ones, as
+    # DDP's do until it has rebuilt its buckets. From three ranks on, that changes the last bit.
+    rebuilds_buckets: bool = False
 
     @property
     def weights(self) -> torch.dtype:

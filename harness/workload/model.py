@@ -1,8 +1,10 @@
 """A registered model, in the shape that the checks use."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -11,12 +13,19 @@ from components_to_test.registry import ComponentsFunction, non_distributed_comp
 from harness.case import UsageError, require_known
 from harness.workload.objective import Batch, Objective
 from harness.workload.optimizer import TORCH_OPTIMIZERS
+from harness.workload.user_files import load_user_file
 
 
 class Model:
     def __init__(self, function: ComponentsFunction) -> None:
         self.function = function
-        self._builder, loader, _, self._optimizer_class, self._criterion = function()
+        components = function()
+        if not isinstance(components, tuple | list) or len(components) != 5:
+            raise UsageError(
+                f"{function.__name__} must return (model_builder, train_dataloader, "
+                "test_dataloader, optimizer_class, criterion)"
+            )
+        self._builder, loader, _, self._optimizer_class, self._criterion = components
         self._unread = iter(loader)
         self._read: list[Batch] = []
 
@@ -47,5 +56,20 @@ class Model:
 
 @functools.cache
 def find_model(name: str) -> Model:
-    require_known("model", name, non_distributed_component_funcs.names())
-    return Model(non_distributed_component_funcs.get_callable(name))
+    """By its name in the registry, or as `file.py:function`."""
+    file, colon, function_name = name.rpartition(":")
+    if not colon or not file.endswith(".py"):
+        require_known("model", name, non_distributed_component_funcs.names())
+        return Model(non_distributed_component_funcs.get_callable(name))
+    module = load_user_file(Path(file))
+    functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+    require_known(f"function of {file}", function_name, functions)
+    return Model(getattr(module, function_name))
+
+
+def portable_name(name: str) -> str:
+    """A name that finds the model in a process where no user's file has registered it."""
+    function = find_model(name).function
+    if ":" in name or function.__module__.startswith("components_to_test."):
+        return name
+    return f"{inspect.getfile(function)}:{function.__name__}"

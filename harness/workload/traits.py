@@ -1,11 +1,12 @@
 """What a model is like, found by running it. Adapters refuse by trait, never by model name."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from harness.workload.model import Model
+from harness.workload.model import find_model
 
 # Enough for a model that routes by its data to take more than one route.
 BATCHES_PROBED = 8
@@ -25,7 +26,9 @@ class ModelTraits:
     running_stats: bool  # a forward pass changes some buffer, as batch norm does
 
 
-def probe(model: Model) -> ModelTraits:
+@functools.cache
+def traits_of(model_name: str) -> ModelTraits:
+    model = find_model(model_name)
     module = model.build(seed=0)
     parameters = dict(module.named_parameters())
     trainable = {name for name, parameter in parameters.items() if parameter.requires_grad}

@@ -1,0 +1,1 @@
+"""Drive an engine through a scenario and record a trace. They know no engine by name."""

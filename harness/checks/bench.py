@@ -1,0 +1,26 @@
+"""What a check works with on one rank."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.case import Case
+from harness.engines.protocol import Engine
+from harness.judge.trace import Trace
+from harness.ranks import DistEnv
+from harness.workload.model import Model
+from harness.workload.traits import ModelTraits
+
+
+@dataclass(frozen=True)
+class Bench:
+    case: Case
+    env: DistEnv
+    engine: type[Engine]
+    model: Model
+    traits: ModelTraits
+    scratch: Path  # an empty folder that all ranks share
+    trace: Trace
+
+
+class NothingMoreToLearn(Exception):
+    """Raised on all ranks at once when later steps cannot be compared. The trace says why."""

@@ -1,0 +1,238 @@
+"""Steps an engine and measures each step alone, from the engine's own weights.
+
+Every check trains through this, so every step of every check is held to the truth.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+
+from harness.checks.bench import NothingMoreToLearn
+from harness.checks.reference import Baseline, Truth
+from harness.checks.training import StepReport, Training
+from harness.judge import calibrated
+from harness.judge.loss_scale import LossScaleRule
+from harness.judge.snapshot import Snapshot, was_skipped
+from harness.judge.tensors import (
+    Tensors,
+    all_finite,
+    exact,
+    holds,
+    identical,
+    norm,
+    smallest_step,
+    total_norm,
+)
+from harness.judge.trace import Figure, Moment
+from harness.judge.update import UpdateRule, recover, update_figures
+from harness.judge.verdict import shortlist
+from harness.workload.optimizer import TORCH_OPTIMIZERS
+
+# Powers of two, which change no rounding. Larger weights would overflow fp16.
+LOSS_WEIGHT_EXPONENTS = (-8, 4)
+
+
+class ExaminedStep(NamedTuple):
+    loss_weight: float
+    report: StepReport
+    after: Snapshot
+
+
+class _Expectation(NamedTuple):
+    reference: calibrated.Reference
+    loss_weight: float
+    used: set[str]
+    may_overflow: bool
+
+
+class Examiner:
+    def __init__(self, run: Training) -> None:
+        self.run = run
+        self.case, self.trace = run.bench.case, run.bench.trace
+        self.steps_taken = 0
+        self._schedule_position = 0
+        self._truth = Truth(run.bench, run.recipe)
+        self._baseline = Baseline(run.bench, run.recipe)
+        self._previous_truth: Tensors = {}
+        self._scale_rule = LossScaleRule(run.loss_scaling.growth_interval)
+        self._scales_loss = run.recipe.skips_nonfinite and self.case.precision == "fp16"
+        self._sides_of_clip: set[bool] = set()
+        self._used: set[str] = set()
+
+        self.trace.required |= {("working weights", name) for name in run.layout.shapes}
+        self.trace.required.add(("loss", ""))
+        moment = Moment(0, "start")
+        self.state = self._first = run.snapshot(moment)
+        self.trace.figures.append((moment, start_figures(run, self.state, self._scales_loss)))
+
+    def step(self, situation: str = "training") -> ExaminedStep:
+        before, number = self.state, self.steps_taken + 1
+        expected = self._expect(Moment(number, situation), before)
+        report = self.run.step(number, expected.loss_weight)
+        if self.run.engine.loss_scale() > before.loss_scale:
+            situation = "scale grows"
+        moment = Moment(number, situation)
+        after = self.run.snapshot(moment)
+
+        skipped = was_skipped(before, after)
+        figures = self._forward_figures(report, before, after, expected.reference)
+        if skipped:
+            excused = expected.may_overflow and self.run.recipe.skips_nonfinite
+            cause = "nothing changed, though the scaled gradients fit their dtype"
+            figures.append(holds("skipped step", "", excused, cause))
+        elif not all_finite(expected.reference.baseline.gradients.values()):
+            self._doubt(moment, "DDP's gradient overflowed, so there is no noise to judge by")
+        elif self.run.bench.env.rank == 0:  # checksums hold the other ranks to rank 0
+            figures += self._backward_figures(report, before, after, expected)
+            self.trace.premises.append((moment, calibrated.baseline_premises(expected.reference)))
+        self._used |= expected.used
+        self._previous_truth = expected.reference.truth.gradients
+        self.trace.figures.append((moment, figures))
+        self.advance(moment, after, skipped)
+        return ExaminedStep(expected.loss_weight, report, after)
+
+    def advance(self, moment: Moment, after: Snapshot, overflowed: bool) -> None:
+        """Closes a step. A check that took the step itself calls this."""
+        if self.case.schedule and (self.run.recipe.schedules_skipped_steps or not overflowed):
+            self._schedule_position += 1
+        error = abs(after.schedule_position - self._schedule_position)
+        figures = [Figure("scheduler", "", error, cause="it counts other steps than were taken")]
+        if self._scales_loss:
+            scales = self.state.loss_scale, after.loss_scale
+            figures.append(self._scale_rule.figure(*scales, overflowed))
+        self.trace.figures.append((moment, figures))
+        self.state, self.steps_taken = after, moment.step
+        if self.run.on_any_rank(not all_finite(after.masters.values())):
+            self._doubt(moment, "the weights are no longer finite")
+            raise NothingMoreToLearn
+
+    def finish(self) -> None:
+        """Says what the run must have shown to count as agreement."""
+        self.trace.required |= {("gradient", name) for name in self._used}
+        self.trace.required |= {("update", name) for name in self._used}
+        if all(identical(self.state.masters[n], self._first.masters[n]) for n in self._used):
+            self._doubt(Moment(self.steps_taken, "end"), "the weights never moved")
+        if len(self._sides_of_clip) == 1:
+            which = "every step" if True in self._sides_of_clip else "no step"
+            self.trace.notes.append(f"{which} had a gradient above the clipping threshold")
+
+    def _doubt(self, moment: Moment, cause: str) -> None:
+        self.trace.premises.append((moment, [holds("the run", "", False, cause)]))
+
+    def _expect(self, moment: Moment, before: Snapshot) -> _Expectation:
+        recipe, batches = self.run.recipe, self.run.batches(moment.step)
+        self._truth.load(before.masters, before.buffers)
+        truth, absolute, used = self._truth.run(batches)
+        size = total_norm(truth.gradients.values())
+        if not math.isfinite(size):
+            self._doubt(moment, "the model's gradient is not finite, even in float64")
+            raise NothingMoreToLearn
+
+        weight = self._steer(size)
+        self._baseline.load(before.masters, before.buffers)
+        baseline, unreduced, peak = self._baseline.run(
+            self.run.batches(moment.step), weight, before.loss_scale
+        )
+        dtypes = (recipe.compute, recipe.reduction, recipe.accumulation)
+        summands = self.case.accumulate * self.case.world_size
+        reference = calibrated.Reference(
+            truth=dataclasses.replace(
+                truth, gradients={name: weight * value for name, value in truth.gradients.items()}
+            ),
+            baseline=baseline,
+            magnitudes={name: weight * norm(value) for name, value in absolute.items()},
+            unreduced=unreduced,
+            eps=max(torch.finfo(dtype).eps for dtype in dtypes),
+            underflow=max(map(smallest_step, dtypes)) * summands / 2 / before.loss_scale,
+            clip=self.case.clip,
+        )
+        fits = peak < min(torch.finfo(dtype).max for dtype in dtypes)
+        return _Expectation(reference, weight, used, may_overflow=not fits)
+
+    def _steer(self, gradient_norm: float) -> float:
+        """A loss weight that puts steps above and below the clipping threshold in turn."""
+        if self.case.clip is None or gradient_norm == 0:
+            return 1.0
+        side = -1 if self.steps_taken % 2 else 1
+        exponent = round(math.log2(self.case.clip / gradient_norm)) + side
+        weight = 2.0 ** min(max(exponent, LOSS_WEIGHT_EXPONENTS[0]), LOSS_WEIGHT_EXPONENTS[1])
+        self._sides_of_clip.add(weight * gradient_norm > self.case.clip)
+        return weight
+
+    def _forward_figures(
+        self, report: StepReport, before: Snapshot, after: Snapshot, reference: calibrated.Reference
+    ) -> list[Figure]:
+        recipe = self.run.recipe
+        eps = torch.finfo(recipe.compute).eps
+        buffer_eps = max(eps, torch.finfo(recipe.buffers).eps)
+        figures = calibrated.buffer_figures(after.buffers, reference, buffer_eps)
+        if self.run.bench.traits.running_stats:
+            self.trace.required |= {("buffers", name) for name in reference.truth.buffers}
+        if self.run.engine.placement.holds_loss:
+            count, wanted = len(report.losses), self.case.accumulate
+            cause = f"{count} losses were computed for {wanted} micro-batches"
+            figures.append(holds("micro-batches", "", count == wanted, cause))
+            figures.append(calibrated.loss_figure(sum(report.losses) / wanted, reference, eps))
+        return figures
+
+    def _backward_figures(
+        self, report: StepReport, before: Snapshot, after: Snapshot, expected: _Expectation
+    ) -> list[Figure]:
+        layout, recipe, plan = self.run.layout, self.run.recipe, self.run.plan
+        unused = [name for name in layout.trainable if name not in expected.used]
+        if recipe.unused == "stepped":
+            resting = []
+        elif recipe.unused == "either":
+            resting = [name for name in unused if _rests(name, before, after)]
+        else:
+            resting = unused
+        if stepped := tuple(name for name in unused if name not in resting):
+            self.trace.notes.append(
+                "unlike DDP, the engine steps a parameter that no rank used, with a zero gradient"
+                + ("" if self.run.bench.traits.routed else f": {shortlist(stepped)}")
+            )
+
+        moving = [name for name in layout.trainable if name not in resting]
+        settings = {name: plan.settings(name, self._schedule_position) for name in moving}
+        rule = UpdateRule(
+            TORCH_OPTIMIZERS[plan.kind], settings, recipe.masters, recipe.optimizer_state
+        )
+        used = {name: recover(name, before, after, rule) for name in moving}
+        frozen = {n: weight for n, weight in before.masters.items() if n not in layout.trainable}
+        figures = [
+            *calibrated.gradient_figures(used, expected.reference, self._previous_truth),
+            *update_figures(used, before, after, rule),
+            *exact("frozen parameter", after.masters, frozen, "a frozen parameter changed"),
+            *(
+                holds("unused parameter", name, _rests(name, before, after), "it was stepped")
+                for name in resting
+            ),
+        ]
+        if self.case.clip is not None and report.gradient_norm is not None:
+            figures.append(
+                calibrated.reported_norm_figure(report.gradient_norm, expected.reference)
+            )
+        return figures
+
+
+def start_figures(run: Training, start: Snapshot, scales_loss: bool) -> list[Figure]:
+    """An engine may make its masters from the rounded weights, so both sides are rounded."""
+    dtype = run.recipe.weights
+    figures = exact(
+        "initial weights",
+        {name: weight.to(dtype) for name, weight in start.masters.items()},
+        {name: weight.to(dtype) for name, weight in run.initial_weights.items()},
+        "the engine does not start from the model's weights",
+    )
+    if scales_loss:
+        error = abs(start.loss_scale - run.loss_scaling.initial)
+        figures.append(Figure("loss scale", "", error, cause="it does not start as configured"))
+    return figures
+
+
+def _rests(name: str, before: Snapshot, after: Snapshot) -> bool:
+    pairs = [(before.masters, after.masters), (before.steps, after.steps)]
+    pairs += [(before.moments[key], after.moments[key]) for key in before.moments]
+    return all(identical(new[name], old[name]) for old, new in pairs if name in old)

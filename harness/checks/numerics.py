@@ -1,0 +1,44 @@
+"""The numerics check: a few plain steps, under either judge."""
+
+from harness.checks.bench import Bench
+from harness.checks.examiner import Examiner, start_figures
+from harness.checks.free_running import FreeRunningDDP
+from harness.checks.training import Training, training
+from harness.judge.snapshot import was_skipped
+from harness.judge.tensors import holds
+from harness.judge.trace import Moment
+
+# The first step makes the optimizer's state, and many engines rebuild their buckets or start
+# to prefetch in the second. The third is the first that runs as all later ones do.
+STEPS = 3
+
+
+def check_numerics(bench: Bench) -> None:
+    with training(bench, growth_interval=1000) as run:
+        if bench.case.judge == "loose":
+            _judge_loosely(run)
+        else:
+            _judge_calibrated(run)
+
+
+def _judge_calibrated(run: Training) -> None:
+    examiner = Examiner(run)
+    ddp = FreeRunningDDP(run, examiner.state)
+    for number in range(1, STEPS + 1):
+        figures = ddp.step(number, *examiner.step())
+        run.bench.trace.loose.append((Moment(number, "training"), figures))
+    examiner.finish()
+
+
+def _judge_loosely(run: Training) -> None:
+    trace, moment = run.bench.trace, Moment(0, "start")
+    trace.required |= {("loss", ""), *(("masters", name) for name in run.layout.shapes)}
+    start = run.snapshot(moment)
+    trace.figures.append((moment, start_figures(run, start, scales_loss=False)))
+    ddp = FreeRunningDDP(run, start)
+    for number in range(1, STEPS + 1):
+        moment, report = Moment(number, "training"), run.step(number)
+        after = run.snapshot(moment)
+        trace.figures.append((moment, ddp.step(number, 1.0, report, after)))
+    moved = holds("the run", "", not was_skipped(start, after), "the weights never moved")
+    trace.premises.append((moment, [moved]))

@@ -1,0 +1,65 @@
+"""Where a case begins on each rank."""
+
+import functools
+import os
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from components_to_test.registry import ComponentsFunction
+from harness.case import Case
+from harness.checks.bench import Bench, NothingMoreToLearn
+from harness.checks.checkpoint import check_checkpoint
+from harness.checks.numerics import check_numerics
+from harness.checks.overflow import check_overflow
+from harness.engines import standins
+from harness.engines.protocol import Engine
+from harness.judge.trace import Trace
+from harness.ranks import DistEnv
+from harness.workload.model import Model
+from harness.workload.traits import ModelTraits
+
+CHECK_FUNCTIONS = {
+    "numerics": check_numerics,
+    "overflow": check_overflow,
+    "checkpoint": check_checkpoint,
+}
+
+_model_of = functools.cache(Model)
+
+
+class RankResult(NamedTuple):
+    trace: Trace
+    stand_ins: tuple[str, ...]
+
+
+def run_check(
+    env: DistEnv,
+    case: Case,
+    engine: type[Engine],
+    model: ComponentsFunction,
+    traits: ModelTraits,
+    scratch: Path,
+) -> RankResult:
+    if env.device.type == "cuda":
+        _make_cuda_comparable()
+    trace = Trace(env.rank)
+    bench = Bench(case, env, engine, _model_of(model), traits, scratch, trace)
+    with warnings.catch_warnings():
+        # A skipped first step looks to torch like a scheduler stepped out of turn.
+        warnings.filterwarnings("ignore", r".*`(lr_scheduler|optimizer)\.step\(\)`")
+        try:
+            CHECK_FUNCTIONS[case.check](bench)
+        except NothingMoreToLearn:
+            trace.required.add(("the steps after that", ""))
+    return RankResult(trace, standins.installed())
+
+
+def _make_cuda_comparable() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = False
+    torch.use_deterministic_algorithms(True, warn_only=True)

@@ -1,0 +1,159 @@
+"""Computes a step outside the engine: the float64 truth, and real DDP under the same recipe."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from harness.checks.bench import Bench
+from harness.checks.training import copied
+from harness.engines.protocol import Tensors
+from harness.engines.recipe import Recipe
+from harness.judge.calibrated import Pass
+from harness.workload.objective import Batch, cast_floats
+
+
+class _Replica:
+    """The plain model, set to an engine's weights before each step.
+
+    It spans all ranks. Those of one model-parallel group repeat each other, which leaves the
+    mean as it is.
+    """
+
+    def __init__(
+        self, bench: Bench, recipe: Recipe, weights: torch.dtype, buffers: torch.dtype
+    ) -> None:
+        self.bench = bench
+        self.recipe = recipe
+        self.module = bench.model.build(0, bench.case.recompute).to(bench.env.device)
+        for parameter in self.module.parameters():
+            parameter.data = parameter.data.to(weights)
+        for buffer in self.module.buffers():
+            buffer.data = cast_floats(buffer.data, buffers)
+        self.trainable = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
+        self.sizes = [parameter.numel() for parameter in self.trainable.values()]
+
+    @torch.no_grad()
+    def load(self, masters: Tensors, buffers: Tensors) -> None:
+        for name, parameter in self.module.named_parameters():
+            parameter.copy_(masters[name].to(self.recipe.weights))
+        for name, buffer in self.module.named_buffers():
+            if name in buffers and buffers[name].shape == buffer.shape:
+                buffer.copy_(buffers[name])
+
+    def each(self, batches: Sequence[Batch]) -> Iterator[Batch]:
+        """Yields the micro-batches, with gradients cleared and buffers shared as declared."""
+        shares_buffers = self.recipe.broadcasts_buffers and self.bench.traits.running_stats
+        for index, batch in enumerate(batches):
+            if shares_buffers and (index == 0 or not self.bench.case.no_sync):
+                for buffer in self.module.buffers():
+                    dist.broadcast(buffer, 0)
+            for parameter in self.trainable.values():
+                parameter.grad = None
+            yield batch
+
+    def flat(self, gradients: dict[str, Tensor | None]) -> Tensor:
+        pieces = [
+            torch.zeros_like(parameter) if (gradient := gradients.get(name)) is None else gradient
+            for name, parameter in self.trainable.items()
+        ]
+        return torch.cat([piece.flatten() for piece in pieces])
+
+    def flat_gradient(self) -> Tensor:
+        return self.flat({name: parameter.grad for name, parameter in self.trainable.items()})
+
+    def by_name(self, flat: Tensor) -> Tensors:
+        pieces = zip(self.trainable.items(), flat.cpu().split(self.sizes), strict=True)
+        return {name: piece.view(parameter.shape) for (name, parameter), piece in pieces}
+
+    def finish(self, gradient: Tensor, losses: list[float]) -> Pass:
+        buffers = copied(dict(self.module.named_buffers()))
+        return Pass(self.by_name(gradient), sum(losses) / len(losses), buffers)
+
+
+class TruthResult(NamedTuple):
+    result: Pass
+    absolute: Tensors  # the mean absolute micro-batch gradient
+    used: set[str]  # the parameters that got a gradient on some rank
+
+
+class Truth(_Replica):
+    def __init__(self, bench: Bench, recipe: Recipe) -> None:
+        super().__init__(bench, recipe, torch.float64, torch.float64)
+
+    def run(self, batches: Sequence[Batch]) -> TruthResult:
+        objective = self.bench.model.objective(torch.float64)
+        sizes = [sum(self.sizes), sum(self.sizes), len(self.sizes)]
+        sums = torch.zeros(sum(sizes), dtype=torch.float64, device=self.bench.env.device)
+        total, absolute, uses = sums.split(sizes)
+        for batch in self.each(batches):
+            objective(self.module, cast_floats(batch, torch.float64)).backward()
+            gradient = self.flat_gradient()
+            total += gradient
+            absolute += gradient.abs()
+            uses += uses.new_tensor([p.grad is not None for p in self.trainable.values()])
+        dist.all_reduce(sums)
+        sums /= len(batches) * self.bench.env.world_size
+        used = {name for name, share in zip(self.trainable, uses.tolist(), strict=True) if share}
+        return TruthResult(
+            self.finish(total, objective.take_losses()), self.by_name(absolute), used
+        )
+
+
+class BaselineResult(NamedTuple):
+    result: Pass
+    unreduced: Tensors
+    peak: float  # no order of summing the scaled gradients could give a larger element
+
+
+class Baseline(_Replica):
+    def __init__(self, bench: Bench, recipe: Recipe) -> None:
+        super().__init__(bench, recipe, recipe.weights, recipe.buffers)
+        self._local: dict[str, Tensor | None] = {}
+        for name, parameter in self.trainable.items():
+            parameter.register_hook(functools.partial(_keep, self._local, name))
+        self.ddp = self.wrap(self.module)
+        if recipe.reduction != recipe.weights:
+            self.ddp.register_comm_hook(recipe.reduction, _average_in)
+
+    def wrap(self, module: nn.Module) -> DistributedDataParallel:
+        return DistributedDataParallel(
+            module, broadcast_buffers=False, find_unused_parameters=self.bench.traits.unused
+        )
+
+    def run(
+        self, batches: Sequence[Batch], loss_weight: float, loss_scale: float
+    ) -> BaselineResult:
+        recipe, device = self.recipe, self.bench.env.device
+        objective = self.bench.model.objective()
+        objective.weight = loss_weight
+        total = torch.zeros(sum(self.sizes), dtype=recipe.accumulation, device=device)
+        local_sums = torch.zeros(2, sum(self.sizes), dtype=torch.float64, device=device)
+        for batch in self.each(batches):
+            self._local.clear()
+            with torch.autocast(device.type, recipe.compute, recipe.autocast):
+                loss = objective(self.ddp, batch)
+            (loss * loss_scale / len(batches)).backward()
+            total += self.flat_gradient().to(recipe.accumulation)
+            local = self.flat(self._local).double()
+            local_sums += torch.stack([local, local.abs()])
+        dist.all_reduce(local_sums)
+        return BaselineResult(
+            self.finish(total.double() / loss_scale, objective.take_losses()),
+            self.by_name(local_sums[0] / (loss_scale * self.bench.env.world_size)),
+            local_sums[1].max().item() * len(batches),
+        )
+
+
+def _keep(store: dict[str, Tensor | None], name: str, gradient: Tensor) -> None:
+    store[name] = gradient.clone()
+
+
+def _average_in(dtype: torch.dtype, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    share = bucket.buffer().to(dtype) / dist.get_world_size()
+    reduced = dist.all_reduce(share, async_op=True).get_future()
+    return reduced.then(lambda done: bucket.buffer().copy_(done.value()[0]))

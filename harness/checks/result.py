@@ -1,0 +1,38 @@
+"""A verdict, with what it was reached on."""
+
+from dataclasses import dataclass
+
+from harness.case import Case
+from harness.judge.verdict import CannotJudge, Divergence, Outcome, Verdict
+
+_VERBS = {
+    Outcome.AGREES: "agrees with DDP",
+    Outcome.DIVERGES: "diverges from DDP",
+    Outcome.CANNOT_JUDGE: "cannot be judged",
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    verdict: Verdict
+    backend: str
+    versions: dict[str, str]  # by library
+    stand_ins: tuple[str, ...]
+    command: str  # that repeats it
+
+    def __str__(self) -> str:
+        where = "NCCL on GPUs" if self.backend == "nccl" else "gloo on CPU, no GPU"
+        versions = ", ".join(f"{library} {version}" for library, version in self.versions.items())
+        stand_ins = f"; CPU stand-ins for {', '.join(self.stand_ins)}" if self.stand_ins else ""
+        lines = [*self.verdict.lines(), f"ran with: {where}; {versions}{stand_ins}"]
+        if self.verdict.outcome is not Outcome.AGREES:
+            lines.append(f"repeat: {self.command}")
+        return "\n  ".join([f"{self.case.id} {_VERBS[self.verdict.outcome]}", *lines])
+
+    def require_agreement(self) -> None:
+        __tracebackhide__ = True
+        if self.verdict.outcome is Outcome.DIVERGES:
+            raise Divergence(str(self))
+        if self.verdict.outcome is Outcome.CANNOT_JUDGE:
+            raise CannotJudge(str(self))

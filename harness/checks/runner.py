@@ -1,0 +1,59 @@
+"""Takes a case to the ranks, and their traces to the judge."""
+
+import dataclasses
+import importlib.util
+import tempfile
+from pathlib import Path
+
+from harness.case import Case, UsageError
+from harness.checks.on_rank import run_check
+from harness.checks.result import Result
+from harness.engines.catalog import engine_class, library_version, why_unavailable
+from harness.engines.protocol import Engine
+from harness.judge.decide import decide
+from harness.judge.verdict import CannotJudge
+from harness.ranks import resolve_backend, run_on_ranks
+from harness.workload.model import find_model, portable_name
+from harness.workload.traits import traits_of
+
+TRANSFORMERS = "transformers.modeling_utils"
+
+
+def preload_of(engine_imports: tuple[str, ...], transformers: bool = True) -> tuple[str, ...]:
+    """What ranks import ahead. A run of many models wants one answer for all of them."""
+    wanted = transformers and importlib.util.find_spec("transformers") is not None
+    return (*engine_imports, run_check.__module__, *([TRANSFORMERS] if wanted else []))
+
+
+def versions_of(engine: type[Engine], case: Case) -> dict[str, str]:
+    return {library: library_version(library) for library in (*engine.libraries(case), "torch")}
+
+
+def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = False) -> Result:
+    """`alone` says that no other case follows, so nothing is imported for others' sake."""
+    __tracebackhide__ = True
+    engine = engine or engine_class(case.engine)
+    traits = traits_of(case.model)
+    if reason := engine.refusal(case, traits):
+        raise UsageError(f"{case.engine} refuses this case: {reason}")
+    if reason := why_unavailable(engine, case):
+        raise CannotJudge(reason)
+    backend = resolve_backend(case.world_size)
+    engine.prepare(case, backend)
+    transformers = not alone or traits.class_name.startswith("transformers.")
+    with tempfile.TemporaryDirectory(prefix="shardcheck-") as scratch:
+        ranks = run_on_ranks(
+            run_check,
+            *(case, engine, find_model(case.model).function, traits, Path(scratch)),
+            world_size=case.world_size,
+            pool=case.engine,
+            preload=preload_of(engine.preload_for(case), transformers),
+        )
+    return Result(
+        case=case,
+        verdict=decide([rank.trace for rank in ranks]),
+        backend=backend,
+        versions=versions_of(engine, case),
+        stand_ins=tuple(dict.fromkeys(name for rank in ranks for name in rank.stand_ins)),
+        command=dataclasses.replace(case, model=portable_name(case.model)).command,
+    )

@@ -1,0 +1,155 @@
+"""One engine, built and stepped, with its state copied out for the judge."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from harness.case import Case
+from harness.checks.bench import Bench, NothingMoreToLearn
+from harness.engines.protocol import Job, LossScaling, OptimizerState, Tensors
+from harness.engines.recipe import DTYPES
+from harness.judge.snapshot import Layout, Snapshot, dtype_figures, layout_faults, working_figures
+from harness.judge.trace import Moment
+from harness.judge.update import moment_keys
+from harness.workload.objective import Batch, cast_floats
+from harness.workload.optimizer import TORCH_OPTIMIZERS, OptimizerPlan
+
+# Far from overflow for gradients near one, and still clear of underflow after five back-offs.
+INITIAL_LOSS_SCALE = 2.0**9
+# Each seed reads the loader from another place.
+BATCHES_BETWEEN_SEEDS = 37
+
+
+class StepReport(NamedTuple):
+    losses: list[float]
+    gradient_norm: float | None
+
+
+def plan_optimizer(case: Case, model: nn.Module, masters: torch.dtype) -> OptimizerPlan:
+    vectors = frozenset(name for name, tensor in model.named_parameters() if tensor.ndim < 2)
+    # Adam's usual eps turns rounding noise in a near-zero gradient into a whole step, which a
+    # free-running comparison cannot bear; and in fp16 state it is zero.
+    damped = case.judge == "loose" or masters == torch.float16
+    return OptimizerPlan(
+        kind=case.optimizer,
+        # Coarse masters must move by many ulps, or a lost update would pass as rounding.
+        lr=2**-7 if masters == torch.float32 else 2**-5,
+        eps=2**-7 if damped else 2**-27,
+        scheduled=case.schedule,
+        second_group=vectors if case.two_groups else frozenset(),
+    )
+
+
+def copied(tensors: Tensors) -> Tensors:
+    return {name: _copy(tensor) for name, tensor in tensors.items()}
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():  # an engine's subclass may act on any use
+        return tensor.detach().as_subclass(Tensor).to("cpu", copy=True)
+
+
+class Training:
+    def __init__(self, bench: Bench, seed: int, loss_scaling: LossScaling) -> None:
+        case = bench.case
+        model = bench.model.build(seed, case.recompute).to(bench.env.device)
+        self.bench = bench
+        self.layout = Layout.of(model)
+        self.initial_weights = copied(dict(model.named_parameters()))
+        self.loss_scaling = loss_scaling
+        masters = torch.float32 if bench.engine.keeps_masters(case) else DTYPES[case.precision]
+        self.plan = plan_optimizer(case, model, masters)
+        self.objective = bench.model.objective()
+        self.engine = bench.engine(
+            Job(case, bench.env, model, bench.traits, self.objective, self.plan, loss_scaling)
+        )
+        self.recipe = self.engine.recipe
+
+    def batches(self, step: int) -> list[Batch]:
+        """This rank's micro-batches. No two steps, and no two data-parallel ranks, share one."""
+        case, placement = self.bench.case, self.engine.placement
+        turn = (step - 1) * placement.data_size + placement.data_rank
+        first = case.seed * BATCHES_BETWEEN_SEEDS + turn * case.accumulate
+        batches = self.bench.model.batches(range(first, first + case.accumulate))
+        # A copy, because a model may write into its input.
+        batches = tree_map_only(Tensor, lambda t: t.to(self.bench.env.device, copy=True), batches)
+        return [Batch(cast_floats(data, self.recipe.weights), label) for data, label in batches]
+
+    def step(self, step: int, loss_weight: float = 1.0) -> StepReport:
+        self.objective.weight = loss_weight
+        norm = self.engine.step(self.batches(step))
+        return StepReport(self.objective.take_losses(), None if norm is None else float(norm))
+
+    def snapshot(self, moment: Moment) -> Snapshot:
+        """Copies the engine's state, and records what must hold of it at any moment."""
+        engine, trace = self.engine, self.bench.trace
+        masters = copied(engine.masters())
+        moments, steps = self.sorted_state(engine.optimizer_state())
+        snapshot = Snapshot(
+            masters=masters,
+            moments=moments,
+            steps=steps,
+            working=copied(engine.working_weights()),
+            buffers=copied(engine.buffers()),
+            loss_scale=float(engine.loss_scale()),
+            schedule_position=0 if engine.scheduler is None else engine.scheduler.last_epoch,
+        )
+        faults = layout_faults(snapshot, self.layout)
+        if self.on_any_rank(bool(faults)):
+            trace.figures.append((moment, faults))
+            raise NothingMoreToLearn
+        trainable = {name: masters[name] for name in self.layout.trainable}
+        figures = [
+            *working_figures(snapshot, self.layout, self.recipe.weights),
+            *dtype_figures("dtype", trainable, self.recipe.masters),
+            *dtype_figures("dtype", snapshot.flat_moments, self.recipe.optimizer_state),
+        ]
+        trace.figures.append((moment, figures))
+        trace.checksums.append((moment, snapshot.checksums()))
+        return dataclasses.replace(snapshot, masters={n: masters[n] for n in self.layout.shapes})
+
+    def sorted_state(self, state: OptimizerState) -> tuple[dict[str, Tensors], Tensors]:
+        """Copies of the moments and the step counts, with zeros for what does not exist yet."""
+
+        def moment(name: str, key: str) -> Tensor:
+            value = state.get(name, {}).get(key)
+            if isinstance(value, Tensor):
+                return _copy(value)
+            return torch.zeros(self.layout.shapes[name], dtype=self.recipe.optimizer_state)
+
+        names = self.layout.trainable
+        keys = moment_keys(TORCH_OPTIMIZERS[self.plan.kind])
+        moments = {key: {name: moment(name, key) for name in names} for key in keys}
+        if self.plan.kind == "sgd":
+            return moments, {}
+        return moments, {n: torch.tensor(float(state.get(n, {}).get("step", 0))) for n in names}
+
+    def on_any_rank(self, condition: bool) -> bool:
+        count = torch.tensor(int(condition), device=self.bench.env.device)
+        dist.all_reduce(count)
+        return bool(count)
+
+
+@contextlib.contextmanager
+def training(
+    bench: Bench,
+    *,
+    growth_interval: int,
+    seed: int | None = None,
+    loss_scale: float = INITIAL_LOSS_SCALE,
+) -> Iterator[Training]:
+    seed = bench.case.seed if seed is None else seed
+    run = Training(bench, seed, LossScaling(loss_scale, growth_interval))
+    # After any other error the ranks are dropped, and closing could wait on a peer for ever.
+    try:
+        yield run
+    except NothingMoreToLearn:
+        run.engine.close()
+        raise
+    run.engine.close()

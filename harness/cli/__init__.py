@@ -1,0 +1,1 @@
+"""The `shardcheck` command: one file a subcommand, thin, on top of the checks."""

@@ -1,0 +1,76 @@
+"""Train one model under one engine beside DDP, and say whether they agree."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+
+from harness.case import CHECKS, JUDGES, OPTIMIZERS, PRECISIONS, Case, UsageError
+from harness.cli.status import Status
+from harness.judge.verdict import CannotJudge, Outcome
+
+_STATUSES = {
+    Outcome.AGREES: Status.OK,
+    Outcome.DIVERGES: Status.DIVERGES,
+    Outcome.CANNOT_JUDGE: Status.CANNOT_JUDGE,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "exit status: 0 agrees, 1 diverges, 2 wrong usage, 125 cannot judge"
+    parser.argument_default = argparse.SUPPRESS  # the defaults are the case's own
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a name from `shardcheck list`, or file.py:function")
+    add("--engine", required=True, metavar="NAME", help="a name from `shardcheck list`")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="an option of the engine")
+    add("--check", choices=CHECKS, help="default: numerics")
+    add("--precision", choices=PRECISIONS, help="default: the highest that the engine has")
+    add("--world-size", type=int, metavar="N", help="ranks (default: 2)")
+    add("--accumulate", type=int, metavar="N", help="micro-batches in a step (default: 1)")
+    add("--no-sync", action="store_true", help="reduce only after the last micro-batch")
+    add("--clip", type=float, metavar="X", help="clip the gradient's norm to X")
+    add("--recompute", action="store_true", help="turn on activation checkpointing")
+    add("--optimizer", choices=OPTIMIZERS, help="default: the model's own")
+    add("--two-groups", action="store_true", help="give biases and norms a group of their own")
+    add("--schedule", action="store_true", help="decay the learning rate at every step")
+    add("--seed", type=int, metavar="N", help="of weights, data and overflows (default: 0)")
+    add("--judge", choices=JUDGES, help="default: calibrated")
+    add("--timeout", type=float, metavar="SECONDS", help="after which the ranks count as hung")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Imported here, so that --help and a mistyped flag do not wait for torch.
+    from torch.multiprocessing import ProcessRaisedException
+
+    from harness.checks.runner import run_case
+    from harness.ranks import RanksError, settings
+
+    settings.timeout = getattr(arguments, "timeout", settings.timeout)
+    if not settings.timeout > 0:
+        raise UsageError(f"--timeout must be a positive number, not {settings.timeout}")
+    try:
+        result = run_case(_case_of(arguments), alone=True)
+    except (ProcessRaisedException, RanksError) as error:
+        raise CannotJudge(str(error)) from error
+    print(result)
+    return _STATUSES[result.verdict.outcome]
+
+
+def case_from_words(words: Sequence[str]) -> Case:
+    parser = argparse.ArgumentParser(prog="shardcheck check")
+    add_arguments(parser)
+    return _case_of(parser.parse_args(words))
+
+
+def _case_of(arguments: argparse.Namespace) -> Case:
+    from harness.checks.api import make_case
+
+    options: dict[str, str] = {}
+    for assignment in arguments.set:
+        name, equals, value = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise UsageError(f"--set takes KEY=VALUE, not {assignment!r}")
+        if options.setdefault(name, value) != value:
+            raise UsageError(f"{name} is set twice, to {options[name]} and to {value}")
+    fields = {field.name for field in dataclasses.fields(Case)}
+    given = {name: value for name, value in vars(arguments).items() if name in fields}
+    return make_case(options=options, **given)

@@ -1,0 +1,35 @@
+"""Picks the subcommand, and turns what it raises into an exit status."""
+
+import argparse
+import sys
+import traceback
+from collections.abc import Sequence
+
+from harness.case import UsageError
+from harness.cli import check, listing
+from harness.cli.status import Status
+from harness.judge.verdict import CannotJudge
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="shardcheck", description="Does sharded training compute what plain DDP computes?"
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in (("check", check), ("list", listing)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    try:
+        return arguments.run(arguments)
+    except UsageError as error:
+        print(f"shardcheck: {error}", file=sys.stderr)
+        return Status.WRONG_USAGE
+    except CannotJudge as error:
+        print(f"shardcheck: cannot judge: {error}", file=sys.stderr)
+        return Status.CANNOT_JUDGE
+    except Exception:
+        # Left to Python, this would exit with 1, which `git bisect run` reads as a divergence.
+        traceback.print_exc()
+        return Status.CANNOT_JUDGE

@@ -1,0 +1,1 @@
+"""Tensors in, figures out; figures in, verdict out. No processes and no engines."""

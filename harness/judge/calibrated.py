@@ -1,0 +1,161 @@
+"""Measures one step against the float64 truth, with DDP's own error as the unit."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from harness.judge.decide import NOISE_MARGIN
+from harness.judge.tensors import Tensors, distance, norm, total_norm
+from harness.judge.trace import Figure
+from harness.judge.update import Recovered
+
+CLIP_EPSILON = 1e-6  # torch adds it to the norm; an engine may or may not
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One step's forward and backward passes, outside the engine."""
+
+    gradients: dict[str, Tensor]  # float64, unscaled, the mean over micro-batches and ranks
+    loss: float  # this rank's, as are the buffers
+    buffers: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Reference:
+    truth: Pass
+    baseline: Pass
+    magnitudes: dict[str, float]  # the norm of the mean absolute micro-batch gradient
+    # The baseline's gradients before DDP touched them, averaged in float64.
+    unreduced: dict[str, Tensor]
+    eps: float  # of the coarsest dtype that a gradient passes through
+    underflow: float  # what one element can lose to the dtypes' smallest step
+    clip: float | None
+
+    def floor(self, name: str) -> float:
+        """The least noise. Without it, a gradient whose terms cancel raises a false alarm."""
+        elements = self.truth.gradients[name].numel()
+        return self.eps / 2 * self.magnitudes[name] + self.underflow * math.sqrt(elements)
+
+
+def clip_factor(gradients: Tensors, clip: float | None) -> float:
+    if clip is None:
+        return 1.0
+    return min(1.0, clip / (total_norm(gradients.values()) + CLIP_EPSILON))
+
+
+def gradient_figures(
+    used: Mapping[str, Recovered], reference: Reference, previous_truth: Tensors
+) -> list[Figure]:
+    truth, baseline = reference.truth.gradients, reference.baseline.gradients
+    factor = clip_factor(truth, reference.clip)
+    baseline_factor = clip_factor(baseline, reference.clip)
+    # The factor itself is rounded, and unlike other rounding that moves every element one way.
+    factor_error = 0.0
+    if factor < 1:
+        factor_error = 2 * reference.eps + CLIP_EPSILON / total_norm(truth.values())
+    size = factor * math.hypot(*reference.magnitudes.values())
+
+    figures = []
+    for name, (gradient, rounding) in used.items():
+        expected = factor * truth[name]
+        noise = distance(baseline_factor * baseline[name], expected)
+        figures.append(
+            Figure(
+                "gradient",
+                name,
+                error=distance(gradient, expected),
+                allowance=norm(rounding) + factor_error * norm(expected),
+                noise=max(noise, factor * reference.floor(name)),
+                size=size,
+            )
+        )
+    wrong = [f.tensor for f in figures if not f.error <= f.allowance + NOISE_MARGIN * f.noise]
+    if not wrong:
+        return figures
+    cause = _explain({name: used[name].gradient for name in wrong}, truth, factor, previous_truth)
+    return [figure._replace(cause=cause) for figure in figures]
+
+
+def _explain(wrong: Tensors, truth: Tensors, factor: float, previous_truth: Tensors) -> str:
+    def flat(tensors: Tensors) -> Tensor:
+        return torch.cat([tensors[name].flatten() for name in wrong])
+
+    actual, expected = flat(wrong), factor * flat(truth)
+    if not actual.isfinite().all():
+        return "a non-finite value reached the optimizer"
+    ratio = (actual.dot(expected) / expected.dot(expected)).item()
+    candidates = {"no gradient reached the optimizer": 0 * expected}
+    if factor < 1:
+        candidates[f"{1 / factor:.2f}x the truth: not clipped"] = flat(truth)
+    spelled = f"{ratio:.2f}" if abs(ratio) > 0.1 and abs(ratio - 1) > 0.05 else f"{ratio:.5g}"
+    candidates[f"{spelled}x the truth: a constant factor, as from a sum for a mean"] = (
+        ratio * expected
+    )
+    if previous_truth:
+        candidates["the last step's gradient: stale"] = flat(previous_truth)
+        candidates["the last step's gradient was not cleared"] = expected + flat(previous_truth)
+    error = distance(actual, expected)
+    fits = (cause for cause, value in candidates.items() if distance(actual, value) < error / 4)
+    return next(fits, "")
+
+
+def reported_norm_figure(reported: float, reference: Reference) -> Figure:
+    truth, baseline = reference.truth.gradients, reference.baseline.gradients
+    size = total_norm(truth.values())
+    noise = math.hypot(
+        *(max(distance(baseline[name], truth[name]), reference.floor(name)) for name in truth)
+    )
+    cause = f"the engine reports {reported:.4g} for a norm of {size:.4g}"
+    allowance = 2 * reference.eps * size
+    return Figure("gradient norm", "", abs(reported - size), allowance, noise, size, cause)
+
+
+def loss_figure(loss: float, reference: Reference, eps: float) -> Figure:
+    truth = reference.truth.loss
+    # One number has no others to average its rounding with, hence a whole eps as the floor.
+    noise = max(abs(reference.baseline.loss - truth), eps * abs(truth))
+    cause = f"the forward pass gave {loss:.6g}, not {truth:.6g}"
+    return Figure("loss", "", abs(loss - truth), noise=noise, cause=cause)
+
+
+def buffer_figures(buffers: Tensors, reference: Reference, eps: float) -> list[Figure]:
+    """Of the buffers that this rank holds: under a pipeline that is not all of them."""
+    figures = []
+    for name, truth in reference.truth.buffers.items():
+        if name not in buffers:
+            continue
+        # A mask may hold infinities; they have no distance, but they must stay where they are.
+        actual, baseline, truth = (
+            tensor.double().nan_to_num(math.nan, 0.0, 0.0)
+            for tensor in (buffers[name], reference.baseline.buffers[name], truth)
+        )
+        noise = 0.0
+        if buffers[name].is_floating_point():
+            noise = max(distance(baseline, truth), eps / 2 * norm(truth))
+        figures.append(Figure("buffers", name, distance(actual, truth), noise=noise))
+    return figures
+
+
+def baseline_premises(reference: Reference) -> list[Figure]:
+    """Holds DDP to the truth by bounds that DDP has no part in, so it cannot widen the noise."""
+    truth, baseline = reference.truth.gradients, reference.baseline.gradients
+    size = math.hypot(*reference.magnitudes.values())
+    figures = [
+        Figure(
+            "DDP's gradient",
+            name,
+            error=distance(baseline[name], truth[name]),
+            noise=max(distance(reference.unreduced[name], truth[name]), reference.floor(name)),
+            size=size,
+            cause="the DDP baseline is further from the truth than rounding explains",
+        )
+        for name in truth
+    ]
+    noise = math.hypot(*(figure.noise for figure in figures))
+    cause = "the model is so noisy at this precision that a missing gradient would pass"
+    bound = total_norm(truth.values()) / NOISE_MARGIN
+    return [*figures, Figure("noise", "", noise, allowance=bound, cause=cause)]

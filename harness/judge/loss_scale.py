@@ -1,0 +1,29 @@
+"""How a dynamic loss scale must move."""
+
+from harness.judge.trace import Figure
+
+
+class LossScaleRule:
+    """It halves at each overflow, and doubles after `growth_interval` clean steps in a row.
+
+    Engines differ on whether the step that ends the interval counts, so it may be one later.
+    """
+
+    def __init__(self, growth_interval: int) -> None:
+        self._growth_interval = growth_interval
+        self._clean_steps = 0
+
+    def figure(self, before: float, after: float, overflowed: bool) -> Figure:
+        self._clean_steps = 0 if overflowed else self._clean_steps + 1
+        if overflowed:
+            allowed = [before / 2]
+        elif self._clean_steps < self._growth_interval:
+            allowed = [before]
+        elif self._clean_steps == self._growth_interval:
+            allowed = [2 * before, before]
+        else:
+            allowed = [2 * before]
+        if after > before:
+            self._clean_steps = 0
+        cause = f"it went from {before:g} to {after:g}, not to {allowed[0]:g}"
+        return Figure("loss scale", "", min(abs(after - scale) for scale in allowed), cause=cause)

@@ -1,0 +1,56 @@
+"""Exact comparisons of saved, loaded and resumed state."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from harness.judge.snapshot import Layout, Snapshot
+from harness.judge.tensors import Tensors, exact, holds, identical
+from harness.judge.trace import Figure
+
+
+def state_figures(label: str, actual: Snapshot, expected: Snapshot, cause: str) -> list[Figure]:
+    parts = actual.parts()
+    return [
+        figure
+        for part, tensors in expected.parts().items()
+        for figure in exact(f"{label} {part}", parts[part], tensors, cause)
+    ]
+
+
+def any_rank_figures(
+    quantity: str, actual: Tensors, names: Iterable[str], by_rank: Sequence[Tensors], cause: str
+) -> list[Figure]:
+    """Each tensor must be what some rank held."""
+
+    def held(name: str) -> bool:
+        return any(identical(actual.get(name), own[name]) for own in by_rank if name in own)
+
+    return [holds(quantity, name, held(name), cause) for name in names]
+
+
+def saved_model_figures(
+    saved: Tensors,
+    plain_names: Sequence[str],
+    live: Snapshot,
+    layout: Layout,
+    buffers_by_rank: Sequence[Tensors],
+    working_dtype: torch.dtype,
+) -> list[Figure]:
+    """A saved state dict has the plain model's names, and the masters or the working weights."""
+    cause = "the file does not hold the engine's live state"
+    figures = [
+        holds("saved names", name, False, f"{name} is missing from the checkpoint")
+        for name in plain_names
+        if name not in saved
+    ]
+    for name in saved:
+        if name not in plain_names:
+            figures.append(holds("saved names", name, False, f"the plain model has no {name}"))
+        elif name in layout.first_names:
+            master = live.masters[layout.first_names[name]]
+            expected = master if identical(saved[name], master) else master.to(working_dtype)
+            figures += exact("saved weights", saved, {name: expected}, cause)
+        else:
+            figures += any_rank_figures("saved buffers", saved, [name], buffers_by_rank, cause)
+    return figures

@@ -1,0 +1,67 @@
+"""Sizes of tensors and of their differences. What cannot be compared is infinitely far off."""
+
+import math
+import zlib
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from harness.judge.trace import Figure
+
+Tensors = Mapping[str, Tensor]
+
+
+def norm(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor.double()).item()
+
+
+def total_norm(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*map(norm, tensors))
+
+
+def distance(actual: Tensor | None, expected: Tensor) -> float:
+    if actual is None or actual.shape != expected.shape:
+        return math.inf
+    return norm(actual.double() - expected.double())
+
+
+def all_finite(tensors: Iterable[Tensor]) -> bool:
+    return math.isfinite(total_norm(tensors))
+
+
+def identical(actual: Tensor | None, expected: Tensor) -> bool:
+    """The same shape and values, in whatever dtypes. A NaN matches a NaN in the same place."""
+    if actual is None or actual.shape != expected.shape:
+        return False
+    if actual.dtype != expected.dtype:
+        actual, expected = actual.double(), expected.double()
+    return torch.equal(actual, expected) or bool(
+        ((actual == expected) | (actual.isnan() & expected.isnan())).all()
+    )
+
+
+def exact(quantity: str, actual: Tensors, expected: Tensors, cause: str = "") -> list[Figure]:
+    """Holds every expected tensor to be there, with no difference at all."""
+
+    def error(name: str) -> float:
+        if identical(actual.get(name), expected[name]):
+            return 0.0
+        return distance(actual.get(name), expected[name]) or math.inf
+
+    return [Figure(quantity, name, error(name), cause=cause) for name in expected]
+
+
+def holds(quantity: str, tensor: str, condition: bool, cause: str) -> Figure:
+    return Figure(quantity, tensor, float(not condition), cause=cause)
+
+
+def checksum(tensor: Tensor) -> int:
+    # NaNs differ in their payload bits, and adding zero makes -0.0 and 0.0 one value.
+    return zlib.crc32((tensor.double().nan_to_num(nan=math.pi) + 0.0).numpy().tobytes())
+
+
+def smallest_step(dtype: torch.dtype) -> float:
+    """The spacing of a dtype's subnormal numbers: what rounding costs near zero."""
+    info = torch.finfo(dtype)
+    return info.smallest_normal * info.eps

@@ -1,0 +1,37 @@
+"""What one rank saw, reduced to figures, so that memory does not grow with the steps."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Moment(NamedTuple):
+    step: int  # from 1; 0 is before any training
+    situation: str
+
+
+class Figure(NamedTuple):
+    """One comparison of one tensor. With no allowance and no noise, it must be exact."""
+
+    quantity: str
+    tensor: str
+    error: float
+    allowance: float = 0.0  # for rounding that is known in advance
+    noise: float = 0.0  # how far the baseline is from the truth
+    size: float = 1.0  # noise is pooled over the run as a share of this
+    cause: str = ""  # what it would mean if this failed
+
+
+Record = list[tuple[Moment, list[Figure]]]
+
+
+@dataclass
+class Trace:
+    rank: int
+    figures: Record = field(default_factory=list)  # a failure here is the engine's
+    premises: Record = field(default_factory=list)  # a failure here leaves nothing to judge by
+    loose: Record = field(default_factory=list)  # shown beside the verdict
+    # Checksums of state that every rank must hold alike, by (quantity, tensor).
+    checksums: list[tuple[Moment, dict[tuple[str, str], int]]] = field(default_factory=list)
+    # The (quantity, tensor) pairs that some rank must compare before the run can agree.
+    required: set[tuple[str, str]] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)

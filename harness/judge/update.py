@@ -1,0 +1,128 @@
+"""Reads the gradient that an engine really used out of its optimizer state, and replays it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from harness.judge.snapshot import Snapshot
+from harness.judge.tensors import distance, norm, smallest_step
+from harness.judge.trace import Figure
+
+UPDATE_ROUNDINGS = 4.0
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    """The plain torch optimizer that the engine must behave as, in one step."""
+
+    optimizer: type[torch.optim.Optimizer]
+    settings: Mapping[str, dict[str, Any]]  # by parameter
+    masters: torch.dtype
+    state: torch.dtype
+
+    @property
+    def is_sgd(self) -> bool:
+        return self.optimizer is torch.optim.SGD
+
+    def coupled_decay(self, name: str) -> float:
+        return 0.0 if self.optimizer is torch.optim.AdamW else self.settings[name]["weight_decay"]
+
+
+class Recovered(NamedTuple):
+    gradient: Tensor
+    rounding: Tensor  # how far each element may be from what the engine had
+
+
+def moment_keys(optimizer: type[torch.optim.Optimizer]) -> tuple[str, ...]:
+    return ("momentum_buffer",) if optimizer is torch.optim.SGD else ("exp_avg", "exp_avg_sq")
+
+
+def recover(name: str, before: Snapshot, after: Snapshot, rule: UpdateRule) -> Recovered:
+    settings = rule.settings[name]
+    kept = settings["momentum"] if rule.is_sgd else settings["betas"][0]
+    share = 1.0 if rule.is_sgd else 1.0 - kept
+    key = moment_keys(rule.optimizer)[0]
+    old, new = kept * before.moments[key][name].double(), after.moments[key][name].double()
+    decay = rule.coupled_decay(name) * before.masters[name].double()
+    rounding = (new.abs() + old.abs()) / share + decay.abs()
+    return Recovered(
+        gradient=(new - old) / share - decay,
+        rounding=rounding * torch.finfo(rule.state).eps + smallest_step(rule.state) / share,
+    )
+
+
+def update_figures(
+    used: Mapping[str, Recovered], before: Snapshot, after: Snapshot, rule: UpdateRule
+) -> list[Figure]:
+    """Holds the new weights and state to what the plain optimizer makes of the same gradient."""
+    weights, state = _replay(used, before, rule, {})
+    blur = {} if rule.is_sgd else {name: _blur(name, used[name], before, rule) for name in used}
+    blurred_weights = _replay(used, before, rule, blur)[0] if blur else weights
+
+    figures = []
+    for name in used:
+        old = before.masters[name].double()
+        sizes = old.abs() + (weights[name] - old).abs()
+        rounding = sizes * torch.finfo(rule.masters).eps + smallest_step(rule.masters)
+        allowance = UPDATE_ROUNDINGS * norm(rounding)
+        allowance += 2 * distance(blurred_weights[name], weights[name])
+        error = distance(after.masters[name], weights[name])
+        cause = "" if error <= allowance else _explain(name, before, after, weights[name], rule)
+        figures.append(Figure("update", name, error, allowance, cause=cause))
+        if not rule.is_sgd:
+            square = state[name]["exp_avg_sq"]
+            allowance = UPDATE_ROUNDINGS * torch.finfo(rule.state).eps * norm(square)
+            error = distance(after.moments["exp_avg_sq"][name], square)
+            figures.append(Figure("second moment", name, error, allowance + norm(blur[name])))
+            error = distance(after.steps[name], state[name]["step"])
+            figures.append(Figure("step", name, error, cause="the step count did not rise by one"))
+    return figures
+
+
+def _blur(name: str, used: Recovered, before: Snapshot, rule: UpdateRule) -> Tensor:
+    """How far the recovery's rounding, and underflow, can move the second moment."""
+    size = (used.gradient + rule.coupled_decay(name) * before.masters[name].double()).abs()
+    share = 1.0 - rule.settings[name]["betas"][1]
+    return share * used.rounding * (2 * size + used.rounding) + 2 * smallest_step(rule.state)
+
+
+def _replay(
+    used: Mapping[str, Recovered], before: Snapshot, rule: UpdateRule, blur: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
+    if not used:
+        return {}, {}
+    weights = {name: before.masters[name].to(torch.float64, copy=True) for name in used}
+    groups = [{"params": [weights[name]], **rule.settings[name]} for name in used]
+    optimizer = rule.optimizer(groups, **rule.settings[next(iter(used))])
+    for name, weight in weights.items():
+        weight.grad = used[name].gradient
+        state = optimizer.state[weight]
+        for key, moments in before.moments.items():
+            state[key] = moments[name].to(torch.float64, copy=True)
+        if not rule.is_sgd:
+            state["step"] = before.steps[name].clone()
+            state["exp_avg_sq"] += blur.get(name, 0.0)
+    optimizer.step()
+    return weights, {name: optimizer.state[weight] for name, weight in weights.items()}
+
+
+def _explain(
+    name: str, before: Snapshot, after: Snapshot, expected: Tensor, rule: UpdateRule
+) -> str:
+    old, new = before.masters[name].double(), after.masters[name].double()
+    settings = rule.settings[name]
+    move, wanted = new - old, expected - old
+    factor = ((move * wanted).sum() / wanted.square().sum()).item()
+    candidates = {
+        "the weights did not move": old,
+        "weight decay was lost": expected + settings["lr"] * settings["weight_decay"] * old,
+        f"{factor:.3g}x the step: another learning rate": old + factor * wanted,
+        "rounded to bf16: lower precision than was asked for": expected.bfloat16(),
+        "rounded to fp16: lower precision than was asked for": expected.half(),
+    }
+    error = distance(new, expected)
+    fits = (cause for cause, value in candidates.items() if distance(new, value) < error / 10)
+    return next(fits, "the plain optimizer makes another step of the same gradient")

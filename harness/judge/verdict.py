@@ -1,0 +1,90 @@
+"""What the judge concludes, and how it reads."""
+
+import enum
+from dataclasses import dataclass
+
+NAMES_SHOWN = 4
+
+
+class Divergence(AssertionError):
+    """The engine computed the wrong thing. Crashes and hangs are other types."""
+
+
+class CannotJudge(RuntimeError):
+    """The run shows neither that the engine agrees nor that it diverges."""
+
+
+class Outcome(enum.Enum):
+    AGREES = "agrees"
+    DIVERGES = "diverges"
+    CANNOT_JUDGE = "cannot judge"
+
+
+def shortlist(names: tuple[str, ...]) -> str:
+    more = len(names) - NAMES_SHOWN
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The first step at which one quantity was wrong in one situation."""
+
+    step: int
+    situation: str
+    quantity: str
+    tensors: tuple[str, ...]  # the worst first
+    ranks: tuple[int, ...]
+    error: float  # of the worst tensor, as is the bound
+    bound: float
+    cause: str
+
+    @property
+    def headline(self) -> str:
+        return f"{self.quantity} at step {self.step} ({self.situation})"
+
+    def lines(self) -> list[str]:
+        ranks = ", ".join(map(str, self.ranks))
+        if self.bound > 0:
+            size = f"{self.error:.3g} against a bound of {self.bound:.3g}"
+            size += f" ({self.error / self.bound:.3g} times)"
+        else:
+            size = f"{self.error:.3g} where it must be exact"
+        return [
+            f"first bad: {self.headline}, seen on rank{'s' * (len(self.ranks) > 1)} {ranks}",
+            *([f"tensors: {shortlist(self.tensors)}"] if any(self.tensors) else []),
+            f"error: {size}",
+            *([f"likely cause: {self.cause}"] if self.cause else []),
+        ]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: tuple[Finding, ...]  # in the order in which they happened
+    doubts: tuple[str, ...]  # why agreement cannot be concluded
+    comparisons: int
+    closest: float  # the largest share of its bound that a passing comparison reached
+    loose_close: bool | None  # None where the loose comparison was not run beside
+    notes: tuple[str, ...]
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.findings:
+            return Outcome.DIVERGES
+        return Outcome.CANNOT_JUDGE if self.doubts else Outcome.AGREES
+
+    def lines(self) -> list[str]:
+        if self.findings:
+            first, *others = self.findings
+            lines = first.lines()
+            if others:
+                lines.append(f"also: {shortlist(tuple(other.headline for other in others))}")
+        elif self.doubts:
+            lines = [f"because: {doubt}" for doubt in self.doubts[:NAMES_SHOWN]]
+        else:
+            lines = [
+                f"{self.comparisons} comparisons; the closest at {self.closest:.2f} of its bound"
+            ]
+        if self.loose_close is not None:
+            outcome = "passes" if self.loose_close else "fails"
+            lines.append(f"loose_close against a free-running DDP {outcome} (it does not decide)")
+        return lines + [f"note: {note}" for note in self.notes]

@@ -1,0 +1,1 @@
+"""Which cases a tier runs, and which of them the ledger expects to fail."""

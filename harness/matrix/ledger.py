@@ -1,0 +1,84 @@
+"""Known engine bugs: which cases each one must show in, and as what kind of failure."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+from harness.case import Case
+from harness.engines.catalog import engine_class, library_version
+from harness.judge.verdict import Finding, Verdict
+from harness.workload.traits import traits_of
+
+Condition = Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bug:
+    id: str
+    engines: tuple[str, ...]
+    library: str | None  # that `versions` speaks of, if not the engine's own
+    versions: SpecifierSet
+    title: str
+    cause: str
+    reproducer: str | None
+    link: str | None
+    when: tuple[Condition, ...]
+    unless: tuple[Condition, ...]
+    quantities: tuple[str, ...]
+    situations: tuple[str, ...]
+    crash: re.Pattern[str] | None
+
+    def concerns(self, case: Case, backend: str) -> bool:
+        """Whether the case meets the bug's conditions, whichever release is installed."""
+        if case.engine not in self.engines:
+            return False
+        facts = {
+            **dataclasses.asdict(traits_of(case.model)),
+            **engine_class(case.engine).options_of(case),
+            **dataclasses.asdict(case),
+            "clip": case.clip is not None,
+            "backend": backend,
+        }
+        return _any_holds(self.when, facts) and not _any_holds(self.unless, facts)
+
+    def applies(self, case: Case, backend: str) -> bool:
+        if not self.concerns(case, backend):
+            return False
+        version = library_version(self.library or engine_class(case.engine).library)
+        return not self.versions or self.versions.contains(version, prereleases=True)
+
+    def explains(self, finding: Finding) -> bool:
+        in_situation = not self.situations or finding.situation in self.situations
+        return finding.quantity in self.quantities and in_situation
+
+    def explains_crash(self, error: BaseException) -> bool:
+        return self.crash is not None and self.crash.search(str(error)) is not None
+
+
+def _any_holds(conditions: Iterable[Condition], facts: Mapping[str, Any]) -> bool:
+    return any(
+        all(key in facts and facts[key] in values for key, values in condition.items())
+        for condition in conditions
+    )
+
+
+@dataclass(frozen=True)
+class Reckoning:
+    """A verdict beside the bugs that apply to its case."""
+
+    shown: tuple[Bug, ...]
+    absent: tuple[Bug, ...]
+    unexplained: tuple[Finding, ...]
+
+
+def reckon(verdict: Verdict, bugs: Iterable[Bug]) -> Reckoning:
+    bugs = tuple(bugs)
+    shown = tuple(bug for bug in bugs if any(map(bug.explains, verdict.findings)))
+    # A run that one bug cut short gave the others no chance to show.
+    absent = () if verdict.doubts else tuple(bug for bug in bugs if bug not in shown)
+    unexplained = (f for f in verdict.findings if not any(bug.explains(f) for bug in bugs))
+    return Reckoning(shown, absent, tuple(unexplained))

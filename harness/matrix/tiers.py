@@ -1,0 +1,105 @@
+"""The cases of each tier: covering arrays within each ZeRO stage or sharding mode."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from harness.case import CHECKS, OPTIMIZERS, PRECISIONS, Case, Options, UsageError
+from harness.engines.protocol import Engine
+from harness.matrix.covering import Axes, Row, Space, cover
+from harness.workload.traits import ModelTraits
+
+COMMON_AXES: Axes = {
+    "check": CHECKS,
+    "precision": PRECISIONS,
+    "world_size": (2, 3, 4, 1),
+    "accumulate": (1, 2, 4),
+    "no_sync": (False, True),
+    "clip": (None, 1.0),
+    "recompute": (False, True),
+    "optimizer": OPTIMIZERS,
+    "two_groups": (False, True),
+    "schedule": (False, True),
+    "seed": (0, 1, 2),
+}
+NIGHTLY_AXES: Axes = {"world_size": (2, 3, 4, 1, 8), "seed": tuple(range(8))}
+SMOKE_GROUPS = [("check", "precision"), ("world_size",), ("accumulate",), ("clip",)]
+# Clipping erases errors of scale, so a clipped case vouches for nothing but clipping.
+MASKING_AXIS = "clip"
+
+
+@dataclass(frozen=True)
+class Mode:
+    """One ZeRO stage or sharding mode of one engine."""
+
+    engine: type[Engine]
+    options: Options
+    models: Mapping[str, ModelTraits]
+
+    @property
+    def axes(self) -> Axes:
+        own = {name: v for name, v in self.engine.axes.items() if name not in self.options}
+        by_size = sorted(self.models, key=lambda name: (self.models[name].elements, name))
+        return {"model": by_size, **COMMON_AXES, **own}
+
+    def case(self, row: Row) -> Case:
+        changed = {
+            name: row[name]
+            for name, values in self.engine.axes.items()
+            if name not in self.options and row[name] != values[0]
+        }
+        common = {name: row[name] for name in COMMON_AXES}
+        options = {**self.options, **changed}
+        return Case(model=row["model"], engine=self.engine.name, options=options, **common)
+
+    def refusal(self, row: Row) -> str | None:
+        try:
+            return self.engine.refusal(self.case(row), self.models[row["model"]])
+        except UsageError as error:
+            return str(error)
+
+    def space(self, narrowed: Axes) -> Space:
+        return Space({**self.axes, **narrowed}, self.refusal)
+
+    def cover(self, space: Space, groups: list[tuple[str, ...]], given: list[Row]) -> list[Row]:
+        seed = f"{self.engine.name} {self.options}"
+        return cover(space, groups, seed=seed, given=given, masking=MASKING_AXIS)
+
+
+def modes_of(engine: type[Engine], models: Mapping[str, ModelTraits]) -> Iterator[Mode]:
+    for values in itertools.product(*(engine.axes[name] for name in engine.mode_axes)):
+        mode = Mode(engine, dict(zip(engine.mode_axes, values, strict=True)), models)
+        if mode.space({}).first() is not None:
+            yield mode
+
+
+def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str) -> list[Case]:
+    """Each tier holds the one below it. Cases that can share warm ranks stand together."""
+    cases = [case for mode in modes_of(engine, models) for case in _cases_of_mode(mode, tier)]
+    return sorted(cases, key=lambda case: (engine.preload_for(case), case.world_size))
+
+
+def _cases_of_mode(mode: Mode, tier: str) -> list[Case]:
+    smoke = _smoke_space(mode)
+    rows = mode.cover(smoke, SMOKE_GROUPS, [])
+    pairs = list(itertools.combinations(mode.axes, 2))
+    if tier in ("full", "nightly"):
+        rows = mode.cover(mode.space({}), pairs, rows)
+    if tier == "nightly":
+        # Triples with the model or the seed would take hours, so those two stay at pairs.
+        narrow = [axis for axis in mode.axes if axis not in ("model", "seed")]
+        rows = mode.cover(
+            mode.space(NIGHTLY_AXES), [*pairs, *itertools.combinations(narrow, 3)], rows
+        )
+    plainest = smoke.first()
+    assert plainest is not None
+    return [replace(mode.case(plainest), judge="loose"), *map(mode.case, rows)]
+
+
+def _smoke_space(mode: Mode) -> Space:
+    """The engine's default options on two and three ranks, or as near as the mode allows."""
+    defaults = {name: values[:1] for name, values in mode.axes.items() if name in mode.engine.axes}
+    small = {"accumulate": (1, 2), "seed": (0,)}
+    narrowings = [{**defaults, "world_size": (2, 3)}, {**defaults, "world_size": (4,)}, {}]
+    spaces = (mode.space({**narrowing, **small}) for narrowing in narrowings)
+    return next((space for space in spaces if space.first() is not None), mode.space({}))
