@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
@@ -66,8 +66,7 @@ def _any_holds(conditions: Iterable[Condition], facts: Mapping[str, Any]) -> boo
     )
 
 
-@dataclass(frozen=True)
-class Reckoning:
+class Reckoning(NamedTuple):
     """A verdict beside the bugs that apply to its case."""
 
     shown: tuple[Bug, ...]

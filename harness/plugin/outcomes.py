@@ -1,0 +1,75 @@
+"""Turns a case's verdict, and what the ledger knows of it, into the outcome of a test."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import pytest
+from torch.multiprocessing import ProcessRaisedException
+
+from harness.case import Case
+from harness.checks.result import Result
+from harness.checks.runner import run_case, versions_of
+from harness.engines.catalog import engine_class, why_unavailable
+from harness.judge.verdict import Outcome
+from harness.matrix.ledger import Bug, reckon
+from harness.ranks import RankDied, RanksTimedOut, resolve_backend
+
+_LABELS = {
+    Outcome.AGREES: "agree with DDP",
+    Outcome.DIVERGES: "DIVERGE",
+    Outcome.CANNOT_JUDGE: "CANNOT BE JUDGED",
+}
+
+
+class CaseTest:
+    def __init__(self, item: pytest.Item, ledger: Sequence[Bug]) -> None:
+        self._item = item
+        self._ledger = ledger
+
+    def run(self, case: Case) -> None:
+        __tracebackhide__ = True
+        engine = engine_class(case.engine)
+        if reason := why_unavailable(engine, case):
+            pytest.skip(reason)
+        backend = resolve_backend(case.world_size)
+        bugs = [bug for bug in self._ledger if bug.applies(case, backend)]
+        for library, version in versions_of(engine, case).items():
+            self._tell("library", f"{library} {version}")
+        try:
+            result = run_case(case)
+        except (ProcessRaisedException, RankDied, RanksTimedOut) as error:
+            known = [bug for bug in bugs if bug.explains_crash(error)]
+            self._tell("summary", "crash as the ledger says" if known else "CRASH")
+            self._item.add_report_section("call", "repeat", case.command)
+            if known:
+                self._expect_failure(known)
+            raise
+        for stand_in in result.stand_ins:
+            self._tell("stand_in", stand_in)
+        self._item.add_report_section("call", "verdict", str(result))
+        self._conclude(result, bugs)
+
+    def _conclude(self, result: Result, bugs: list[Bug]) -> None:
+        __tracebackhide__ = True
+        shown, absent, unexplained = reckon(result.verdict, bugs)
+        as_known = bool(shown) and not unexplained
+        label = "diverge as the ledger says" if as_known else _LABELS[result.verdict.outcome]
+        self._tell("summary", label)
+        if unexplained:
+            # What is new comes first, or a known bug's lines would hide it.
+            verdict = dataclasses.replace(result.verdict, findings=unexplained)
+            dataclasses.replace(result, verdict=verdict).require_agreement()
+        if absent and not self._item.config.getoption("runxfail"):
+            names = ", ".join(bug.id for bug in absent)
+            message = f"[XPASS(strict)] the ledger expects {names}, which did not show:\n{result}"
+            pytest.fail(message, pytrace=False)
+        if shown:
+            self._expect_failure(shown)
+        result.require_agreement()
+
+    def _expect_failure(self, bugs: Sequence[Bug]) -> None:
+        """Under --runxfail, pytest makes this return."""
+        pytest.xfail("; ".join(f"{bug.id}: {bug.title}" for bug in bugs))
+
+    def _tell(self, kind: str, text: str) -> None:
+        self._item.user_properties.append((f"shardcheck.{kind}", text))

@@ -1,0 +1,32 @@
+"""Every engine beside DDP, over the covering array of the tier that --dist-tier names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from components_to_test.registry import non_distributed_component_funcs
+from harness.case import Case
+from harness.engines.catalog import engine_class, engine_names
+from harness.matrix.tiers import cases_of
+from harness.workload.traits import traits_of
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    models = {}
+    tests: list[Any] = []
+    for name in non_distributed_component_funcs.names():
+        try:
+            models[name] = traits_of(name)
+        except ModuleNotFoundError as error:
+            reason = f"the model {name} needs {error.name}: pip install {error.name}"
+            skipped = Case(model=name, engine="ddp")
+            tests.append(pytest.param(skipped, marks=pytest.mark.skip(reason)))
+    for engine in map(engine_class, engine_names()):
+        tests += cases_of(engine, models, metafunc.config.getoption("dist_tier"))
+    metafunc.parametrize("case", tests, ids=lambda case: case.id)
+
+
+@pytest.mark.dist
+def test_engine(case: Case, run_case: Callable[[Case], None]) -> None:
+    run_case(case)
