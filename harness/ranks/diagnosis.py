@@ -1,17 +1,17 @@
 """Makes one exception out of what several ranks reported: the first cause first, repeats folded."""
 
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from harness.ranks import errors
-from harness.ranks.faults import PACKAGE_FOLDER
+from harness.ranks.faults import readable_stacks
 from harness.ranks.rank_process import RankProcess
 from harness.ranks.wire import Fault
 
 #: Ways to leave a test early that are not failures, and so give way to any that is.
 OUTCOMES = ("skip", "xfail", "devices")
+_NO_STACK = "no stack: the process did not answer the request for one"
 _ERROR_TYPES = {
     "died": errors.RankDied,
     "misbehaved": errors.RankMisbehaved,
@@ -27,7 +27,7 @@ def failure(ranks: Sequence[RankProcess]) -> BaseException:
     if not failures:
         return _outcome(causes[0][1])
 
-    folded = _fold((rank.rank, _describe(fault)) for rank, fault in failures)
+    folded = _fold((rank.rank, fault.text) for rank, fault in failures)
     paragraphs = [f"{who} {what}" for who, what in folded]
     if echoes := [rank.rank for rank, fault in faulty if (rank, fault) not in causes]:
         paragraphs.append(f"{_name(echoes)} then lost the connection to a peer")
@@ -39,14 +39,22 @@ def failure(ranks: Sequence[RankProcess]) -> BaseException:
     if first_fault.kind == "raised":
         from torch.multiprocessing import ProcessRaisedException
 
-        return ProcessRaisedException(message, first_rank.rank, first_rank.pid)
-    return _ERROR_TYPES[first_fault.kind](message)
+        error: Exception = ProcessRaisedException(message, first_rank.rank, first_rank.pid)
+    else:
+        error = _ERROR_TYPES[first_fault.kind](message)
+    vars(error)["rank_faults"] = [fault for _, fault in failures]
+    return error
+
+
+def rank_faults(error: BaseException) -> list[Fault]:
+    """The separate causes that ``failure`` put into ``error``; none for any other exception."""
+    return getattr(error, "rank_faults", [])
 
 
 def hang(ranks: Sequence[RankProcess], phase: str, timeout: float) -> errors.RanksTimedOut:
     hung = [rank for rank in ranks if rank.busy]
     paragraphs = [f"{_name(rank.rank for rank in hung)} did not finish {phase} in {timeout:g} s"]
-    stacks = _fold((rank.rank, _comparable_stack(rank.dump)) for rank in hung)
+    stacks = _fold((rank.rank, readable_stacks(rank.dump) or _NO_STACK) for rank in hung)
     paragraphs += [f"{who}:\n{stack}" for who, stack in stacks]
     if finished := [rank.rank for rank in ranks if not rank.busy]:
         paragraphs.append(f"{_name(finished)} had finished")
@@ -61,19 +69,6 @@ def _outcome(fault: Fault) -> BaseException:
     from unittest import SkipTest
 
     return SkipTest(fault.text)
-
-
-def _describe(fault: Fault) -> str:
-    return f"raised:\n{fault.text}" if fault.kind == "raised" else fault.text
-
-
-def _comparable_stack(dump: str) -> str:
-    lines = [
-        re.sub(r" 0x[0-9a-f]+", "", line)
-        for line in dump.splitlines()
-        if PACKAGE_FOLDER not in line and 'File "<string>", line 1 in <module>' not in line
-    ]
-    return "\n".join(lines) or "no stack: the process did not answer the request for one"
 
 
 def _fold(texts: Iterable[tuple[int, str]]) -> list[tuple[str, str]]:

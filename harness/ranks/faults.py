@@ -7,7 +7,7 @@ import time
 import traceback
 
 from harness.ranks.errors import NotEnoughDevices
-from harness.ranks.wire import Fault, FaultKind
+from harness.ranks.wire import Fault, FaultKind, qualified_name
 
 PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 _PEER_WENT_AWAY = re.compile(
@@ -17,8 +17,8 @@ _PEER_WENT_AWAY = re.compile(
 )
 
 
-def fault(kind: FaultKind, text: str, echo: bool = False) -> Fault:
-    return Fault(kind, text, time.monotonic(), echo)
+def fault(kind: FaultKind, text: str) -> Fault:
+    return Fault(kind, text, time.monotonic())
 
 
 def from_exception(error: BaseException) -> Fault:
@@ -33,9 +33,22 @@ def from_exception(error: BaseException) -> Fault:
         return fault("devices", str(error))
     if isinstance(error, SystemExit):
         return fault("died", f"called sys.exit({error.code!r}) before finishing:\n{_trace(error)}")
-    headline = "".join(traceback.format_exception_only(error))
-    echo = isinstance(error, RuntimeError) and bool(_PEER_WENT_AWAY.search(headline))
-    return fault("raised", _trace(error), echo)
+    summary = "".join(traceback.format_exception_only(error))
+    headline = next((line for line in summary.splitlines() if not line.startswith(" ")), "")
+    return Fault(
+        "raised",
+        f"raised {headline[:200]}\n{_trace(error)}",
+        time.monotonic(),
+        echo=isinstance(error, RuntimeError) and bool(_PEER_WENT_AWAY.search(summary)),
+        lineage=tuple(map(qualified_name, type(error).__mro__)),
+    )
+
+
+def readable_stacks(dump: str) -> str:
+    """faulthandler's output without our own frames, or the thread ids that differ by rank."""
+    noise = (PACKAGE_FOLDER, 'File "<string>", line 1 in <module>', "Extension modules:")
+    lines = [line for line in dump.splitlines() if not any(each in line for each in noise)]
+    return re.sub(r" 0x[0-9a-f]+", "", "\n".join(lines)).rstrip()
 
 
 def _trace(error: BaseException) -> str:

@@ -74,7 +74,8 @@ class RankProcess:
     def blame_silent_exit(self) -> None:
         """Call this once all that the rank sent has been read."""
         if self.ended and self.busy:
-            self.fault = faults.fault("died", f"{self._how_it_ended()}\n{self.dump}".rstrip())
+            report = f"{self._how_it_ended()}\n{faults.readable_stacks(self.dump)}"
+            self.fault = faults.fault("died", report.rstrip())
 
     def flush_output(self) -> None:
         for output in self._outputs:

@@ -97,4 +97,7 @@ def _execute(source: SourceModule, name: str) -> ModuleType:
     module.__package__ = source.package
     sys.modules[name] = module
     exec(compile(tree, source.file, "exec", dont_inherit=True), module.__dict__)
+    package, _, child = name.rpartition(".")
+    if package:
+        setattr(sys.modules[package], child, module)
     return module

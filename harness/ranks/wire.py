@@ -61,6 +61,15 @@ class Fault:
     time: float
     #: It looks like the result of a peer's going away.
     echo: bool = False
+    #: The qualified names of the exception's class and of its bases.
+    lineage: tuple[str, ...] = ()
+
+    def is_instance_of(self, exception_type: type) -> bool:
+        return qualified_name(exception_type) in self.lineage
+
+
+def qualified_name(exception_type: type) -> str:
+    return f"{exception_type.__module__}.{exception_type.__qualname__}"
 
 
 @dataclass
