@@ -1,0 +1,10 @@
+"""The pytest plugin. It imports no torch until a dist test runs."""
+
+pytest_plugins = [
+    "harness.plugin.options",
+    "harness.plugin.marker",
+    "harness.plugin.running",
+    "harness.plugin.selection",
+    "harness.plugin.summary",
+    "harness.plugin.cases",
+]

@@ -1,0 +1,67 @@
+"""The ``--dist-*`` flags, and the run-wide settings that they fill in."""
+
+import argparse
+from contextlib import ExitStack
+
+import pytest
+
+from harness import ranks
+from harness.ranks.config import BACKENDS
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("shardcheck", "distributed tests (shardcheck)")
+    group.addoption(
+        "--dist-backend",
+        choices=BACKENDS,
+        help="auto (the default) is nccl where there are GPUs, and gloo on the CPU otherwise",
+    )
+    group.addoption(
+        "--dist-tier",
+        choices=("smoke", "full", "nightly"),
+        default="smoke",
+        help="how much of the matrix to run (default: smoke)",
+    )
+    group.addoption(
+        "--dist-timeout",
+        type=_seconds,
+        metavar="SECONDS",
+        help=f"for each test or spawn; a marker's own wins (default: {ranks.settings.timeout:g})",
+    )
+    group.addoption("--dist-fresh", action="store_true", help="start new ranks for every test")
+    group.addoption(
+        "--dist-require", action="store_true", help="fail the run if a dist test is skipped"
+    )
+    group.addoption(
+        "--dist-max-world-size",
+        type=_world_size,
+        metavar="N",
+        help="deselect the dist tests that need more ranks, and count them",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    flags = {name: config.getoption(f"dist_{name}") for name in ("backend", "timeout", "fresh")}
+    cleanup = ExitStack()
+    config.add_cleanup(cleanup.close)
+    cleanup.enter_context(ranks.settings.overridden(**{k: v for k, v in flags.items() if v}))
+    if flags["backend"] == "nccl":
+        try:
+            ranks.resolve_backend()
+        except ranks.RanksError as error:
+            raise pytest.UsageError(f"--dist-backend=nccl: {error}") from None
+
+
+def _seconds(text: str) -> float:
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def _world_size(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)

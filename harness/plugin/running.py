@@ -1,0 +1,132 @@
+"""Runs dist tests: a marked body on the ranks, any other here under its marker's settings."""
+
+import sys
+from collections.abc import Generator
+from typing import NoReturn
+
+import pytest
+
+from harness import ranks
+from harness.plugin.body import Body
+from harness.plugin.marker import DistMarker, MarkerError, is_dist, read_marker
+from harness.ranks.diagnosis import rank_faults
+from harness.ranks.pickling import require_picklable
+
+MARKER = pytest.StashKey[DistMarker]()
+
+
+class _OnlyOnRanks:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"dist_env.{name} exists only in the test's body: fixtures run once, in the parent"
+        )
+
+    def __repr__(self) -> str:
+        return "<dist_env>"
+
+
+@pytest.fixture
+def dist_env(request: pytest.FixtureRequest) -> object:
+    """This rank's ``rank``, ``world_size``, ``device`` and ``backend``."""
+    if request.node.stash.get(MARKER, DistMarker()).world_size is None:
+        pytest.fail("dist_env needs @pytest.mark.dist(world_size=...)", pytrace=False)
+    return _OnlyOnRanks()
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)  # inside the wrappers that capture output and logs
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    if is_dist(item):
+        try:
+            item.stash[MARKER] = _runnable_marker(item)
+        except MarkerError as error:
+            raise pytest.fail.Exception(f"dist marker: {error}", pytrace=False) from None
+    yield from _under_marker(item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    yield from _under_marker(item)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    __tracebackhide__ = True
+    marker = pyfuncitem.stash.get(MARKER, None)
+    if marker is None or marker.world_size is None:
+        return None
+    body = _body_of(pyfuncitem)
+    try:
+        _run(body, marker.world_size, marker)
+    except pytest.skip.Exception as skip:
+        raise _skip(skip.msg or "") from None
+    except ranks.CannotPickle:
+        _name_unpicklable_part(body)
+        raise
+    except Exception as error:
+        _raise_as_xfail_expects(pyfuncitem, error)
+        raise
+    return True
+
+
+def pytest_sessionfinish() -> None:
+    ranks.shut_down()
+
+
+def _run(body: Body, size: int, marker: DistMarker) -> None:
+    ranks.run_on_ranks(body, world_size=size, pool=marker.pool, preload=marker.preload)
+
+
+def _runnable_marker(item: pytest.Item) -> DistMarker:
+    marker = read_marker(item)
+    unittest = sys.modules.get("unittest")
+    runs_itself = not isinstance(item, pytest.Function) or (
+        unittest and item.cls and issubclass(item.cls, unittest.TestCase)
+    )
+    if marker.world_size and runs_itself:
+        raise MarkerError("world_size needs a plain pytest test; from a TestCase, call spawn")
+    return marker
+
+
+def _under_marker(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    marker = item.stash.get(MARKER, DistMarker())
+    own = {"timeout": marker.timeout, "fresh": marker.fresh}
+    try:
+        with ranks.settings.overridden(**{name: value for name, value in own.items() if value}):
+            yield
+    except ranks.NotEnoughDevices as error:
+        raise _skip(str(error)) from None
+
+
+def _body_of(item: pytest.Function) -> Body:
+    names = item._fixtureinfo.argnames
+    arguments = {name: item.funcargs[name] for name in names if name != "dist_env"}
+    if item.instance is None:
+        return Body(item.obj, None, arguments, "dist_env" in names)
+    return Body(item.instance, item.originalname, arguments, "dist_env" in names)
+
+
+def _skip(reason: str) -> BaseException:
+    return pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def _name_unpicklable_part(body: Body) -> None:
+    try:
+        require_picklable(body.parts())
+    except ranks.CannotPickle as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+
+def _raise_as_xfail_expects(item: pytest.Item, error: Exception) -> None:
+    """Let ``xfail(raises=...)`` name the exception on the ranks, as it would in any other test."""
+    __tracebackhide__ = True
+    faults = rank_faults(error)
+    for marker in item.iter_markers("xfail"):
+        raises = marker.kwargs.get("raises")
+        for expected in raises if isinstance(raises, tuple) else (raises,):
+            is_class = isinstance(expected, type) and issubclass(expected, BaseException)
+            if is_class and faults and all(fault.is_instance_of(expected) for fault in faults):
+                # Without __init__, whose arguments are unknown.
+                raise expected.__new__(expected, str(error)) from error

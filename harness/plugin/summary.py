@@ -1,0 +1,121 @@
+"""The end-of-run section on dist tests, and ``--dist-require``.
+
+Everything travels on the reports, so that xdist's controller sees what a single process would.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from harness.plugin.marker import is_dist
+from harness.plugin.running import MARKER
+from harness.plugin.selection import TOO_LARGE
+from harness.plugin.tally import Tally
+from harness.ranks import notes
+
+if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
+
+_PROPERTY_PREFIX = "shardcheck."
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(Summary(config), "shardcheck-summary")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    noted = notes.take()
+    if is_dist(item):
+        facts = [note for note in noted if note[0] != "backend"]
+        facts += {note for note in noted if note[0] == "backend"}  # once a test, not once a rank
+        if report.when == "call" and MARKER in item.stash:
+            facts += [("preload", module) for module in item.stash[MARKER].preload]
+        vars(report)["dist_facts"] = facts
+    return report
+
+
+class Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._tally = Tally()
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped and self._may_hold_dist_tests(report):
+            self._tally.skipped_modules[report.nodeid] = _skip_reason(report)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        tally = self._tally
+        # xdist makes up the report of a crashed worker, with the keywords only.
+        crashed = report.when not in ("setup", "call", "teardown") and report.failed
+        if not hasattr(report, "dist_facts") and not (crashed and report.nodeid in tally.outcomes):
+            return
+        for kind, text in getattr(report, "dist_facts", ()):
+            tally.facts[kind][text] += 1
+        if report.when == "teardown":  # every phase repeats the properties, and the last has all
+            for name, value in report.user_properties:
+                if name.startswith(_PROPERTY_PREFIX):
+                    tally.facts[name.removeprefix(_PROPERTY_PREFIX)][str(value)] += 1
+        outcome = _outcome(report)
+        if outcome == "skipped":
+            tally.skip_reasons[report.nodeid] = _skip_reason(report)
+        if tally.outcomes.get(report.nodeid) != "failed" and outcome:
+            tally.outcomes[report.nodeid] = outcome
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        # Every worker deselects the same tests.
+        too_large = getattr(node, "workeroutput", {}).get("dist_too_large", 0)
+        self._tally.too_large = max(self._tally.too_large, too_large)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._tally.too_large = self._config.stash.get(TOO_LARGE, self._tally.too_large)
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput["dist_too_large"] = self._tally.too_large
+        elif self._skips_fail_the_run() and session.exitstatus in (
+            pytest.ExitCode.OK,
+            pytest.ExitCode.NO_TESTS_COLLECTED,
+        ):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+        if self._tally.is_empty:
+            return
+        terminalreporter.section("shardcheck")
+        for line in self._tally.lines():
+            terminalreporter.line(line)
+        if self._skips_fail_the_run():
+            terminalreporter.line("--dist-require: these skips fail the run", red=True, bold=True)
+
+    def _skips_fail_the_run(self) -> bool:
+        return bool(self._config.getoption("dist_require")) and self._tally.has_skips
+
+    def _may_hold_dist_tests(self, report: pytest.CollectReport) -> bool:
+        """A skipped module was never imported in full, so its markers cannot be asked."""
+        if asked := re.search(r"(\bnot[\s(]+)?\bdist\b", self._config.getoption("markexpr")):
+            return not asked[1]
+        try:
+            return b"mark.dist" in (self._config.rootpath / report.fspath).read_bytes()
+        except OSError:  # a folder, skipped by its conftest.py
+            return bool(self._config.getoption("dist_require"))
+
+
+def _outcome(report: pytest.TestReport) -> str | None:
+    if hasattr(report, "wasxfail") and not report.failed:
+        return "xfailed" if report.skipped else "xpassed"
+    if report.passed and report.when != "call":
+        return "started" if report.when == "setup" else None
+    return report.outcome
+
+
+def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
+    longrepr = report.longrepr
+    reason = longrepr[2] if isinstance(longrepr, tuple | list) else longrepr
+    return str(reason).removeprefix("Skipped: ")

@@ -1,0 +1,84 @@
+"""What happened to the dist tests of a run, and the lines that say so."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import metadata
+
+from harness import ranks
+
+_OUTCOMES = ("passed", "failed", "skipped", "xfailed", "xpassed")
+_EXAMPLES = 3
+
+
+@dataclass
+class Tally:
+    outcomes: dict[str, str] = field(default_factory=dict)
+    skip_reasons: dict[str, str] = field(default_factory=dict)
+    skipped_modules: dict[str, str] = field(default_factory=dict)
+    #: By kind (library, stand_in, summary, retry, backend, preload), how often each text came up.
+    facts: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    too_large: int = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.outcomes or self.skipped_modules or self.too_large)
+
+    @property
+    def has_skips(self) -> bool:
+        return bool(self.skip_reasons or self.skipped_modules)
+
+    def lines(self) -> Iterator[str]:
+        yield f"ranks: {self._devices()}"
+        yield f"versions: {', '.join(self._versions())}"
+        if self.facts["stand_in"]:
+            yield f"CPU stand-ins: {', '.join(sorted(self.facts['stand_in']))}"
+        yield f"dist tests: {self._counts()}"
+        if labels := self.facts["summary"].most_common():
+            yield "cases: " + ", ".join(f"{count} {label}" for label, count in labels)
+        for retry, count in self.facts["retry"].items():
+            yield f"retried {count} x: {retry}"
+        yield from _grouped("skipped", self.skip_reasons)
+        yield from _grouped("modules skipped at collection", self.skipped_modules)
+
+    def _devices(self) -> str:
+        try:
+            devices = ranks.describe_devices()
+        except ranks.RanksError as error:
+            return str(error)
+        on_gloo = self.facts["backend"]["gloo"]
+        if on_gloo and ranks.resolve_backend() == "nccl":
+            return f"{devices}; but {on_gloo} of the tests chose gloo"
+        return devices
+
+    def _versions(self) -> list[str]:
+        preloaded = {module.partition(".")[0] for module in self.facts["preload"]}
+        libraries = {*self.facts["library"], *filter(None, map(_installed, preloaded))}
+        others = sorted(library for library in libraries if not library.startswith("torch "))
+        return [_installed("torch") or "torch of unknown version", *others]
+
+    def _counts(self) -> str:
+        counts = Counter(self.outcomes.values())
+        parts = [f"{counts[outcome]} {outcome}" for outcome in _OUTCOMES if counts[outcome]]
+        if self.too_large:
+            parts.append(f"{self.too_large} deselected by --dist-max-world-size")
+        return ", ".join(parts) or "none ran"
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except (metadata.PackageNotFoundError, ValueError):
+        return None
+
+
+def _grouped(title: str, reasons: dict[str, str]) -> Iterator[str]:
+    names_by_reason = defaultdict(list)
+    for name, reason in sorted(reasons.items()):
+        names_by_reason[reason].append(name)
+    if names_by_reason:
+        yield f"{title}:"
+    for reason, names in names_by_reason.items():
+        rest = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
+        yield f"  {len(names)} x {reason}"
+        yield f"      {', '.join(names[:_EXAMPLES])}{rest}"
