@@ -14,6 +14,13 @@ from harness.workload.objective import Batch
 class TorchLoop(Engine):
     """Subclasses set `model` and call `use_optimizer`."""
 
+    # One tuple for all of torch's engines, so that they share a forkserver.
+    preload = (
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint",
+        "torch.distributed.tensor.parallel",
+    )
+
     model: nn.Module
 
     def __init__(self, job: Job) -> None:
@@ -32,17 +39,37 @@ class TorchLoop(Engine):
         self.optimizer = optimizer
         self.scheduler = self.job.optimizer.scheduler(optimizer)
 
+    def sharded_scaler(self) -> torch.amp.GradScaler:
+        """A scaler that asks every rank whether it saw an overflow."""
+        from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+        return ShardedGradScaler(
+            self.job.env.device.type,
+            init_scale=self.job.loss_scaling.initial,
+            growth_interval=self.job.loss_scaling.growth_interval,
+            enabled=self.job.case.precision == "fp16",
+            process_group=None,
+        )
+
     @abstractmethod
     def no_sync(self) -> contextlib.AbstractContextManager[object]:
         """Holds back the reduction of the micro-batch that runs inside."""
 
+    def before_micro_batch(self, last: bool) -> None:
+        """For engines that are told where an accumulated step ends."""
+
     def clip(self, max_norm: float) -> Tensor:
         return nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
+
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
 
     def accumulate(self, micro_batches: Sequence[Batch]) -> None:
         device_type = self.job.env.device.type
         for number, batch in enumerate(micro_batches, 1):
-            held_back = self.job.case.no_sync and number < len(micro_batches)
+            last = number == len(micro_batches)
+            self.before_micro_batch(last)
+            held_back = self.job.case.no_sync and not last
             with self.no_sync() if held_back else contextlib.nullcontext():
                 with torch.autocast(device_type, self.recipe.compute, self.recipe.autocast):
                     loss = self.job.objective(self.model, batch)
@@ -56,7 +83,7 @@ class TorchLoop(Engine):
             norm = self.clip(self.job.case.clip).item()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        self.optimizer.zero_grad()
+        self.zero_grad()
         if self.scheduler is not None:
             self.scheduler.step()
         return norm

@@ -1,0 +1,34 @@
+"""Device meshes, made once for each process group: every one costs sockets and threads."""
+
+import functools
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+
+def smallest_factor(world_size: int) -> int:
+    """The smallest number of ranks above one that divides the world evenly, if there is any."""
+    return next((size for size in range(2, world_size + 1) if world_size % size == 0), 1)
+
+
+def hybrid_shape(world_size: int, replicate_only: bool) -> dict[str, int]:
+    shards = 1 if replicate_only else smallest_factor(world_size)
+    return {"replicate": world_size // shards, "shard": shards}
+
+
+def device_mesh(device_type: str, shape: dict[str, int], offload: bool = False) -> DeviceMesh:
+    """With `offload`, its groups also reduce tensors that lie on the CPU."""
+    needs_gloo_too = offload and device_type != "cpu"
+    return _mesh(dist.group.WORLD, device_type, tuple(shape.items()), needs_gloo_too)
+
+
+@functools.cache
+def _mesh(
+    world: object, device_type: str, shape: tuple[tuple[str, int], ...], needs_gloo_too: bool
+) -> DeviceMesh:
+    names, sizes = zip(*shape, strict=True)
+    backends: dict[str, Any] = {}
+    if needs_gloo_too:
+        backends["backend_override"] = dict.fromkeys(names, "cpu:gloo,cuda:nccl")
+    return init_device_mesh(device_type, sizes, mesh_dim_names=names, **backends)

@@ -1,0 +1,104 @@
+"""Reads whole weights and optimizer state out of DTensor shards, as FSDP2 lays them out.
+
+Every rank of the world calls each function. A rank joins the shards of its own replica, so
+replicas that drifted apart show as ranks that disagree. What a rank does not hold, as in a
+pipeline, it takes from the first rank that does.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from harness.engines.all_ranks import from_all_ranks
+from harness.engines.protocol import OptimizerState, Tensors
+
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class _Shard:
+    values: Tensor
+    # For each mesh dimension that cuts the tensor, the outermost cut first: the tensor's
+    # dimension, and the ranks that hold the parts.
+    cuts: tuple[tuple[int, list[int]], ...]
+
+
+def _shard_of(tensor: Any, values: Tensor | None = None) -> _Shard:
+    mesh = tensor.device_mesh
+    # A strided shard cuts what a later mesh dimension has cut already.
+    inner_last = sorted(enumerate(tensor.placements), key=lambda p: hasattr(p[1], "split_factor"))
+    cuts = tuple(
+        (placement.dim, dist.get_process_group_ranks(mesh.get_group(mesh_dim)))
+        for mesh_dim, placement in inner_last
+        if not placement.is_replicate()
+    )
+    return _Shard(tensor._local_tensor if values is None else values, cuts)
+
+
+def _join(shards: Mapping[int, _Shard], rank: int, depth: int = 0) -> Tensor:
+    shard = shards[rank]
+    if depth == len(shard.cuts):
+        return shard.values
+    dim, holders = shard.cuts[depth]
+    return torch.cat([_join(shards, holder, depth + 1) for holder in holders], dim)
+
+
+def whole(held: Mapping[Key, Any]) -> dict[Key, Any]:
+    """The values of all ranks, with each DTensor made whole."""
+    from torch.distributed.tensor import DTensor
+
+    own = {key: _shard_of(v) if isinstance(v, DTensor) else v for key, v in held.items()}
+    by_key: dict[Key, dict[int, Any]] = {}
+    for rank, values in enumerate(from_all_ranks(own)):
+        for key, value in values.items():
+            by_key.setdefault(key, {})[rank] = value
+    joined = {}
+    for key, by_rank in by_key.items():
+        rank = dist.get_rank() if key in held else min(by_rank)
+        joined[key] = _join(by_rank, rank) if isinstance(by_rank[rank], _Shard) else by_rank[rank]
+    return joined
+
+
+def whole_optimizer_state(
+    optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]
+) -> OptimizerState:
+    """`parameters` names the tensors that the optimizer was given."""
+    held = {
+        (name, key): value
+        for name, parameter in parameters.items()
+        for key, value in optimizer.state.get(parameter, {}).items()
+    }
+    state: OptimizerState = {}
+    for (name, key), value in whole(held).items():
+        state.setdefault(name, {})[key] = value
+    return state
+
+
+def _fsdp_parameters(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        if hasattr(module, "_get_fsdp_state"):
+            state = module._get_fsdp_state()  # type: ignore[operator]
+            groups = getattr(state, "_fsdp_param_groups", None)
+            for group in [state._fsdp_param_group] if groups is None else groups:
+                yield from group.fsdp_params if group else ()
+
+
+def working_weights(model: nn.Module) -> Tensors:
+    """What the next forward pass will read, without running FSDP2's own all-gather.
+
+    That is the unsharded parameter if one was left in place. Otherwise it is the padded buffer
+    that FSDP2 gathers from, which ought to share its memory with the optimizer's shard.
+    """
+    managed = {id(parameter.sharded_param): parameter for parameter in _fsdp_parameters(model)}
+    held: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+    for name, registered in held.items():
+        if (parameter := managed.get(id(registered))) is not None:
+            padded = parameter._sharded_param_data.view(parameter.padded_sharded_param_size)
+            values = padded[tuple(map(slice, parameter.sharded_size))]
+            dtype = parameter.mp_policy.param_dtype or values.dtype
+            held[name] = _shard_of(registered, values.to(dtype))
+    return whole(held)

@@ -1,0 +1,161 @@
+"""The FSDP2 adapter."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from harness.case import Case
+from harness.engines import dtensor_state
+from harness.engines.device_meshes import device_mesh
+from harness.engines.distributed_checkpoint import DistributedCheckpointLoop
+from harness.engines.fsdp2 import options, sharding
+from harness.engines.fsdp2.pipeline import Pipeline
+from harness.engines.protocol import Job, OptimizerState, Tensors
+from harness.engines.recipe import DTYPES, Placement, Recipe
+from harness.workload.objective import Batch
+from harness.workload.traits import ModelTraits
+
+
+def _process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+class FSDP2(DistributedCheckpointLoop):
+    name = "fsdp2"
+    axes = options.AXES
+    mode_axes = ("parallelism",)
+
+    model: Any  # this rank's module, which fully_shard has made an FSDPModule
+
+    @classmethod
+    def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
+        return options.refusal(case, cls.options_of(case), traits)
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._reduces_unused = job.traits.routed or self.options["reduce_scatter_unused_params"]
+        self.recipe = self._recipe()
+        shape = options.mesh_shape(self.options, job.env.world_size)
+        self._mesh = device_mesh(job.env.device.type, shape, bool(self.options["offload"]))
+        self._pipeline: Pipeline | None = None
+        self.model = job.model
+        self._cast_buffers()
+        if "tp" in shape:
+            sharding.parallelize_layers(self.model, self._mesh["tp"], str(self.options["tp_style"]))
+        if "pp" in shape:
+            self._keep_own_stage()
+        data_mesh = self._mesh
+        if self._splits_model:
+            data_mesh = self._mesh["shard"]
+            holds_loss = self._pipeline is None or self._pipeline.is_last
+            self.placement = Placement(data_mesh.get_local_rank(), data_mesh.size(), holds_loss)
+
+        earlier_groups = _process_groups()
+        sharding.shard(self.model, data_mesh, self.options, self.recipe)
+        # A number for reshard_after_forward makes new groups for every unit.
+        self._own_groups = [group for group in _process_groups() if group not in earlier_groups]
+        if self._reduces_unused:
+            self.model.set_reduce_scatter_unused_params(True)
+        self._parameters = dict(self.model.named_parameters())
+        self.use_optimizer(job.optimizer.build(self._parameters.items()))
+
+    @property
+    def _splits_model(self) -> bool:
+        """Whether the gradients lie on several meshes, of which DTensor sees one at a time."""
+        return self.options["parallelism"] in ("tp", "pp")
+
+    def _recipe(self) -> Recipe:
+        case, compute = self.job.case, DTYPES[self.job.case.precision]
+        weights = torch.float32 if self.options["autocast"] else compute
+        reduction = torch.float32 if self.options["reduce_dtype"] == "fp32" else weights
+        unsharded_sums = case.no_sync or self.options["parallelism"] == "pp"
+        sums_before_upcast = unsharded_sums or self.options["defer_all_reduce"]
+        unused: Any = "untouched"
+        if self._reduces_unused:  # zeros are reduced only for the units that ran
+            unused = "stepped" if self.options["wrap"] == "root" else "either"
+        return Recipe(
+            compute=compute,
+            autocast=bool(self.options["autocast"]),
+            reduction=reduction,
+            accumulation=reduction if sums_before_upcast else torch.float32,
+            buffers=weights if self.job.traits.running_stats else torch.float32,
+            unused=unused,
+            skips_nonfinite=case.precision == "fp16",
+        )
+
+    def _cast_buffers(self) -> None:
+        """FSDP2 casts no buffer, and batch norm wants its statistics in its weights' dtype."""
+        if self.job.traits.running_stats:
+            for buffer in self.model.buffers():
+                if buffer.is_floating_point():
+                    buffer.data = buffer.to(self.recipe.buffers)
+
+    def _keep_own_stage(self) -> None:
+        self._pipeline = Pipeline(self.model, self._mesh["pp"], self.options, self.recipe.weights)
+        self.model = self._pipeline.module
+        self.modules = dict(self.model.named_modules())
+        self.flatten_optimizer_state = True
+        # Only the last stage scales a loss, and a scaler makes its state on first use.
+        self.scaler.scale(torch.zeros((), device=self.job.env.device))
+
+    def build_scaler(self) -> torch.amp.GradScaler:
+        return self.sharded_scaler() if self._splits_model else super().build_scaler()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        self.model.set_requires_gradient_sync(False)
+        yield
+        self.model.set_requires_gradient_sync(True)
+
+    def before_micro_batch(self, last: bool) -> None:
+        if not self.options["reshard_after_backward"]:
+            self.model.set_reshard_after_backward(last)
+        if self.options["set_is_last_backward"]:
+            self.model.set_is_last_backward(last)
+        if self.options["defer_all_reduce"]:
+            self.model.set_requires_all_reduce(last)
+
+    def accumulate(self, micro_batches: Sequence[Batch]) -> None:
+        if self._pipeline is None:
+            super().accumulate(micro_batches)
+            return
+        with torch.autocast(self.job.env.device.type, self.recipe.compute, self.recipe.autocast):
+            self._pipeline.run(micro_batches, self._scaled_loss)
+
+    def _scaled_loss(self, output: Any, label: Tensor) -> Tensor:
+        return self.scaler.scale(self.job.objective.of_output(output, label))
+
+    def clip(self, max_norm: float) -> Tensor:
+        if not self._splits_model:
+            norm: Any = super().clip(max_norm)
+            return norm.full_tensor()
+        by_mesh: dict[object, list[Any]] = {}
+        for parameter in self._parameters.values():
+            if parameter.grad is not None:
+                by_mesh.setdefault(parameter.device_mesh, []).append(parameter)
+        squares = torch.zeros((), device=self.job.env.device)
+        for parameters in by_mesh.values():
+            norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+            squares += norm.full_tensor().square()
+        if self._pipeline is not None:
+            dist.all_reduce(squares, group=self._mesh.get_group("pp"))
+        for parameters in by_mesh.values():
+            nn.utils.clip_grads_with_norm_(parameters, max_norm, squares.sqrt())
+        return squares.sqrt()
+
+    def masters(self) -> Tensors:
+        return dtensor_state.whole(self._parameters)
+
+    def optimizer_state(self) -> OptimizerState:
+        return dtensor_state.whole_optimizer_state(self.optimizer, self._parameters)
+
+    def working_weights(self) -> Tensors:
+        return dtensor_state.working_weights(self.model)
+
+    def close(self) -> None:
+        while self._own_groups:
+            dist.destroy_process_group(self._own_groups.pop())

@@ -1,0 +1,51 @@
+"""Picks the submodules that FSDP gathers one at a time. The root keeps what is left."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def _outermost_members(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(module, CONTAINERS) and _has_forward(child):
+            yield child
+        else:
+            yield from _outermost_members(child)
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(tensor) for _, tensor in module.named_parameters(remove_duplicate=False))
+
+
+def _wrappable(model: nn.Module, candidates: list[nn.Module]) -> list[nn.Module]:
+    """A tied weight must stay in a unit that holds all its users."""
+    everywhere = _uses(model)
+    return [
+        module
+        for module in dict.fromkeys(candidates)
+        if module is not model
+        and _has_forward(module)
+        and (inside := _uses(module))
+        and all(count == everywhere[tensor] for tensor, count in inside.items())
+    ]
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    """The members of the outermost containers, or else the model's children."""
+    return _wrappable(model, list(_outermost_members(model)) or list(model.children()))
+
+
+def layers(model: nn.Module) -> list[nn.Module]:
+    """Every module with parameters of its own, parents before their children."""
+    return _wrappable(model, [m for m in model.modules() if list(m.parameters(recurse=False))])
+
+
+def units(model: nn.Module, wrap: str) -> list[nn.Module]:
+    return [] if wrap == "root" else {"blocks": blocks, "layers": layers}[wrap](model)
