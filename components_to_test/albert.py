@@ -14,6 +14,7 @@ from components_to_test.hugging_face import (
     HEADS,
     HIDDEN_SIZE,
     VOCABULARY,
+    WEIGHT_STD,
     build_for_training,
     logits_cross_entropy,
 )
@@ -41,6 +42,8 @@ def components() -> Components:
             attention_probs_dropout_prob=0.0,
             classifier_dropout_prob=0.0,
             hidden_act="gelu",
+            pad_token_id=None,
+            initializer_range=WEIGHT_STD,
             attn_implementation="eager",
         )
         model = build_for_training(AlbertForSequenceClassification, config, checkpoint=False)

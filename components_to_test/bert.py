@@ -13,6 +13,7 @@ from components_to_test.hugging_face import (
     HEADS,
     HIDDEN_SIZE,
     VOCABULARY,
+    WEIGHT_STD,
     build_for_training,
     logits_cross_entropy,
 )
@@ -38,6 +39,8 @@ def components() -> Components:
             hidden_dropout_prob=0.0,
             attention_probs_dropout_prob=0.0,
             use_cache=False,
+            pad_token_id=None,
+            initializer_range=WEIGHT_STD,
             attn_implementation="eager",
         )
         return build_for_training(BertForSequenceClassification, config, checkpoint=checkpoint)

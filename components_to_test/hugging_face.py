@@ -12,6 +12,8 @@ VOCABULARY = 37
 HIDDEN_SIZE = 16
 HEADS = 4  # tensor parallelism over two or four ranks must divide the heads
 FEED_FORWARD_SIZE = 20
+# For the encoders, whose default of 0.02 leaves queries and keys next to no gradient.
+WEIGHT_STD = 0.1
 
 
 def build_for_training(model_class: Any, config: Any, *, checkpoint: bool) -> nn.Module:
