@@ -9,6 +9,12 @@ from harness.engines.protocol import Job
 from harness.engines.standins import colossalai_cpu_adam
 
 
+def prepare_hybrid_adam(backend: str) -> None:
+    """For `Engine.prepare`: builds the CPU kernel before any rank waits for it."""
+    if backend == "gloo" and colossalai_cpu_adam.is_needed():
+        colossalai_cpu_adam.build()
+
+
 def hybrid_adam(job: Job, named_parameters: Iterable[tuple[str, Tensor]]) -> Optimizer:
     """The job's Adam or AdamW. An adapter that calls this refuses SGD."""
     from colossalai.nn.optimizer import HybridAdam

@@ -1,0 +1,65 @@
+"""Gemini through GeminiPlugin and the Booster."""
+
+from pathlib import Path
+from typing import Any
+
+from harness.case import Case
+from harness.engines.colossalai_adam import hybrid_adam, prepare_hybrid_adam
+from harness.engines.colossalai_booster import BoosterEngine
+from harness.engines.colossalai_gemini import options, process
+from harness.engines.colossalai_gemini.state import GeminiState
+from harness.engines.protocol import Job, OptimizerState, Tensors
+from harness.workload.traits import ModelTraits
+
+
+class ColossalGemini(BoosterEngine):
+    name = "colossalai-gemini"
+    axes = options.AXES
+    mode_axes = ("placement_policy", "shard_param_frac")
+
+    @classmethod
+    def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
+        return options.refusal(case, traits, cls.options_of(case))
+
+    @classmethod
+    def prepare(cls, case: Case, backend: str) -> None:
+        prepare_hybrid_adam(backend)
+
+    def __init__(self, job: Job) -> None:
+        from colossalai.booster.plugin import GeminiPlugin
+
+        super().__init__(job)
+        process.install_stand_ins(job.env.device, self.options)
+        self.recipe = options.recipe(job.case, self.options)
+        plugin = GeminiPlugin(**options.plugin_arguments(job, self.options))
+        self.boost(plugin, hybrid_adam(job, job.model.named_parameters()))
+        self._state = GeminiState(self.model, self.optimizer, job.env.device)
+
+    def masters(self) -> Tensors:
+        return self._state.masters()
+
+    def optimizer_state(self) -> OptimizerState:
+        return self._state.optimizer_state()
+
+    def working_weights(self) -> Tensors:
+        return self._state.working_weights()
+
+    def loss_scale(self) -> float:
+        return self._state.loss_scale()
+
+    def load(self, directory: Path) -> None:
+        # GeminiDDP.state_dict says to load a model with shared parameters non-strictly.
+        strict = not self.job.traits.tied
+        self.booster.load_model(self.model, str(directory / "model.pt"), strict=strict)
+        self.booster.load_optimizer(self.optimizer, str(directory / "optimizer.pt"))
+        if self.scheduler is not None:
+            self.booster.load_lr_scheduler(self.scheduler, str(directory / "scheduler.pt"))
+
+    def set_aside(self) -> dict[str, Any]:
+        return self._state.set_aside()
+
+    def put_back(self, part: str, kept: Any) -> None:
+        self._state.put_back(part, kept)
+
+    def close(self) -> None:
+        process.release(self.booster.plugin)
