@@ -57,7 +57,7 @@ class RankGroup:
     def is_intact(self) -> bool:
         """Whether every rank has survived its idle time."""
         self._drain()
-        return not any(rank.ended or rank.fault for rank in self._ranks)
+        return all(rank.connected and not (rank.ended or rank.fault) for rank in self._ranks)
 
     def kill(self) -> None:
         ranks, self._ranks = self._ranks, []

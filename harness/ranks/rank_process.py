@@ -23,6 +23,8 @@ class RankProcess:
         self.rank = rank
         self.pid = 0
         self.ended = False
+        #: Turns false at the moment of death, where ``ended`` waits for the server's word.
+        self.connected = True
         self.reply: Reply | None = None
         self.fault: Fault | None = None
         self.dump = ""
@@ -41,7 +43,7 @@ class RankProcess:
                 lifeline.fileno(): self._read_lifeline,
                 channel.fileno(): self._read_channel,
             }
-            sinks = [partial(self._print, output) for output in self._outputs]
+            sinks: list[Callable[[bytes], None]] = [partial(self._print, o) for o in self._outputs]
             for sink in (*sinks, self._collect_dump):
                 read_end, write_end = os.pipe()
                 ours.callback(os.close, read_end)
@@ -113,7 +115,11 @@ class RankProcess:
                 self.pid = number
 
     def _read_channel(self) -> None:
-        self._channel.read()
+        try:
+            self._channel.read()
+        except EOFError:
+            self.connected = False
+            raise
         if reply := self._channel.take():
             self.reply = reply
             self.fault = self.fault or reply.fault

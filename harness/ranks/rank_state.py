@@ -12,6 +12,9 @@ from typing import Any
 from harness.ranks.config import settings
 from harness.ranks.wire import Context
 
+#: How to read a setting, and how to write it.
+_Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+
 
 class ImportEffects:
     """What preloaded modules added to the environment and ``sys.path``, and go on relying on."""
@@ -70,13 +73,13 @@ class TorchFlags:
                 write(value)
 
 
-def _switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+def _switches() -> list[_Switch]:
     import torch
 
-    def attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    def attribute(owner: Any, name: str) -> _Switch:
         return partial(getattr, owner, name), partial(setattr, owner, name)
 
-    switches = [
+    switches: list[_Switch] = [
         (torch.get_num_threads, torch.set_num_threads),
         (torch.get_default_dtype, torch.set_default_dtype),
         # None removes the mode that set_default_device installs, where "cpu" would keep it.

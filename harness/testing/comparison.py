@@ -32,7 +32,7 @@ def assert_close_loose(a: Tensor, b: Tensor, rtol: float = 1e-3, atol: float = 1
 
 def assert_equal_in_group(tensor: Tensor, process_group: dist.ProcessGroup | None = None) -> None:
     """Every rank of the group holds the same tensor. All of them call this, and all fail alike."""
-    ranks = dist.get_process_group_ranks(process_group or dist.group.WORLD)  # type: ignore[arg-type]
+    ranks = dist.get_process_group_ranks(process_group or dist.group.WORLD)
     # As objects, because a tensor collective crashes or hangs on shapes that differ.
     gathered: list[Any] = [None] * len(ranks)
     dist.all_gather_object(gathered, tensor.detach().to("cpu", copy=True), group=process_group)
