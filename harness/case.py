@@ -19,10 +19,14 @@ class UsageError(ValueError):
     """What was asked for does not exist, or contradicts itself."""
 
 
+def unknown(kind: str, name: object, valid: Collection[OptionValue]) -> UsageError:
+    listed = ", ".join(map(spell, valid)) or "none"
+    return UsageError(f"unknown {kind} {name!r}; the valid ones are: {listed}")
+
+
 def require_known(kind: str, name: object, valid: Collection[OptionValue]) -> None:
     if name not in valid:
-        listed = ", ".join(map(spell, valid)) or "none"
-        raise UsageError(f"unknown {kind} {name!r}; the valid ones are: {listed}")
+        raise unknown(kind, name, valid)
 
 
 def spell(value: OptionValue) -> str:
@@ -80,7 +84,8 @@ class Case:
             words += ["--set", f"{name}={spell(value)}"]
         words += ["--check", self.check, "--precision", self.precision]
         words += ["--world-size", str(self.world_size)]
-        for name, value in self._settings():
+        # A model has an optimizer of its own, so the command always names one.
+        for name, value in ({"optimizer": self.optimizer} | dict(self._settings())).items():
             flag = "--" + name.replace("_", "-")
             words += [flag] if value is True else [flag, str(value)]
         return shlex.join(words)

@@ -14,7 +14,7 @@ from harness.checks.reference import Baseline, Truth
 from harness.checks.training import StepReport, Training
 from harness.judge import calibrated
 from harness.judge.loss_scale import LossScaleRule
-from harness.judge.snapshot import Snapshot, was_skipped
+from harness.judge.snapshot import Snapshot, was_left_alone, was_skipped
 from harness.judge.tensors import (
     Tensors,
     all_finite,
@@ -54,7 +54,7 @@ class Examiner:
         self.steps_taken = 0
         self._schedule_position = 0
         self._truth = Truth(run.bench, run.recipe)
-        self._baseline = Baseline(run.bench, run.recipe)
+        self.baseline = Baseline(run.bench, run.recipe)
         self._previous_truth: Tensors = {}
         self._scale_rule = LossScaleRule(run.loss_scaling.growth_interval)
         self._scales_loss = run.recipe.skips_nonfinite and self.case.precision == "fp16"
@@ -131,8 +131,8 @@ class Examiner:
             raise NothingMoreToLearn
 
         weight = self._steer(size)
-        self._baseline.load(before.masters, before.buffers)
-        baseline, unreduced, peak = self._baseline.run(
+        self.baseline.load(before.masters, before.buffers)
+        baseline, unreduced, peak = self.baseline.run(
             self.run.batches(moment.step), weight, before.loss_scale
         )
         dtypes = (recipe.compute, recipe.reduction, recipe.accumulation)
@@ -185,7 +185,7 @@ class Examiner:
         if recipe.unused == "stepped":
             resting = []
         elif recipe.unused == "either":
-            resting = [name for name in unused if _rests(name, before, after)]
+            resting = [name for name in unused if was_left_alone(name, before, after)]
         else:
             resting = unused
         if stepped := tuple(name for name in unused if name not in resting):
@@ -206,7 +206,9 @@ class Examiner:
             *update_figures(used, before, after, rule),
             *exact("frozen parameter", after.masters, frozen, "a frozen parameter changed"),
             *(
-                holds("unused parameter", name, _rests(name, before, after), "it was stepped")
+                holds(
+                    "unused parameter", name, was_left_alone(name, before, after), "it was stepped"
+                )
                 for name in resting
             ),
         ]
@@ -230,9 +232,3 @@ def start_figures(run: Training, start: Snapshot, scales_loss: bool) -> list[Fig
         error = abs(start.loss_scale - run.loss_scaling.initial)
         figures.append(Figure("loss scale", "", error, cause="it does not start as configured"))
     return figures
-
-
-def _rests(name: str, before: Snapshot, after: Snapshot) -> bool:
-    pairs = [(before.masters, after.masters), (before.steps, after.steps)]
-    pairs += [(before.moments[key], after.moments[key]) for key in before.moments]
-    return all(identical(new[name], old[name]) for old, new in pairs if name in old)

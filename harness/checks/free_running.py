@@ -12,9 +12,9 @@ from harness.judge.trace import Figure
 
 
 class FreeRunningDDP:
-    def __init__(self, run: Training, start: Snapshot) -> None:
+    def __init__(self, run: Training, start: Snapshot, baseline: Baseline) -> None:
         self._run = run
-        self._baseline = Baseline(run.bench, run.recipe)
+        self._baseline = baseline
         self._loss_scale = start.loss_scale
         self._masters = {
             name: weight.clone().requires_grad_(name in run.layout.trainable)

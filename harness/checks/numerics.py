@@ -3,6 +3,7 @@
 from harness.checks.bench import Bench
 from harness.checks.examiner import Examiner, start_figures
 from harness.checks.free_running import FreeRunningDDP
+from harness.checks.reference import Baseline
 from harness.checks.training import Training, training
 from harness.judge.snapshot import was_skipped
 from harness.judge.tensors import holds
@@ -23,7 +24,7 @@ def check_numerics(bench: Bench) -> None:
 
 def _judge_calibrated(run: Training) -> None:
     examiner = Examiner(run)
-    ddp = FreeRunningDDP(run, examiner.state)
+    ddp = FreeRunningDDP(run, examiner.state, examiner.baseline)
     for number in range(1, STEPS + 1):
         figures = ddp.step(number, *examiner.step())
         run.bench.trace.loose.append((Moment(number, "training"), figures))
@@ -35,7 +36,7 @@ def _judge_loosely(run: Training) -> None:
     trace.required |= {("loss", ""), *(("masters", name) for name in run.layout.shapes)}
     start = run.snapshot(moment)
     trace.figures.append((moment, start_figures(run, start, scales_loss=False)))
-    ddp = FreeRunningDDP(run, start)
+    ddp = FreeRunningDDP(run, start, Baseline(run.bench, run.recipe))
     for number in range(1, STEPS + 1):
         moment, report = Moment(number, "training"), run.step(number)
         after = run.snapshot(moment)

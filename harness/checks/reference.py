@@ -121,9 +121,10 @@ class Baseline(_Replica):
             self.ddp.register_comm_hook(recipe.reduction, _average_in)
 
     def wrap(self, module: nn.Module) -> DistributedDataParallel:
-        return DistributedDataParallel(
-            module, broadcast_buffers=False, find_unused_parameters=self.bench.traits.unused
-        )
+        # Buffers follow the recipe, in `each`. The argument for this has changed its name.
+        buffers = [name for name, _ in module.named_buffers()]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, buffers)
+        return DistributedDataParallel(module, find_unused_parameters=self.bench.traits.unused)
 
     def run(
         self, batches: Sequence[Batch], loss_weight: float, loss_scale: float

@@ -91,16 +91,25 @@ def _explain(wrong: Tensors, truth: Tensors, factor: float, previous_truth: Tens
     candidates = {"no gradient reached the optimizer": 0 * expected}
     if factor < 1:
         candidates[f"{1 / factor:.2f}x the truth: not clipped"] = flat(truth)
-    spelled = f"{ratio:.2f}" if abs(ratio) > 0.1 and abs(ratio - 1) > 0.05 else f"{ratio:.5g}"
-    candidates[f"{spelled}x the truth: a constant factor, as from a sum for a mean"] = (
-        ratio * expected
-    )
+    candidates[_constant_factor(ratio)] = ratio * expected
     if previous_truth:
         candidates["the last step's gradient: stale"] = flat(previous_truth)
         candidates["the last step's gradient was not cleared"] = expected + flat(previous_truth)
     error = distance(actual, expected)
     fits = (cause for cause, value in candidates.items() if distance(actual, value) < error / 4)
     return next(fits, "")
+
+
+def _constant_factor(ratio: float) -> str:
+    def is_whole(number: float) -> bool:
+        return 1.5 < number < math.inf and abs(number / round(number) - 1) < 0.02
+
+    if is_whole(ratio):
+        return f"{ratio:.2f}x the truth: summed, not averaged"
+    if ratio > 0 and is_whole(1 / ratio):
+        return f"1/{round(1 / ratio)} of the truth: divided once too often"
+    decimals = round(-math.log10(abs(ratio - 1))) if 0 < abs(ratio - 1) < 0.01 else 2
+    return f"{ratio:.{decimals}f}x the truth: a constant factor"
 
 
 def reported_norm_figure(reported: float, reference: Reference) -> Figure:

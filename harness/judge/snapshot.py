@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.judge.tensors import Tensors, checksum, exact, holds
+from harness.judge.tensors import Tensors, checksum, exact, holds, identical
 from harness.judge.trace import Figure
 
 
@@ -114,4 +114,10 @@ def unchanged_figures(before: Snapshot, after: Snapshot, cause: str) -> list[Fig
 
 
 def was_skipped(before: Snapshot, after: Snapshot) -> bool:
-    return not any(figure.error for figure in unchanged_figures(before, after, ""))
+    return all(was_left_alone(name, before, after) for name in before.masters)
+
+
+def was_left_alone(name: str, before: Snapshot, after: Snapshot) -> bool:
+    pairs = [(before.masters, after.masters), (before.steps, after.steps)]
+    pairs += [(before.moments[key], after.moments[key]) for key in before.moments]
+    return all(identical(new[name], old[name]) for old, new in pairs if name in old)

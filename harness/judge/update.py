@@ -60,7 +60,6 @@ def update_figures(
     """Holds the new weights and state to what the plain optimizer makes of the same gradient."""
     weights, state = _replay(used, before, rule, {})
     blur = {} if rule.is_sgd else {name: _blur(name, used[name], before, rule) for name in used}
-    blurred_weights = _replay(used, before, rule, blur)[0] if blur else weights
 
     figures = []
     for name in used:
@@ -68,8 +67,10 @@ def update_figures(
         sizes = old.abs() + (weights[name] - old).abs()
         rounding = sizes * torch.finfo(rule.masters).eps + smallest_step(rule.masters)
         allowance = UPDATE_ROUNDINGS * norm(rounding)
-        allowance += 2 * distance(blurred_weights[name], weights[name])
         error = distance(after.masters[name], weights[name])
+        if error > allowance:  # rare, and a second replay is dear
+            blurred = _replay({name: used[name]}, before, rule, blur)[0][name]
+            allowance += 2 * distance(blurred, weights[name])
         cause = "" if error <= allowance else _explain(name, before, after, weights[name], rule)
         figures.append(Figure("update", name, error, allowance, cause=cause))
         if not rule.is_sgd:

@@ -6,7 +6,7 @@ one value hides the others in its row.
 
 import itertools
 import random
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -88,10 +88,12 @@ def cover(
     seed: str,
     given: Sequence[Row] = (),
     masking: str | None = None,
+    plain: Collection[str] = (),
 ) -> list[Row]:
     """Rows, after those given, that hold every accepted combination of each group of axes.
 
     A row in which the `masking` axis is not None counts only for the groups with that axis.
+    Where its value is free, a `plain` axis takes its first, and any other axis a random one.
     """
     base = space.first()
     if base is None:
@@ -121,7 +123,7 @@ def cover(
         if masking is not None:
             fixed.setdefault(masking, None)
         if found := next(filter(None, (space.nearest(start, fixed) for start in starts)), None):
-            rows.append(_improve(found, fixed, space, goals, draw))
+            rows.append(_improve(found, fixed, space, goals, draw, plain))
             goals.cover(rows[-1])
     return rows
 
@@ -131,12 +133,15 @@ def _fullest(goals: _Goals) -> tuple[str, ...] | None:
     return max(unfinished, key=lambda group: len(goals.open[group]), default=None)
 
 
-def _improve(row: Row, fixed: Row, space: Space, goals: _Goals, draw: random.Random) -> Row:
+def _improve(
+    row: Row, fixed: Row, space: Space, goals: _Goals, draw: random.Random, plain: Collection[str]
+) -> Row:
     """Gives each free axis in turn the accepted value that covers most, twice over."""
     free = [axis for axis, values in space.axes.items() if axis not in fixed and len(values) > 1]
     for axis in draw.sample(free, len(free)) * 2:
         candidates = [row | {axis: value} for value in space.axes[axis]]
-        draw.shuffle(candidates)
+        if axis not in plain:
+            draw.shuffle(candidates)
         candidates.sort(key=lambda candidate: -goals.gain(candidate, axis))
         row = next(candidate for candidate in candidates if space.refusal(candidate) is None)
     return row

@@ -10,7 +10,17 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from harness.case import Case, UsageError, require_known
+from harness.case import (
+    CHECKS,
+    JUDGES,
+    OPTIMIZERS,
+    PRECISIONS,
+    Case,
+    OptionValue,
+    UsageError,
+    require_known,
+    unknown,
+)
 from harness.engines.catalog import engine_class
 from harness.matrix.ledger import Bug, Condition
 from harness.workload.traits import ModelTraits
@@ -74,7 +84,7 @@ def _bug_of(entry: Any) -> Bug:
         raise UsageError("name the kind of failure with either `quantity` or `crash`")
 
     engines = _listed(entry["engine"])
-    keys = _condition_keys(engines)
+    valid = _valid_conditions(engines)
     return Bug(
         id=entry["id"],
         engines=engines,
@@ -84,24 +94,44 @@ def _bug_of(entry: Any) -> Bug:
         cause=entry["cause"],
         reproducer=entry.get("reproducer"),
         link=entry.get("link"),
-        when=_conditions(entry.get("when", {}), keys),
-        unless=_conditions(entry.get("unless", []), keys),
+        when=_conditions(entry.get("when", {}), valid),
+        unless=_conditions(entry.get("unless", []), valid),
         quantities=_listed(entry.get("quantity", [])),
         situations=_listed(entry.get("situation", [])),
         crash=re.compile(entry["crash"]) if entry.get("crash") else None,
     )
 
 
-def _condition_keys(engines: Iterable[str]) -> list[str]:
-    fields = [field.name for kind in (Case, ModelTraits) for field in dataclasses.fields(kind)]
-    options = [name for engine in engines for name in engine_class(engine).axes]
-    return [key for key in dict.fromkeys([*fields, *options, "backend"]) if key != "options"]
+def _valid_conditions(engines: Iterable[str]) -> dict[str, list[OptionValue] | None]:
+    """What a condition can ask about, with the valid values where there is a list of them."""
+    valid: dict[str, list[OptionValue] | None] = {
+        field.name: [False, True] if field.type is bool else None
+        for kind in (Case, ModelTraits)
+        for field in dataclasses.fields(kind)
+        if field.name != "options"
+    }
+    valid |= {
+        "check": [*CHECKS],
+        "precision": [*PRECISIONS],
+        "optimizer": [*OPTIMIZERS],
+        "judge": [*JUDGES],
+        "clip": [False, True],
+        "backend": ["gloo", "nccl"],
+    }
+    for engine in engines:
+        for name, values in engine_class(engine).axes.items():
+            valid[name] = [*(valid.get(name) or []), *values]
+    return valid
 
 
-def _conditions(tables: Any, keys: list[str]) -> tuple[Condition, ...]:
-    for table in _listed(tables):
-        for key in table:
-            require_known("condition", key, keys)
-        if not all(isinstance(value, bool) for value in _listed(table.get("clip", True))):
-            raise UsageError("clip must be true (any clipping) or false")
-    return tuple({key: _listed(value) for key, value in t.items()} for t in _listed(tables))
+def _conditions(tables: Any, valid: dict[str, list[OptionValue] | None]) -> tuple[Condition, ...]:
+    conditions = [{key: _listed(v) for key, v in table.items()} for table in _listed(tables)]
+    for condition in conditions:
+        for key, values in condition.items():
+            require_known("condition", key, valid)
+            if choices := valid[key]:
+                for value in values:
+                    # By type as well, or `clip = 1.0` would be read as true.
+                    if not any(value == c and type(value) is type(c) for c in choices):
+                        raise unknown(key, value, choices)
+    return tuple(conditions)

@@ -23,7 +23,7 @@ COMMON_AXES: Axes = {
     "seed": (0, 1, 2),
 }
 NIGHTLY_AXES: Axes = {"world_size": (2, 3, 4, 1, 8), "seed": tuple(range(8))}
-SMOKE_GROUPS = [("check", "precision"), ("world_size",), ("accumulate",), ("clip",)]
+SMOKE_GROUPS = [("check", "precision"), ("world_size",), ("accumulate", "precision"), ("clip",)]
 # Clipping erases errors of scale, so a clipped case vouches for nothing but clipping.
 MASKING_AXIS = "clip"
 
@@ -63,7 +63,9 @@ class Mode:
 
     def cover(self, space: Space, groups: list[tuple[str, ...]], given: list[Row]) -> list[Row]:
         seed = f"{self.engine.name} {self.options}"
-        return cover(space, groups, seed=seed, given=given, masking=MASKING_AXIS)
+        # Older releases reject the options that they lack, and can run only the rows without.
+        plain = self.engine.axes.keys()
+        return cover(space, groups, seed=seed, given=given, masking=MASKING_AXIS, plain=plain)
 
 
 def modes_of(engine: type[Engine], models: Mapping[str, ModelTraits]) -> Iterator[Mode]:

@@ -1,0 +1,68 @@
+"""Each check can fail: a fault in a real engine diverges, in a case that the engine passes."""
+
+import planted_faults as faults
+import pytest
+
+from harness.checks.api import make_case
+from harness.checks.runner import run_case
+from harness.engines.catalog import why_unavailable
+from harness.judge.verdict import Outcome
+
+OVERFLOW = {"check": "overflow", "precision": "fp16"}
+CHECKPOINT = {"check": "checkpoint"}
+
+# The fault, the case, the quantity that must be found wrong, and words of the likely cause.
+FAULTS = [
+    (faults.SumsInsteadOfAveraging, {}, "gradient", "2.00x the truth"),
+    (faults.SumsInsteadOfAveraging, {"world_size": 3, "precision": "bf16"}, "gradient", "3.00x"),
+    (faults.SumsInsteadOfAveraging, {"judge": "loose"}, "exp_avg", "loose_close"),
+    (faults.SumsInsteadOfAveraging, {"clip": 1.0}, "gradient norm", "the engine reports"),
+    (faults.ScalesSlightlyWrong, {"precision": "fp32"}, "gradient", "1.0001x"),
+    (faults.ScalesSlightlyWrong, {"precision": "fp16"}, "gradient", "1.02"),
+    (faults.ScalesSlightlyWrong, {"precision": "bf16"}, "gradient", "1.10x"),
+    (faults.LosesAShardsLastElement, {"optimizer": "sgd"}, "gradient", ""),
+    (faults.DropsAMicroBatch, {"accumulate": 4, "precision": "bf16"}, "gradient", ""),
+    (faults.NeverClears, {}, "gradient", "not cleared"),
+    (faults.NeverClips, {"clip": 1.0}, "gradient", "not clipped"),
+    (faults.NeverSteps, {}, "skipped step", "nothing changed"),
+    (faults.LosesWeightDecay, {"optimizer": "adamw"}, "update", "weight decay was lost"),
+    (faults.LosesWeightDecay, {"optimizer": "adam"}, "gradient", ""),
+    (faults.LosesAParameter, {}, "names and shapes", "is missing"),
+    (faults.NeverReduces, {}, "replicas", "not the same as on rank 0"),
+    (faults.StepsUnusedParameters, {"model": "hanging_param_model"}, "unused parameter", ""),
+    (faults.DecaysFrozenWeights, {"model": "lora"}, "frozen parameter", ""),
+    (faults.RunsBatchNormTwice, {"model": "resnet"}, "buffers", ""),
+    (faults.LeavesAStaleCopy, {"precision": "bf16"}, "working weights", ""),
+    (faults.HidesNonFiniteValues, OVERFLOW, "overflow", "was not skipped"),
+    (faults.HidesNonFiniteValues, {"check": "overflow"}, "overflow", "neither skipped nor seen"),
+    (faults.NeverBacksOff, OVERFLOW, "loss scale", "from 512 to 512"),
+    (faults.OverlooksOverflow, OVERFLOW, "overflow", "was not skipped"),
+    (faults.LoadsNoMoments, CHECKPOINT, "restored moments", "lost the moments"),
+    (faults.LoadsAnotherRate, CHECKPOINT, "resumed masters", ""),
+    (faults.SavingStepsTheSchedule, CHECKPOINT | {"schedule": True}, "undisturbed masters", ""),
+    (faults.SavesUnderAPrefix, CHECKPOINT, "saved names", ""),
+]
+
+
+@pytest.mark.parametrize(
+    ("faulty", "settings", "quantity", "cause"),
+    FAULTS,
+    ids=["-".join([row[0].__name__, *map(str, row[1].values())]) for row in FAULTS],
+)
+def test_a_planted_fault_is_found(faulty, settings, quantity, cause):
+    if reason := why_unavailable(faulty):
+        pytest.skip(reason)
+    case = make_case(**{"model": "simple_net", "engine": faulty.name, "options": {}, **settings})
+    assert quantity not in {finding.quantity for finding in run_case(case).verdict.findings}
+
+    result = run_case(case, faulty)
+    assert result.verdict.outcome is Outcome.DIVERGES
+    causes = {finding.quantity: finding.cause for finding in result.verdict.findings}
+    assert cause in causes[quantity]
+    assert len(str(result).splitlines()) <= 10
+
+
+def test_a_broken_baseline_does_not_widen_the_noise():
+    result = run_case(make_case("simple_net", "ddp", {}), faults.WithABrokenBaseline)
+    assert result.verdict.outcome is Outcome.CANNOT_JUDGE
+    assert "DDP baseline" in result.verdict.doubts[0]

@@ -1,0 +1,120 @@
+import ast
+import functools
+from pathlib import Path
+
+import pytest
+
+from components_to_test.registry import non_distributed_component_funcs
+from harness.case import Case, UsageError
+from harness.engines.catalog import engine_class
+from harness.judge.verdict import Finding, Verdict
+from harness.matrix.ledger import reckon
+from harness.matrix.ledger_file import built_in_files, read_ledgers
+from harness.matrix.tiers import cases_of
+from harness.workload.traits import traits_of
+
+REPRODUCERS = Path(__file__).parents[2] / "suites" / "reproducers"
+LEDGER = """format = 1
+[[bug]]
+id = "mine"
+engine = "colossalai-zero"
+cause = "It is café time."
+when = [{ stage = 2, precision = ["fp16", "bf16"] }, { tied = true, clip = true }]
+unless = { world_size = 1 }
+quantity = "gradient"
+situation = "scale grows"
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "mine.toml").write_bytes(text.encode(encoding))
+        return read_ledgers([tmp_path / "mine.toml"])
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("settings", "concerned"),
+    [
+        ({"options": {"stage": 2}, "precision": "fp16"}, True),
+        ({"options": {"stage": 2}, "precision": "fp16", "world_size": 1}, False),
+        ({"options": {"stage": 2}}, False),
+        ({"precision": "fp16"}, False),
+        ({"model": "gpt2", "clip": 0.5}, True),
+        ({"model": "gpt2"}, False),
+        ({"model": "gpt2", "clip": 0.5, "engine": "ddp"}, False),
+    ],
+)
+def test_an_entry_concerns_just_the_cases_that_it_names(read, settings, concerned):
+    (bug,) = read(LEDGER)
+    case = Case(**{"model": "simple_net", "engine": "colossalai-zero", **settings})
+    assert bug.concerns(case, "gloo") is concerned
+
+
+@pytest.mark.parametrize(("versions", "applies"), [(">=2.5", True), ("<2.5", False)])
+def test_an_entry_applies_to_its_releases_only(read, versions, applies):
+    (bug,) = read(f'{LEDGER}library = "torch"\nversions = "{versions}"')
+    assert bug.applies(Case(model="gpt2", engine="colossalai-zero", clip=1.0), "gloo") is applies
+
+
+def test_an_entry_explains_one_kind_of_failure(read):
+    bugs = read(LEDGER)
+    known = Finding(3, "scale grows", "gradient", ("w",), (0,), 2.0, 1.0, "")
+    new = Finding(1, "training", "gradient", ("w",), (0,), 2.0, 1.0, "")
+    assert reckon(Verdict((new, known), (), 1, 0, None, ()), bugs) == (tuple(bugs), (), (new,))
+    assert reckon(Verdict((), (), 1, 0, None, ()), bugs) == ((), tuple(bugs), ())
+
+
+def test_a_file_saved_on_windows_reads_the_same(read):
+    assert read(LEDGER.replace("\n", "\r\n"), "utf-8-sig") == read(LEDGER)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format = 1", "", "must begin with `format = 1`"),
+        ("format = 1", "format = 2", "unknown format 2"),
+        ("[[bug]]", "[[bugs]]", "unknown key 'bugs'"),
+        ("when", "wehn", "bug 1: unknown key 'wehn'"),
+        ("stage", "stgae", "unknown condition 'stgae'.* stage"),
+        ('"bf16"', '"bfloat16"', "unknown precision 'bfloat16'"),
+        ("stage = 2", 'stage = "2"', "unknown stage '2'"),
+        ("clip = true", "clip = 1.0", "unknown clip"),
+        ('"colossalai-zero"', '"zero"', "unknown engine 'zero'.* fsdp2"),
+        ('quantity = "gradient"', "", "either `quantity` or `crash`"),
+        ('quantity = "gradient"', 'crash = "("', "bug 1: missing \\)"),
+        ('id = "mine"', "id = 7", "id must be text"),
+        ('id = "mine"', "id = mine", "line 3"),
+        ('id = "mine"', 'id = "mine"\nversions = "0.5"', "Invalid specifier"),
+    ],
+)
+def test_a_mistake_is_named(read, old, new, message):
+    with pytest.raises(UsageError, match=f"mine.toml.*{message}"):
+        read(LEDGER.replace(old, new))
+
+
+@pytest.mark.parametrize("bug", read_ledgers(built_in_files()), ids=lambda bug: bug.id)
+def test_a_built_in_entry_has_its_releases_its_evidence_and_a_case(bug, full_tier):
+    assert bug.versions
+    assert bug.link or (REPRODUCERS / bug.reproducer).is_file()
+    cases = (case for name in bug.engines for case in full_tier(name))
+    assert any(bug.concerns(case, "gloo") for case in cases)
+
+
+@pytest.fixture(scope="module")
+def full_tier():
+    models = {name: traits_of(name) for name in non_distributed_component_funcs.names()}
+    return functools.cache(lambda name: cases_of(engine_class(name), models, "full"))
+
+
+@pytest.mark.parametrize("path", sorted(REPRODUCERS.glob("*.py")), ids=lambda path: path.name)
+def test_a_reproducer_does_not_use_the_harness(path):
+    imported = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            imported |= {alias.name.split(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            imported.add((node.module or "").split(".")[0])
+    assert imported.isdisjoint({"harness", "components_to_test", "suites"})
