@@ -1,0 +1,182 @@
+"""Builds a DeepSpeed engine for a job, steps it, saves it and loads it."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from harness.case import Case
+from harness.engines.deepspeed.config import build_config
+from harness.engines.deepspeed.loop import train_step
+from harness.engines.deepspeed.options import AXES, recipe_of, refusals
+from harness.engines.deepspeed.pipeline import Pipeline
+from harness.engines.deepspeed.process_state import ProcessState
+from harness.engines.deepspeed.state import StateReader
+from harness.engines.optimizer_names import optimizer_order, state_by_name
+from harness.engines.protocol import Checkpoint, Engine, Job, OptimizerState, Tensors
+from harness.engines.standins import deepspeed_accelerator
+from harness.workload.objective import Batch
+from harness.workload.traits import ModelTraits
+
+TAG = "step"
+
+
+class DeepSpeed(Engine):
+    name = "deepspeed"
+    library = "deepspeed"
+    install_command = "DS_BUILD_OPS=0 pip install deepspeed"
+    preload = ("deepspeed", "deepspeed.runtime.zero.stage3", "deepspeed.utils.zero_to_fp32")
+    axes = AXES
+    mode_axes = ("stage", "pipeline")
+
+    @classmethod
+    def keeps_masters(cls, case: Case) -> bool:
+        return not cls.options_of(case)["bf16_optimizer_states"]
+
+    @classmethod
+    def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
+        return next(refusals(case, cls.options_of(case), traits), None)
+
+    def __init__(self, job: Job) -> None:
+        import deepspeed
+
+        super().__init__(job)
+        deepspeed_accelerator.install(job.env.device)
+        deepspeed.init_distributed(job.env.backend, auto_mpi_discovery=False)
+        self.recipe = recipe_of(job.case, self.options)
+        self._order = optimizer_order(job.optimizer, job.model)
+        shapes = {name: tensor.shape for name, tensor in job.model.named_parameters()}
+
+        self._pipeline = None
+        model = local = job.model
+        if self.options["pipeline"]:
+            self._pipeline = Pipeline(job.model, self.options, self._loss_of_output)
+            model, local = self._pipeline.module, self._pipeline.local_blocks()
+            self.placement = self._pipeline.placement
+            self.modules = dict(local.named_modules())
+        if self.options["leaf_module"]:
+            deepspeed.utils.set_z3_leaf_modules(model, _leaf_classes(model))
+
+        optimizer = job.optimizer.build(local.named_parameters())
+        self._process_state = ProcessState()
+        with self._process_state.in_place():
+            self.engine, _, _, self.scheduler = deepspeed.initialize(
+                model=model,
+                optimizer=optimizer,
+                lr_scheduler=job.optimizer.scheduler(optimizer),
+                config=build_config(job.case, self.options, job.loss_scaling),
+            )
+        self._grad_scaler = self._configure_grad_scaler()
+        self._state = StateReader(
+            self.engine,
+            dict(local.named_parameters(remove_duplicate=False)),
+            shapes,
+            stages=self._pipeline and self._pipeline.stages,
+            secondary_size=int(self.options["zero_hpz_partition_size"]),
+        )
+
+    def _configure_grad_scaler(self) -> torch.amp.GradScaler | None:
+        """Under fp16 autocast DeepSpeed makes a GradScaler, for which its config has no keys."""
+        if not self.recipe.autocast or self.job.case.precision != "fp16":
+            return None
+        scaler = self.engine.torch_autocast_z0_gradscaler
+        scaler = scaler or self.engine.optimizer.torch_autocast_gradscaler
+        scaling = self.job.loss_scaling
+        settings = {"scale": scaling.initial, "growth_interval": scaling.growth_interval}
+        scaler.load_state_dict(scaler.state_dict() | settings)
+        return scaler
+
+    def _share(self, loss: Tensor) -> Tensor:
+        """An engine that sums over ranks leaves their mean to the user."""
+        summed = self.options["gradient_allreduce_op"] == "sum"
+        return loss / self.placement.data_size if summed else loss
+
+    def _loss_of_output(self, output: Any, label: Any) -> Tensor:
+        return self._share(self.job.objective.of_output(output, label))
+
+    def _loss_of_batch(self, batch: Batch) -> Tensor:
+        return self._share(self.job.objective(self.engine, batch))
+
+    def step(self, micro_batches: Sequence[Batch]) -> float | None:
+        with self._process_state.in_place():
+            if self._pipeline:
+                self.engine.train_batch(iter(micro_batches))
+            else:
+                case = self.job.case
+                train_step(self.engine, case, self.options, self._loss_of_batch, micro_batches)
+        norm = self.engine.get_global_grad_norm()
+        return None if norm is None else float(norm)
+
+    def masters(self) -> Tensors:
+        return self._state.masters()
+
+    def optimizer_state(self) -> OptimizerState:
+        return self._state.optimizer_state()
+
+    def working_weights(self) -> Tensors:
+        return self._state.working_weights()
+
+    def loss_scale(self) -> float:
+        if self._grad_scaler:
+            return self._grad_scaler.get_scale()
+        return float(getattr(self.engine.optimizer, "loss_scale", 1.0))
+
+    def save(self, directory: Path) -> None:
+        with self._process_state.in_place():
+            self.engine.save_checkpoint(str(directory), TAG)
+
+    def load(self, directory: Path) -> None:
+        with self._process_state.in_place():
+            path, _ = self.engine.load_checkpoint(str(directory), TAG)
+        if path is None:
+            raise FileNotFoundError(f"DeepSpeed found no checkpoint in {directory}")
+
+    def read_checkpoint(self, directory: Path) -> Checkpoint:
+        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+        if self._pipeline:
+            return Checkpoint(self._pipeline.read_layers(directory / TAG), None)
+        if self.options["stage"] == 3:
+            return Checkpoint(get_fp32_state_dict_from_zero_checkpoint(str(directory), TAG), None)
+        # The file, which this run wrote, holds DeepSpeed's own objects beside the tensors.
+        saved = torch.load(
+            directory / TAG / "mp_rank_00_model_states.pt", "cpu", weights_only=False
+        )
+        if self.options["stage"] > 0:  # type: ignore[operator]
+            return Checkpoint(saved["module"], None)
+        optimizer = saved["optimizer"].get("optimizer_state_dict", saved["optimizer"])
+        return Checkpoint(saved["module"], state_by_name(optimizer, self._order))
+
+    def set_aside(self) -> dict[str, Any]:
+        if self._grad_scaler:
+            return {"loss scale": copy.deepcopy(self._grad_scaler.state_dict())}
+        return {}
+
+    def put_back(self, part: str, kept: Any) -> None:
+        if part != "loss scale" or self._grad_scaler is None:
+            raise KeyError(part)
+        self._grad_scaler.load_state_dict(kept)
+
+    def close(self) -> None:
+        from deepspeed.utils import groups
+
+        with self._process_state.in_place():
+            self.engine.destroy()
+            secondary = groups._get_zero_param_intra_parallel_group()
+        joined = self._pipeline.process_groups() if self._pipeline else [secondary]
+        for group in filter(None, joined):
+            dist.destroy_process_group(group)
+
+
+def _leaf_classes(model: nn.Module) -> list[type[nn.Module]]:
+    """The blocks that choose among a list of modules, as experts are kept; else the top blocks."""
+    choosers = [
+        module
+        for module in model.modules()
+        if any(isinstance(child, nn.ModuleList) for child in module.children())
+    ]
+    return [type(module) for module in choosers or model.children() or [model]]
