@@ -3,14 +3,14 @@ TIER ?= smoke
 ARGS ?=
 
 # PYTHON=... names an environment that you already have; nothing is installed into it.
-ifeq ($(origin PYTHON),undefined)
+ifneq ($(origin PYTHON),command line)
 PYTHON := .venv/bin/python
 ENVIRONMENT := venv
 endif
 
 PIP_INSTALL := .venv/bin/python -m pip install --quiet --constraint ci/constraints.txt
 
-.PHONY: dist test lint venv
+.PHONY: dist test lint docs venv
 
 dist: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -m dist --dist-tier=$(TIER) suites $(ARGS)
@@ -22,6 +22,9 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+
+docs: $(ENVIRONMENT)
+	$(PYTHON) -m harness.matrix.page docs/coverage.md
 
 venv: .venv/installed
 

@@ -1,8 +1,7 @@
 """Known engine bugs: which cases each one must show in, and as what kind of failure."""
 
-import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +27,7 @@ class Bug:
     link: str | None
     when: tuple[Condition, ...]
     unless: tuple[Condition, ...]
+    sometimes: tuple[Condition, ...]  # where a race, or the data, decides whether it shows
     quantities: tuple[str, ...]
     situations: tuple[str, ...]
     crash: re.Pattern[str] | None
@@ -36,14 +36,13 @@ class Bug:
         """Whether the case meets the bug's conditions, whichever release is installed."""
         if case.engine not in self.engines:
             return False
-        facts = {
-            **dataclasses.asdict(traits_of(case.model)),
-            **engine_class(case.engine).options_of(case),
-            **dataclasses.asdict(case),
-            "clip": case.clip is not None,
-            "backend": backend,
-        }
+        facts = _facts(case, backend)
         return _any_holds(self.when, facts) and not _any_holds(self.unless, facts)
+
+    def must_show(self, case: Case, backend: str) -> bool:
+        return self.concerns(case, backend) and not _any_holds(
+            self.sometimes, _facts(case, backend)
+        )
 
     def applies(self, case: Case, backend: str) -> bool:
         if not self.concerns(case, backend):
@@ -57,6 +56,16 @@ class Bug:
 
     def explains_crash(self, error: BaseException) -> bool:
         return self.crash is not None and self.crash.search(str(error)) is not None
+
+
+def _facts(case: Case, backend: str) -> dict[str, Any]:
+    return {
+        **vars(traits_of(case.model)),
+        **engine_class(case.engine).options_of(case),
+        **vars(case),
+        "clip": case.clip is not None,
+        "backend": backend,
+    }
 
 
 def _any_holds(conditions: Iterable[Condition], facts: Mapping[str, Any]) -> bool:
@@ -74,10 +83,10 @@ class Reckoning(NamedTuple):
     unexplained: tuple[Finding, ...]
 
 
-def reckon(verdict: Verdict, bugs: Iterable[Bug]) -> Reckoning:
-    bugs = tuple(bugs)
+def reckon(verdict: Verdict, bugs: Sequence[Bug], certain: Sequence[Bug]) -> Reckoning:
+    """`certain` are those of the bugs that must show."""
     shown = tuple(bug for bug in bugs if any(map(bug.explains, verdict.findings)))
     # A run that one bug cut short gave the others no chance to show.
-    absent = () if verdict.doubts else tuple(bug for bug in bugs if bug not in shown)
+    absent = () if verdict.doubts else tuple(bug for bug in certain if bug not in shown)
     unexplained = (f for f in verdict.findings if not any(bug.explains(f) for bug in bugs))
     return Reckoning(shown, absent, tuple(unexplained))

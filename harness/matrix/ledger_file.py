@@ -32,7 +32,14 @@ else:
 
 FORMAT = 1
 TEXT_KEYS = ("id", "library", "versions", "title", "cause", "reproducer", "link", "crash")
-LIST_KEYS = {"engine": str, "quantity": str, "situation": str, "when": dict, "unless": dict}
+LIST_KEYS = {
+    "engine": str,
+    "quantity": str,
+    "situation": str,
+    "when": dict,
+    "unless": dict,
+    "sometimes": dict,
+}
 
 
 def built_in_files() -> list[Path]:
@@ -96,6 +103,7 @@ def _bug_of(entry: Any) -> Bug:
         link=entry.get("link"),
         when=_conditions(entry.get("when", {}), valid),
         unless=_conditions(entry.get("unless", []), valid),
+        sometimes=_conditions(entry.get("sometimes", []), valid),
         quantities=_listed(entry.get("quantity", [])),
         situations=_listed(entry.get("situation", [])),
         crash=re.compile(entry["crash"]) if entry.get("crash") else None,

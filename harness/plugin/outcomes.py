@@ -51,7 +51,8 @@ class CaseTest:
 
     def _conclude(self, result: Result, bugs: list[Bug]) -> None:
         __tracebackhide__ = True
-        shown, absent, unexplained = reckon(result.verdict, bugs)
+        certain = [bug for bug in bugs if bug.must_show(result.case, result.backend)]
+        shown, absent, unexplained = reckon(result.verdict, bugs, certain)
         as_known = bool(shown) and not unexplained
         label = "diverge as the ledger says" if as_known else _LABELS[result.verdict.outcome]
         self._tell("summary", label)

@@ -81,6 +81,8 @@ class _Rank:
         import torch
 
         torch.set_num_threads(1)
+        if start.backend == "gloo":
+            _stop_threads_preempting()
         self._dist_env = None
         if start.backend:
             self._dist_env = launch(start.rank, start.world_size, start.port, backend=start.backend)
@@ -149,3 +151,9 @@ def _flush() -> None:
         with suppress(AttributeError, OSError, ValueError):  # the call closed or replaced it
             stream.flush()
     _libc.fflush(None)
+
+
+def _stop_threads_preempting() -> None:
+    """gloo's socket thread spins on a lock when it preempts the thread that holds it."""
+    with suppress(AttributeError, OSError):  # a matter of speed only, and of Linux only
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

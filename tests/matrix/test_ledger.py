@@ -1,4 +1,5 @@
 import ast
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -63,8 +64,21 @@ def test_an_entry_explains_one_kind_of_failure(read):
     bugs = read(LEDGER)
     known = Finding(3, "scale grows", "gradient", ("w",), (0,), 2.0, 1.0, "")
     new = Finding(1, "training", "gradient", ("w",), (0,), 2.0, 1.0, "")
-    assert reckon(Verdict((new, known), (), 1, 0, None, ()), bugs) == (tuple(bugs), (), (new,))
-    assert reckon(Verdict((), (), 1, 0, None, ()), bugs) == ((), tuple(bugs), ())
+    assert reckon(Verdict((new, known), (), 1, 0, None, ()), bugs, bugs) == (
+        tuple(bugs),
+        (),
+        (new,),
+    )
+    assert reckon(Verdict((), (), 1, 0, None, ()), bugs, bugs) == ((), tuple(bugs), ())
+
+
+def test_an_entry_is_strict_except_where_it_says_that_it_only_sometimes_shows(read):
+    (bug,) = read(f"{LEDGER}sometimes = {{ world_size = 3 }}")
+    case = Case(model="gpt2", engine="colossalai-zero", clip=1.0)
+    assert bug.must_show(case, "gloo")
+    on_three = dataclasses.replace(case, world_size=3)
+    assert bug.concerns(on_three, "gloo")
+    assert not bug.must_show(on_three, "gloo")
 
 
 def test_a_file_saved_on_windows_reads_the_same(read):

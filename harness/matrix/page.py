@@ -1,0 +1,77 @@
+"""Writes the docs' page on what the full tier covers: `python -m harness.matrix.page FILE`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from components_to_test.registry import non_distributed_component_funcs
+from harness.case import CHECKS, Case, OptionValue, spell
+from harness.engines.catalog import BUILT_IN, engine_class
+from harness.matrix.ledger import Bug
+from harness.matrix.ledger_file import built_in_files, read_ledgers
+from harness.matrix.tiers import cases_of
+from harness.workload.traits import traits_of
+
+INTRODUCTION = """\
+# Coverage and known bugs
+
+`make docs` writes this page from the adapters and the ledger.
+
+A cell counts the cases of the full tier that run an option's value under a check. In brackets
+are those of them that must show a known bug, on CPU ranks and the releases in
+`ci/constraints.txt`. The first value of an option is its default.
+"""
+
+
+def page() -> str:
+    models = {name: traits_of(name) for name in non_distributed_component_funcs.names()}
+    bugs = read_ledgers(built_in_files())
+    lines = [INTRODUCTION]
+    for name in BUILT_IN:
+        own_bugs = [bug for bug in bugs if name in bug.engines]
+        cases = cases_of(engine_class(name), models, "full")
+        lines += [f"## {name}", "", *_option_table(name, cases, own_bugs), ""]
+        if own_bugs:
+            lines += [*_bug_table(own_bugs), ""]
+    return "\n".join(lines)
+
+
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells) + " |"
+
+
+def _option_table(name: str, cases: Sequence[Case], bugs: Sequence[Bug]) -> Iterator[str]:
+    engine = engine_class(name)
+    facts = [
+        (case.check, engine.options_of(case), any(bug.must_show(case, "gloo") for bug in bugs))
+        for case in cases
+    ]
+
+    def cells(option: str | None, value: OptionValue | None) -> Iterator[str]:
+        for wanted in CHECKS:
+            known = [
+                has_bug
+                for check, options, has_bug in facts
+                if check == wanted and (option is None or options[option] == value)
+            ]
+            yield f"{len(known)} ({sum(known)})" if any(known) else str(len(known))
+
+    yield _row("option", "value", *CHECKS)
+    yield _row(*["---"] * (2 + len(CHECKS)))
+    yield _row("all cases", "", *cells(None, None))
+    for option, values in engine.axes.items():
+        for index, value in enumerate(values):
+            yield _row("" if index else f"`{option}`", spell(value), *cells(option, value))
+
+
+def _bug_table(bugs: Sequence[Bug]) -> Iterator[str]:
+    yield _row("known bug", "releases", "cause", "evidence")
+    yield _row(*["---"] * 4)
+    for bug in bugs:
+        evidence = [f"[reproducer](../suites/reproducers/{bug.reproducer})"] * bool(bug.reproducer)
+        evidence += [f"[report]({bug.link})"] * bool(bug.link)
+        yield _row(f"{bug.title} (`{bug.id}`)", f"`{bug.versions}`", bug.cause, ", ".join(evidence))
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(page(), encoding="utf-8")

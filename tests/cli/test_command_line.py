@@ -1,0 +1,127 @@
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import Divergence, check
+from harness.cli.main import main
+from harness.matrix.page import page
+
+DOCS = Path(__file__).parents[2] / "docs"
+needs_colossalai = pytest.mark.skipif(
+    importlib.util.find_spec("colossalai") is None, reason="colossalai is not installed"
+)
+
+
+def code_block(page_name, language):
+    return re.search(f"```{language}\n(.*?)```", (DOCS / page_name).read_text(), re.DOTALL)[1]
+
+
+@pytest.fixture
+def shardcheck(capsys):
+    def run(line):
+        try:
+            status = main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_agreement_exits_0_and_says_where_it_ran(shardcheck):
+    status, output = shardcheck("check simple_net --engine fsdp2 --world-size 3 --clip 0.5")
+    assert status == 0
+    assert "agrees with DDP" in output
+    assert re.search(r"ran with: (gloo on CPU, no GPU|NCCL on GPUs); torch \d", output)
+
+
+@needs_colossalai
+def test_a_divergence_exits_1_though_the_ledger_knows_it_and_its_command_repeats_it(shardcheck):
+    status, output = shardcheck(
+        "check simple_net --engine colossalai-zero --set stage=2 --check overflow --precision fp16"
+    )
+    assert status == 1
+    assert "1/2 of the truth" in output
+    again = shardcheck(re.search("repeat: shardcheck (.*)", output)[1])
+    assert again[0] == 1
+    assert re.search("error: .*", output)[0] in again[1]
+
+
+@needs_colossalai
+def test_the_python_form_raises_divergence():
+    assert "agrees" in str(check("simple_net", "colossalai-zero", options={"stage": 2}))
+    with pytest.raises(Divergence, match="scale grows"):
+        check("simple_net", "colossalai-zero", check="overflow", precision="fp16")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("check nope --engine ddp", ["unknown model 'nope'", "simple_net", "gpt2"]),
+        ("check simple_net --engine nope", ["unknown engine 'nope'", "fsdp2", "colossalai-zero"]),
+        ("check simple_net --engine colossalai-zero --set stag=1", ["'stag'", "stage"]),
+        ("check simple_net --engine colossalai-zero --set stage=3", ["'3'", "1, 2"]),
+        ("check simple_net --engine colossalai-zero --set stage", ["KEY=VALUE"]),
+        ("check simple_net --engine colossalai-zero --set stage=1 --set stage=2", ["twice"]),
+        ("check simple_net --engine colossalai-gemini --precision fp32", ["refuses", "fp32"]),
+        ("check simple_net --engine ddp --precision fp8", ["bf16"]),
+        ("check simple_net --engine ddp --world-size 0", ["world_size"]),
+        ("check simple_net --engine ddp --clip nan", ["clip"]),
+        ("check simple_net --engine ddp --timeout 0", ["timeout"]),
+        ("check simple_net --engine ddp --judge loose --check overflow", ["numerics"]),
+        ("check absent.py:model --engine ddp", ["no Python file", "absent.py"]),
+        ("", ["COMMAND"]),
+    ],
+)
+def test_wrong_usage_exits_2_and_names_what_is_valid(shardcheck, line, words):
+    status, output = shardcheck(line)
+    assert status == 2
+    assert [word for word in words if word not in output] == []
+
+
+def test_a_crash_exits_125_with_the_ranks_traceback(tmp_path):
+    source = code_block("matrix.md", "python").replace("my_mlp", "crashes_on_ranks")
+    on_ranks = "assert not torch.distributed.is_initialized(), 'boom'\n        return torch.nn"
+    (tmp_path / "crashing.py").write_text(source.replace("return torch.nn", on_ranks))
+    script = [sys.executable, "-m", "harness", "check", "crashing.py:crashes_on_ranks"]
+    done = subprocess.run(
+        [*script, "--engine", "ddp"], cwd=tmp_path, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 125
+    assert "AssertionError: boom" in done.stderr
+
+
+def test_list_names_models_engines_and_options(shardcheck):
+    status, output = shardcheck("list")
+    assert status == 0
+    assert re.search(r"hanging_param_model +\w", output)
+    assert re.search(r"colossalai-zero .*\n +stage=1\|2", output)
+
+
+def test_the_docs_engine_plugs_in_through_an_entry_point(tmp_path):
+    (tmp_path / "compressed_ddp.py").write_text(code_block("adding-an-engine.md", "python"))
+    # What installing the package would write.
+    metadata = tmp_path / "compressed_ddp-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: compressed-ddp\nVersion: 1\n")
+    entry_points = code_block("adding-an-engine.md", "toml").replace("project.entry-points.", "")
+    (metadata / "entry_points.txt").write_text(entry_points.replace('"', ""))
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "suites/test_matrix.py", "-k", "compressed-ddp"],
+        cwd=DOCS.parent,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout
+    assert int(re.search(r"cases: (\d+) agree with DDP\n", done.stdout)[1]) >= 4
+
+
+def test_the_coverage_page_is_up_to_date():
+    assert page() == (DOCS / "coverage.md").read_text(encoding="utf-8"), "run: make docs"
