@@ -20,7 +20,6 @@ from harness.engines.wrap_units import blocks
 from harness.ranks import DistEnv
 from harness.workload.traits import ModelTraits
 
-
 TINY_BUCKET_MB = 2**-12  # 256 bytes, so that even the smallest model fills several
 
 
