@@ -11,7 +11,7 @@ from harness.checks.training import INITIAL_LOSS_SCALE, Training, copied, traini
 from harness.engines.protocol import Tensors
 from harness.judge.saved import any_rank_figures, saved_model_figures, state_figures
 from harness.judge.snapshot import Snapshot
-from harness.judge.tensors import exact
+from harness.judge.tensors import exact, holds
 from harness.judge.trace import Figure, Moment
 
 SAVED_AFTER = 2
@@ -97,7 +97,7 @@ def _restore_what_was_lost(
     run: Training, saved: Snapshot, buffers_by_rank: list[Tensors], kept: dict[str, Any]
 ) -> None:
     moment, trace = Moment(SAVED_AFTER, "loading"), run.bench.trace
-    loaded = run.snapshot(moment).parts()
+    loaded, wanted = run.snapshot(moment).parts(), saved.parts()
     # A checkpoint holds one rank's buffers, as DDP's does. Each rank gets its own back by hand.
     buffers = loaded.pop("buffers")
     cause = "the checkpoint lost the buffers"
@@ -108,7 +108,12 @@ def _restore_what_was_lost(
     stranded = []
     for part, tensors in loaded.items():
         cause = f"the checkpoint lost the {part}"
-        restored = exact(f"restored {part}", tensors, saved.parts()[part], cause)
+        restored = exact(f"restored {part}", tensors, wanted[part], cause)
+        if part in ("masters", "moments"):
+            restored += [
+                holds(f"restored {part}", name, tensors[name].dtype == was.dtype, "another dtype")
+                for name, was in wanted[part].items()
+            ]
         figures += restored
         if run.on_any_rank(any(figure.error for figure in restored)):
             if part in kept:

@@ -4,9 +4,8 @@ The owner of the parameter passes its output through a function that also takes 
 So the value comes out of autograd as a real overflow would, before any engine's hook sees it.
 """
 
-import contextlib
+import functools
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,56 +30,66 @@ class Poison:
 
 class _Target(NamedTuple):
     name: str
-    rank: int
     data_rank: int
     earlier_calls: int  # of its owner, in the micro-batches before the chosen one
-
-
-@dataclass
-class Planted:
-    name: str
-    description: str
-    fired: bool = False  # on this rank
 
 
 def at_share(share: float, count: int) -> int:
     return min(int(share * count), count - 1)
 
 
-@contextlib.contextmanager
-def poisoned(run: Training, step: int, poison: Poison) -> Iterator[Planted]:
-    env = run.bench.env
-    rank = at_share(poison.rank, env.world_size)
-    chosen = [_choose(run, step, poison) if env.rank == rank else None]
-    dist.broadcast_object_list(chosen, rank)
-    target = chosen[0]
-    assert target is not None
-    path, _, attribute = target.name.rpartition(".")
-    micro_batch = at_share(poison.micro_batch, run.bench.case.accumulate) + 1
-    planted = Planted(
-        target.name, f"{poison.value} in {target.name}, rank {rank}, micro-batch {micro_batch}"
-    )
-    calls = 0
+class Trap:
+    """A poison that waits for its step.
 
-    def spoil(local: Tensor) -> None:
-        nonlocal calls
-        calls += 1
-        # Ranks that each hold the whole of a model-parallel replica's tensor overflow together.
-        whole = local.shape == run.layout.shapes[target.name]
-        ours = env.rank == rank or (whole and run.engine.placement.data_rank == target.data_rank)
-        if ours and calls == target.earlier_calls + 1 and local.numel():
-            local.view(-1)[at_share(poison.element, local.numel())] = poison.value
-            planted.fired = True
+    It is set before the first step, on every rank, and until sprung adds a gradient of zero.
+    Engines replay the order of parameter uses, which must not change between steps or ranks.
+    """
 
-    def tap(module: nn.Module, _: Any, output: Tensor) -> Tensor:
-        # The clone is an ordinary use of the parameter, which engines that gather on use can see.
-        return _Tap.apply(output, getattr(module, attribute).clone(), spoil)
-
-    # Every rank taps, so that all have the same graph and reduce in the same order.
-    with contextlib.ExitStack() as hooks:
+    def __init__(self, run: Training, step: int, poison: Poison) -> None:
+        self.step = step
+        self._run = run
+        self._poison = poison
+        self._rank = at_share(poison.rank, run.bench.env.world_size)
+        chosen: list[Any] = [None]
+        if run.bench.env.rank == self._rank:
+            chosen = [_choose(run, step, poison)]
+        dist.broadcast_object_list(chosen, self._rank)
+        self._target: _Target = chosen[0]
+        self.name = self._target.name
+        self._calls_to_go = 0
+        self._fired = False
+        path, _, self._attribute = self.name.rpartition(".")
         if path in run.engine.modules:
-            hooks.enter_context(run.engine.modules[path].register_forward_hook(tap, prepend=True))
-        yield planted
+            run.engine.modules[path].register_forward_hook(self._tap, prepend=True)
+
+    def __str__(self) -> str:
+        micro_batch = at_share(self._poison.micro_batch, self._run.bench.case.accumulate) + 1
+        return f"{self._poison.value} in {self.name}, rank {self._rank}, micro-batch {micro_batch}"
+
+    def spring(self) -> None:
+        """Takes the poisoned step."""
+        self._calls_to_go = self._target.earlier_calls + 1
+        self._run.step(self.step)
+        self._calls_to_go = 0
+        if not self._run.on_any_rank(self._fired):
+            raise RuntimeError(f"could not plant {self}: no backward pass reached it")
+
+    def _tap(self, module: nn.Module, _: Any, output: Tensor) -> Tensor:
+        # The clone is an ordinary use of the parameter, which engines that gather on use can see.
+        return _Tap.apply(output, getattr(module, self._attribute).clone(), self._spoil)
+
+    def _spoil(self, local: Tensor) -> None:
+        self._calls_to_go -= 1
+        if self._calls_to_go != 0:
+            return
+        engine = self._run.engine
+        # Ranks that each hold the whole of a model-parallel replica's tensor overflow together.
+        whole = local.shape == self._run.layout.shapes[self.name]
+        same_replica = engine.placement.data_rank == self._target.data_rank
+        elements = local.numel() - engine.padding(self.name)
+        if elements and (self._run.bench.env.rank == self._rank or (whole and same_replica)):
+            local.view(-1)[at_share(self._poison.element, elements)] = self._poison.value
+            self._fired = True
 
 
 class _Tap(torch.autograd.Function):
@@ -98,25 +107,32 @@ class _Tap(torch.autograd.Function):
 
 
 def _choose(run: Training, step: int, poison: Poison) -> _Target:
-    """Runs the plain model to see whose parameters the chosen micro-batch reaches here."""
-    bench = run.bench
+    """Runs the plain model to see which parameters the chosen micro-batch reaches here."""
+    bench, engine = run.bench, run.engine
     model = bench.model.build(0).to(bench.env.device, run.recipe.weights)
     calls: Counter[str] = Counter()
     for path, module in model.named_modules():
-        module.register_forward_hook(
-            lambda _, __, output, path=path: calls.update([path] * isinstance(output, Tensor))
-        )
+        module.register_forward_hook(functools.partial(_count, calls, path))
     objective = bench.model.objective()
     for batch in run.batches(step)[: at_share(poison.micro_batch, bench.case.accumulate) + 1]:
         earlier = calls.copy()
-        with torch.no_grad():
-            objective(model, batch)
+        loss = objective(model, batch)
+    loss.backward()
 
-    owners = {name: name.rpartition(".")[0] for name in run.layout.trainable}
-    reached = [
-        n for n, path in owners.items() if path in run.engine.modules and (calls - earlier)[path]
-    ]
-    if not reached:
+    def reached(name: str) -> bool:
+        path, _, attribute = name.rpartition(".")
+        if path not in engine.modules or calls[path] == earlier[path]:
+            return False
+        padding = engine.padding(name)
+        only_padding = padding and padding == getattr(engine.modules[path], attribute).numel()
+        return model.get_parameter(name).grad is not None and not only_padding
+
+    names = list(filter(reached, run.layout.trainable))
+    if not names:
         raise LookupError("no module with a trainable parameter returns a tensor on this rank")
-    name = reached[at_share(poison.tensor, len(reached))]
-    return _Target(name, bench.env.rank, run.engine.placement.data_rank, earlier[owners[name]])
+    name = names[at_share(poison.tensor, len(names))]
+    return _Target(name, engine.placement.data_rank, earlier[name.rpartition(".")[0]])
+
+
+def _count(calls: Counter[str], path: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    calls[path] += isinstance(output, Tensor)

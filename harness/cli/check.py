@@ -44,11 +44,12 @@ def run(arguments: argparse.Namespace) -> int:
     from harness.checks.runner import run_case
     from harness.ranks import RanksError, settings
 
-    settings.timeout = getattr(arguments, "timeout", settings.timeout)
-    if not settings.timeout > 0:
-        raise UsageError(f"--timeout must be a positive number, not {settings.timeout}")
+    timeout = getattr(arguments, "timeout", settings.timeout)
+    if not timeout > 0:
+        raise UsageError(f"--timeout must be a positive number, not {timeout}")
     try:
-        result = run_case(_case_of(arguments), alone=True)
+        with settings.overridden(timeout=timeout):
+            result = run_case(_case_of(arguments), alone=True)
     except (ProcessRaisedException, RanksError) as error:
         raise CannotJudge(str(error)) from error
     print(result)

@@ -135,6 +135,10 @@ class Engine(ABC):
             for name, buffer in module.named_buffers(recurse=False)
         }
 
+    def padding(self, name: str) -> int:
+        """How many elements, at the end of what this rank's module holds, the engine added."""
+        return 0
+
     def loss_scale(self) -> float:
         """What the next step's loss will be multiplied by."""
         return 1.0
