@@ -2,22 +2,49 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.case import Case
 from harness.engines.optimizer_names import optimizer_order, state_by_name
 from harness.engines.protocol import Checkpoint, Job, OptimizerState, Tensors
 from harness.engines.recipe import DTYPES, Recipe
 from harness.engines.torch_loop import TorchLoop
+from harness.workload.traits import ModelTraits
 
-TINY_BUCKET_MB = 2**-12  # 256 bytes, so that even the smallest model fills several
+# The default is so small that even the smallest model fills several buckets.
+BUCKET_BYTES = (256, 25 * 2**20)
+# Passed only when on, so that releases from before them can run every other case.
+RECENT_FLAGS = ("skip_all_reduce_unused_params", "batched_grad_copy")
 
 
 class DDP(TorchLoop):
     name = "ddp"
+    axes = {
+        "bucket_bytes": BUCKET_BYTES,
+        "gradient_as_bucket_view": (False, True),
+        "static_graph": (False, True),
+        "broadcast_buffers": (True, False),
+        "find_unused_parameters": (False, True),
+        "skip_all_reduce_unused_params": (False, True),
+        "batched_grad_copy": (False, True),
+        "comm_hook": ("none", "allreduce"),
+        "set_to_none": (True, False),
+    }
 
     model: DistributedDataParallel
+
+    @classmethod
+    def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
+        options = cls.options_of(case)
+        for name in ("static_graph", "skip_all_reduce_unused_params"):
+            if options[name] and traits.routed:
+                return f"{name} needs every batch to use the same parameters"
+        if not options["set_to_none"] and traits.routed:
+            return "zeroed gradients step an unused parameter only if it was used before"
+        return None
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -27,14 +54,40 @@ class DDP(TorchLoop):
             reduction=torch.float32,
             accumulation=torch.float32,
             buffers=torch.float32,
-            broadcasts_buffers=True,
+            broadcasts_buffers=bool(self.options["broadcast_buffers"]),
             skips_nonfinite=job.case.precision == "fp16",
+            rebuilds_buckets=True,
         )
-        self.model = DistributedDataParallel(
-            job.model, bucket_cap_mb=TINY_BUCKET_MB, find_unused_parameters=job.traits.unused
-        )
+        self.model = self._wrap()
         self._order = optimizer_order(job.optimizer, job.model)
-        self.use_optimizer(job.optimizer.build(job.model.named_parameters()))
+        self.use_optimizer(self.build_optimizer())
+
+    def _wrap(self) -> DistributedDataParallel:
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+        options: Any = self.options
+        # A static graph finds its unused parameters by itself.
+        must_search = self.job.traits.unused and not options["static_graph"]
+        flags: dict[str, Any] = {name: True for name in RECENT_FLAGS if options[name]}
+        if not options["broadcast_buffers"]:
+            flags["broadcast_buffers"] = False
+        model = DistributedDataParallel(
+            self.job.model,
+            bucket_cap_mb=options["bucket_bytes"] / 2**20,
+            find_unused_parameters=options["find_unused_parameters"] or must_search,
+            gradient_as_bucket_view=options["gradient_as_bucket_view"],
+            static_graph=options["static_graph"],
+            **flags,
+        )
+        if options["comm_hook"] == "allreduce":
+            model.register_comm_hook(None, allreduce_hook)
+        return model
+
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        return self.job.optimizer.build(self.job.model.named_parameters())
+
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad(set_to_none=bool(self.options["set_to_none"]))
 
     def no_sync(self) -> contextlib.AbstractContextManager[object]:
         return self.model.no_sync()

@@ -76,6 +76,8 @@ def _pipeline_refusal(case: Case, options: Options, traits: ModelTraits) -> str 
         return "torch's pipeline does not keep weights tied between stages"
     if case.no_sync:
         return "a pipeline stage always holds its reduction back until the last micro-batch"
+    if traits.running_stats and case.recompute and case.accumulate > 1:
+        return "recomputation updates running statistics again, in an order that the schedule sets"
     if options["pp_schedule"] != "GPipe" and case.accumulate < stages:
         return "this schedule needs at least as many micro-batches as stages"
     return None
