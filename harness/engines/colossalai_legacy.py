@@ -146,7 +146,9 @@ class ColossalLegacy(Engine):
         whole = {}
         for key, flat in gather_flat(shards, dist.group.WORLD).items():
             weight = self._parameters[key[0]].colo_attr.sharded_data_tensor
-            whole[key] = flat[: weight.origin_numel].view(weight.origin_shape)
+            whole[key] = flat[: weight.origin_numel]
+            if len(flat) >= weight.origin_numel:  # too few stay flat, for the judge to report
+                whole[key] = whole[key].view(weight.origin_shape)
         return whole
 
     def _weights(self, names: Sequence[str]) -> Tensors:

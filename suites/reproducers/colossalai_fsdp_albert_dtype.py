@@ -1,0 +1,36 @@
+"""Under FSDP's mixed precision, ALBERT builds its attention mask in fp32 and cannot run."""
+
+import torch
+from colossalai_on_cpu import run
+from colossalai_torch_plugins_setup import boost
+
+
+def bug_shows(rank: int, world_size: int) -> bool:
+    from colossalai.booster.plugin import TorchFSDPPlugin
+    from torch.distributed.fsdp import MixedPrecision
+    from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+    from transformers.models.albert import modeling_albert as albert
+
+    config = albert.AlbertConfig(
+        vocab_size=4,
+        hidden_size=4,
+        num_attention_heads=1,
+        intermediate_size=4,
+        attn_implementation="eager",
+    )
+    plugin = TorchFSDPPlugin(
+        mixed_precision=MixedPrecision(param_dtype=torch.bfloat16),
+        auto_wrap_policy=ModuleWrapPolicy([albert.AlbertLayerGroup]),
+    )
+    _, model, _ = boost(plugin, albert.AlbertModel(config), None)
+    try:
+        model(torch.ones(1, 2, dtype=torch.long))
+    except RuntimeError as error:
+        print(f"expected a forward pass, got {error!r}")
+        return True
+    print("expected a forward pass, and got one")
+    return False
+
+
+if __name__ == "__main__":
+    run(bug_shows, world_size=1)

@@ -1,0 +1,13 @@
+"""With a single replica, ZeRO counts accumulated micro-batches more than once."""
+
+from colossalai_hybrid_training import step_is_wrong
+from colossalai_on_cpu import run
+
+
+def bug_shows(rank: int, world_size: int) -> bool:
+    options = {"tp_size": 2, "zero_stage": 1, "precision": "fp16", "initial_scale": 1}
+    return step_is_wrong("llama", "lm_head.weight", micro_batches=4, **options)
+
+
+if __name__ == "__main__":
+    run(bug_shows, world_size=2)
