@@ -19,7 +19,8 @@ INTRODUCTION = """\
 
 A cell counts the cases of the full tier that run an option's value under a check. In brackets
 are those of them that must show a known bug, on CPU ranks and the releases in
-`ci/constraints.txt`. The first value of an option is its default.
+`ci/constraints.txt`. The first value of an option is its default. [Layouts](layouts.md) has the
+bugs of meshes and parallel linears.
 """
 
 

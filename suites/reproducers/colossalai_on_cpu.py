@@ -10,6 +10,7 @@ from unittest.mock import Mock
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import ProcessException
 
 Reproducer = Callable[[int, int], bool]
 
@@ -42,7 +43,11 @@ def _rank(rank: int, world_size: int, function: Reproducer, folder: Path) -> Non
 
 
 def run(function: Reproducer, world_size: int) -> None:
-    """Exits 1 if `function(rank, world_size)` says on any rank that the bug shows."""
+    """Exits 1 if `function(rank, world_size)` says on any rank that the bug shows, 2 on a crash."""
     with tempfile.TemporaryDirectory() as name:
-        torch.multiprocessing.spawn(_rank, (world_size, function, Path(name)), world_size)
+        try:
+            torch.multiprocessing.spawn(_rank, (world_size, function, Path(name)), world_size)
+        except ProcessException as error:
+            print(error, file=sys.stderr)
+            sys.exit(2)
         sys.exit(int((Path(name) / "bug").exists()))
