@@ -1,4 +1,4 @@
-"""ColossalAI's HybridParallelPlugin: tensor, pipeline and sequence parallelism, with ZeRO or not."""
+"""ColossalAI's HybridParallelPlugin: tensor, pipeline and sequence parallelism, and ZeRO."""
 
 from harness.engines.colossalai_hybrid.engine import ColossalHybrid
 

@@ -138,6 +138,9 @@ class ColossalHybrid(BoosterEngine):
         held = self.job.model.named_parameters(remove_duplicate=False)
         return self._assembly.of_this_stage({name: own.data for name, own in held})
 
+    def padding(self, name: str) -> int:
+        return self._assembly.padding.get(name, 0)
+
     def loss_scale(self) -> float:
         return self._state.loss_scale()
 

@@ -10,7 +10,7 @@ AXES: Mapping[str, tuple[OptionValue, ...]] = {
     "parallel": ("tp", "pp", "sp", "tp_pp"),
     "zero": (False, True),
     # With the plugin's own 64, all of a small vocabulary lies on the first tensor-parallel rank.
-    "make_vocab_size_divisible_by": (4, 64),
+    "make_vocab_size_divisible_by": (1, 64),
     "parallel_output": (True, False),
     "enable_sequence_parallelism": (False, True),
     "sequence_parallelism_mode": ("split_gather", "ring", "all_to_all"),
@@ -103,6 +103,12 @@ def _pipeline_refusal(case: Case, options: Options, grid: Grid) -> str | None:
         return "split_gather and ring join a pipeline under parallel=tp_pp"
     if options["parallel"] == "tp_pp" and grid.sp > 1:
         return "all_to_all joins a pipeline under parallel=pp"
+    if options["pp_style"] == "zbv" and grid.tp == 1:
+        # Each LinearWithGradAccum is built by a collective over the whole world.
+        return "without tensor parallelism zbv hangs unless its stages hold equally many layers"
+    if options["pp_style"] == "interleaved" and not options["enable_metadata_cache"]:
+        # After a turn with nothing to send, a stage leaves out the shapes that its peer awaits.
+        return "the interleaved schedule hangs without its metadata cache"
     micro_batches, left_over = divmod(case.accumulate, pipeline_runs(case))
     if left_over or micro_batches < grid.pp:
         return "a pipeline needs a micro-batch for each stage, two under no_sync: accumulate more"

@@ -89,6 +89,11 @@ class Assembly:
             if (cut := self._cut_of(model, name))
             for known_as in (name, plain.first_names[name])
         }
+        self.padding = {
+            name: self._padding_of(name, own)
+            for name, own in model.named_parameters(remove_duplicate=False)
+            if hasattr(own, "_padding_dim")
+        }
         held = [plain.first_names[name] for name, _ in model.named_parameters()]
         by_stage: list[Any] = [None] * self._stages
         dist.all_gather_object(by_stage, held, self._pp_group)
@@ -107,6 +112,12 @@ class Assembly:
             owner = model.get_submodule(name.rpartition(".")[0])
             return _Cut(dimension, [size // self._tp_size for size in owner.split_sizes])
         return None
+
+    def _padding_of(self, name: str, own: Tensor) -> int:
+        """The elements of this rank's share of a vocabulary that lie past its last word."""
+        rows = own.shape[0]
+        end = rows * (dist.get_rank(self._tp_group) + 1 if name in self._cuts else 1)
+        return min(max(end - self._shapes[name][0], 0), rows) * own.shape[1:].numel()
 
     def of_this_stage(self, tensors: Tensors) -> Tensors:
         joined = self._join_layers({(name, ""): tensor for name, tensor in tensors.items()})
