@@ -43,8 +43,13 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def layers(model: nn.Module) -> list[nn.Module]:
-    """Every module with parameters of its own, parents before their children."""
-    return _wrappable(model, [m for m in model.modules() if list(m.parameters(recurse=False))])
+    """The modules with parameters of their own, parents before their children.
+
+    The first stays in the root: transformers takes the dtype of its masks from a model's first
+    parameter, which must therefore be gathered, and not an fp32 shard.
+    """
+    owners = [module for module in model.modules() if list(module.parameters(recurse=False))]
+    return _wrappable(model, owners[1:])
 
 
 def units(model: nn.Module, wrap: str) -> list[nn.Module]:

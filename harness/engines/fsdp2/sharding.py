@@ -15,7 +15,7 @@ from harness.engines.recipe import Recipe
 PREFETCHED_UNITS = 2  # one would be what FSDP2 does by itself
 
 
-def _fsdp2_api() -> Any:
+def fsdp2_api() -> Any:
     import torch.distributed.fsdp as api
 
     if hasattr(api, "fully_shard"):
@@ -55,7 +55,7 @@ def _groups(model: nn.Module, wrap: str) -> list[list[nn.Module]]:
 def _arguments(mesh: DeviceMesh, options: Options, recipe: Recipe) -> dict[str, Any]:
     from torch.distributed.tensor import Shard
 
-    api = _fsdp2_api()
+    api = fsdp2_api()
     arguments: dict[str, Any] = {"mesh": mesh}
     if recipe.weights != torch.float32:
         reduce_dtype = torch.float32 if options["reduce_dtype"] == "fp32" else None
@@ -80,7 +80,7 @@ def _prefetch_neighbours(units: list[Any]) -> None:
 
 
 def shard(model: Any, mesh: DeviceMesh, options: Options, recipe: Recipe) -> None:
-    fully_shard = _fsdp2_api().fully_shard
+    fully_shard = fsdp2_api().fully_shard
     arguments = _arguments(mesh, options, recipe)
     groups = _groups(model, str(options["wrap"]))
     for group in reversed(groups):

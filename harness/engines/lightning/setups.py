@@ -167,7 +167,7 @@ def _parallelize(model: nn.Module, mesh: Any) -> nn.Module:
     if mesh["tensor_parallel"].size() > 1:
         sharding.parallelize_layers(model, mesh["tensor_parallel"], "colwise")
     for module in (*blocks(model), model):
-        sharding._fsdp2_api().fully_shard(module, mesh=mesh["data_parallel"])
+        sharding.fsdp2_api().fully_shard(module, mesh=mesh["data_parallel"])
     return model
 
 
