@@ -47,7 +47,7 @@ def check_checkpoint(bench: Bench) -> None:
         seed=bench.case.seed + 1,
         loss_scale=INITIAL_LOSS_SCALE / 16,
     ) as run:
-        if run.recipe.rebuilds_buckets and run.engine.placement.data_size > 2:
+        if run.recipe.rebuilds_buckets and bench.env.world_size > 2:
             _settle(run)
         run.engine.load(bench.scratch)
         _restore_what_was_lost(run, saved, buffers_by_rank, kept)
