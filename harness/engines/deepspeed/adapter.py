@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from harness.case import Case
 from harness.engines.deepspeed.config import build_config
 from harness.engines.deepspeed.loop import train_step
-from harness.engines.deepspeed.options import AXES, recipe_of, refusals
+from harness.engines.deepspeed.options import AXES, recipe_of
 from harness.engines.deepspeed.pipeline import Pipeline
 from harness.engines.deepspeed.process_state import ProcessState
+from harness.engines.deepspeed.refusals import refusals
 from harness.engines.deepspeed.state import StateReader
 from harness.engines.optimizer_names import optimizer_order, state_by_name
 from harness.engines.protocol import Checkpoint, Engine, Job, OptimizerState, Tensors
@@ -59,7 +60,8 @@ class DeepSpeed(Engine):
             self.placement = self._pipeline.placement
             self.modules = dict(local.named_modules())
         if self.options["leaf_module"]:
-            deepspeed.utils.set_z3_leaf_modules(model, _leaf_classes(model))
+            for leaf in _leaves(model, job.traits.routed):
+                deepspeed.utils.set_z3_leaf_module(leaf, True)
 
         optimizer = job.optimizer.build(local.named_parameters())
         self._process_state = ProcessState()
@@ -68,7 +70,7 @@ class DeepSpeed(Engine):
                 model=model,
                 optimizer=optimizer,
                 lr_scheduler=job.optimizer.scheduler(optimizer),
-                config=build_config(job.case, self.options, job.loss_scaling),
+                config=build_config(job.case, self.options, job.loss_scaling, job.traits.elements),
             )
         self._grad_scaler = self._configure_grad_scaler()
         self._state = StateReader(
@@ -172,11 +174,12 @@ class DeepSpeed(Engine):
             dist.destroy_process_group(group)
 
 
-def _leaf_classes(model: nn.Module) -> list[type[nn.Module]]:
-    """The blocks that choose among a list of modules, as experts are kept; else the top blocks."""
-    choosers = [
-        module
-        for module in model.modules()
-        if any(isinstance(child, nn.ModuleList) for child in module.children())
-    ]
-    return [type(module) for module in choosers or model.children() or [model]]
+def _leaves(model: nn.Module, routed: bool) -> list[nn.Module]:
+    """The blocks that keep a list of experts, or the layers in lists, or else the last block."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    if routed:
+        leaves = [module for module in model.modules() if set(module.children()) & set(lists)]
+    else:
+        leaves = [layer for layers in lists for layer in layers]
+    blocks = [block for block in model.children() if list(block.parameters())]
+    return leaves or blocks[-1:] or [model]

@@ -9,13 +9,20 @@ from typing import Any
 
 from harness.case import Case, Options
 from harness.engines.deepspeed.loop import configured_accumulation
-from harness.engines.deepspeed.options import TINY, casts_weights
+from harness.engines.deepspeed.options import casts_weights
 from harness.engines.protocol import LossScaling
 
 Config = dict[str, Any]
 
+# A fifth of the model fills several buckets, and in a small model some tensors outgrow one.
+SHARES_OF_MODEL = {"none": 0.0, "small": 0.2, "large": 2.0}
+SIZES = ("reduce_bucket_size", "sub_group_size", "prefetch_bucket_size", "max_reuse_distance")
 
-def build_config(case: Case, options: Options, scaling: LossScaling) -> Config:
+
+def build_config(case: Case, options: Options, scaling: LossScaling, elements: int) -> Config:
+    """`elements` is the size of the model."""
+    sizes = {name: math.ceil(SHARES_OF_MODEL[str(options[name])] * elements) for name in SIZES}
+    options = {**options, **sizes}
     config: Config = {
         "train_micro_batch_size_per_gpu": 1,  # only counts samples: the harness brings batches
         "gradient_accumulation_steps": configured_accumulation(case, options),
@@ -81,7 +88,6 @@ def _zero_section(options: Options) -> Config:
 
 def _stages_1_and_2(options: Options) -> Config:
     return {
-        "allgather_bucket_size": TINY,
         "use_multi_rank_bucket_allreduce": options["use_multi_rank_bucket_allreduce"],
         "round_robin_gradients": options["round_robin_gradients"],
         **_switched_on(options, "parameter_alignment", "retain_gpu_grad_partition_until_step"),

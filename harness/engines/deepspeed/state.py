@@ -78,10 +78,8 @@ class StateReader:
         neighbourhood, place = divmod(dist.get_rank(), self._secondary_size)
         pieces = []
         for name, parameter in self._unique_parameters():
-            secondary = parameter.ds_secondary_tensor
-            if secondary is None:
-                pieces.append(_stored(name, parameter))
-            else:
+            pieces.append(_stored(name, parameter))
+            if (secondary := parameter.ds_secondary_tensor) is not None:
                 pieces.append(Piece(name, "secondary", place * len(secondary), secondary.detach()))
         reachable = [
             piece
@@ -90,7 +88,14 @@ class StateReader:
             if piece.key != "secondary" or rank // self._secondary_size == neighbourhood
         ]
         whole = join(reachable, self._shapes, self._engine.device)
-        return {piece.name: whole[piece.name][piece.key] for piece in pieces}
+        fetched = {}
+        for name, parameter in self._unique_parameters():
+            primary = whole[name][""]
+            copy = whole[name].get("secondary", primary)
+            # Under autocast a fetch rounds, so a copy that is merely rounded fetches the same.
+            sent = getattr(parameter, "comm_dtype", primary.dtype)
+            fetched[name] = primary if torch.equal(copy.to(sent), primary.to(sent)) else copy
+        return fetched
 
     def _unique_parameters(self) -> Iterator[tuple[str, Any]]:
         return ((name, self._parameters[name]) for name in self._names.values())
