@@ -9,7 +9,7 @@ from harness.engines import fsdp_state, wrap_units
 from harness.engines.colossalai_booster import BoosterEngine
 from harness.engines.protocol import Job, OptimizerState, Tensors
 from harness.engines.recipe import DTYPES, Recipe
-from harness.engines.standins import colossalai_fsdp_device, pinned_memory
+from harness.engines.standins import colossalai_fsdp_device, torch_offload
 from harness.workload.traits import ModelTraits
 
 
@@ -49,7 +49,7 @@ class ColossalFSDP(BoosterEngine):
         super().__init__(job)
         colossalai_fsdp_device.install(job.env.device)
         if self.options["cpu_offload"]:
-            pinned_memory.install(job.env.device)
+            torch_offload.install(job.env.device)
         dtype = DTYPES[job.case.precision]
         self.recipe = Recipe(
             compute=dtype,

@@ -22,8 +22,8 @@ class ColossalZero(BoosterEngine):
         "overlap_communication": (True, False),
         "overlap_allgather": (False, True),
         "cpu_offload": (False, True),
-        # In elements: a few tensors in a bucket, every tensor too large for one, all in one.
-        "reduce_bucket_size": (64, 1, 2**20),
+        # In elements: a quarter of the model's, too few for any tensor, enough for all.
+        "reduce_bucket_size": ("quarter", 1, 2**20),
         "master_weights": (True, False),
         "communication_dtype": ("same", "fp32", "bf16"),
         "extra_dp_size": (1, 2),
@@ -85,7 +85,9 @@ class ColossalZero(BoosterEngine):
             **self.scaler_arguments,
         )
         # The plugin's own argument counts in whole millions of elements.
-        plugin.zero_optim_kwargs["reduce_bucket_size"] = self.options["reduce_bucket_size"]
+        size = self.options["reduce_bucket_size"]
+        quarter = job.traits.elements // 4
+        plugin.zero_optim_kwargs["reduce_bucket_size"] = quarter if size == "quarter" else size
         self._own_groups = [
             group
             for group in plugin.zero_optim_kwargs.values()

@@ -22,7 +22,7 @@ def bug_shows(rank: int, world_size: int) -> bool:
         mixed_precision=MixedPrecision(param_dtype=torch.bfloat16),
         auto_wrap_policy=ModuleWrapPolicy([albert.AlbertLayerGroup]),
     )
-    _, model, _ = boost(plugin, albert.AlbertModel(config), None)
+    _, model, _ = boost(plugin, albert.AlbertForSequenceClassification(config), None)
     try:
         model(torch.ones(1, 2, dtype=torch.long))
     except RuntimeError as error:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from harness.engines.standins import stand_in
-from harness.engines.standins.colossalai_accelerator import do_nothing
 
 
 @stand_in("the device of ColossalAI's FSDP plugin")
@@ -19,5 +18,3 @@ def install() -> None:
 
     torch_fsdp_plugin.FullStateDictConfig = already_on_the_cpu
     vars(torch.cuda).update(current_device=lambda: torch.device("cpu"))
-    # With CPU offload, FSDP waits for its stream after each backward pass.
-    torch.cpu.Stream.synchronize = do_nothing  # type: ignore[attr-defined]
