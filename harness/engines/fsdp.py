@@ -12,7 +12,7 @@ from harness.engines.device_meshes import device_mesh, hybrid_shape
 from harness.engines.distributed_checkpoint import DistributedCheckpointLoop
 from harness.engines.protocol import Job, OptimizerState, Tensors
 from harness.engines.recipe import DTYPES, Recipe
-from harness.engines.standins import pinned_memory
+from harness.engines.standins import torch_offload
 from harness.workload.traits import ModelTraits
 
 # For the size-based policy: splits even the smallest model, and leaves its root some weights.
@@ -82,7 +82,7 @@ class FSDP(DistributedCheckpointLoop):
         super().__init__(job)
         options: Any = self.options
         if options["cpu_offload"]:
-            pinned_memory.install(job.env.device)
+            torch_offload.install(job.env.device)
         self.recipe = self._recipe()
         prefetch = {"pre": BackwardPrefetch.BACKWARD_PRE, "post": BackwardPrefetch.BACKWARD_POST}
         self.model = FullyShardedDataParallel(

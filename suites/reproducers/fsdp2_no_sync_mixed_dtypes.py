@@ -1,0 +1,25 @@
+"""Accumulating in fp32 without syncing crashes if a parameter is first used in the last pass."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch_ranks import WithSpareLayer, raises, run
+
+
+def bug_shows(rank: int, folder: Path) -> bool:
+    mesh = init_device_mesh("cpu", (1,))
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    model: Any = WithSpareLayer()
+    fully_shard(model, mesh=mesh, mp_policy=policy)
+    model.set_requires_gradient_sync(False)
+    model(torch.ones(1, 4)).sum().backward()
+    model.set_requires_gradient_sync(True)
+    model.forward = model.spare.forward
+    return raises("a backward pass", model(torch.ones(1, 4)).sum().backward)
+
+
+if __name__ == "__main__":
+    run(bug_shows, world_size=1)

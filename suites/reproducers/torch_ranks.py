@@ -1,0 +1,56 @@
+"""Starts the CPU ranks of a reproducer for one of torch's own engines."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+Reproducer = Callable[[int, Path], bool]
+
+
+class WithSpareLayer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.used = nn.Linear(4, 4, bias=False)
+        self.spare = nn.Linear(4, 4, bias=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.used(features)
+
+
+def raises(what: str, action: Callable[[], object]) -> bool:
+    try:
+        action()
+    except BaseException as error:  # torch's CheckpointException is no Exception
+        print(f"expected {what}, got {type(error).__name__}: {str(error).splitlines()[-1]}")
+        return True
+    print(f"expected {what}, and got it")
+    return False
+
+
+def differs(what: str, actual: Tensor, expected: Tensor) -> bool:
+    print(f"{what}: expected {expected.flatten().tolist()}, got {actual.flatten().tolist()}")
+    return not torch.allclose(actual, expected)
+
+
+def _rank(rank: int, world_size: int, function: Reproducer, folder: Path) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world_size)
+    if function(rank, folder):
+        (folder / "bug").touch()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def run(function: Reproducer, world_size: int) -> None:
+    """Exits 1 if `function(rank, shared_folder)` says on any rank that the bug shows."""
+    with tempfile.TemporaryDirectory() as name:
+        arguments = (world_size, function, Path(name))
+        # Forking saves each rank its import of torch, and nothing here touches CUDA.
+        torch.multiprocessing.start_processes(_rank, arguments, world_size, start_method="fork")
+        sys.exit(int((Path(name) / "bug").exists()))
