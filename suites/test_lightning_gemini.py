@@ -38,8 +38,9 @@ def test_trains_as_ddp_does(check: str, precision: str, run_case: Callable[[Case
 
 
 @pytest.mark.dist
-def test_resumes_a_model_with_tied_weights(run_case: Callable[[Case], None]) -> None:
-    run_case(under_gemini("gpt2", check="checkpoint", precision="bf16"))
+@pytest.mark.parametrize("model", ["gpt2", "lora"], ids=["tied", "frozen"])
+def test_resumes_with_special_weights(model: str, run_case: Callable[[Case], None]) -> None:
+    run_case(under_gemini(model, check="checkpoint", precision="bf16"))
 
 
 @needs("lightning")

@@ -38,6 +38,7 @@ def boost(model: nn.Module, **plugin_arguments: Any) -> tuple[Any, Any]:
     }
     booster = Booster(plugin=GeminiPlugin(**defaults | plugin_arguments))
     model, optimizer, *_ = booster.boost(model, HybridAdam(model.parameters(), lr=0.1))
+    optimizer.booster = booster  # the plugin destroys its process groups when it is collected
     return model, optimizer
 
 

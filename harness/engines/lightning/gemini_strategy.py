@@ -60,6 +60,10 @@ class GeminiStrategy(DDPStrategy):
 
     clip_gradients_value = clip_gradients_norm
 
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        # Frozen weights come as ColoTensors, which torch.load refuses. Their data is plain.
+        return {name: tensor.data for name, tensor in module.state_dict().items()}
+
     def load_module_state_dict(
         self, module: Any, state_dict: dict[str, Any], strict: bool = True
     ) -> None:
