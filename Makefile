@@ -3,7 +3,7 @@ TIER ?= smoke
 ARGS ?=
 
 # PYTHON=... names an environment that you already have; nothing is installed into it.
-ifneq ($(origin PYTHON),command line)
+ifeq ($(origin PYTHON),undefined)
 PYTHON := .venv/bin/python
 ENVIRONMENT := venv
 endif

@@ -6,6 +6,7 @@ from harness.case import PRECISIONS, Case, Options, require_known, spell
 from harness.checks.result import Result
 from harness.checks.runner import run_case
 from harness.engines.catalog import engine_class
+from harness.engines.protocol import refusal_of
 from harness.workload.model import find_model
 from harness.workload.traits import traits_of
 
@@ -54,4 +55,4 @@ def make_case(
         for candidate in ([precision] if precision else PRECISIONS)
     ]
     traits = traits_of(model)
-    return next((case for case in cases if not adapter.refusal(case, traits)), cases[-1])
+    return next((case for case in cases if not refusal_of(adapter, case, traits)), cases[-1])

@@ -14,7 +14,7 @@ from harness.checks.reference import Baseline, Truth
 from harness.checks.training import StepReport, Training
 from harness.judge import calibrated
 from harness.judge.loss_scale import LossScaleRule
-from harness.judge.snapshot import Snapshot, was_left_alone, was_skipped
+from harness.judge.snapshot import Snapshot, dtype_figures, was_left_alone, was_skipped
 from harness.judge.tensors import (
     Tensors,
     all_finite,
@@ -28,10 +28,11 @@ from harness.judge.tensors import (
 from harness.judge.trace import Figure, Moment
 from harness.judge.update import UpdateRule, recover, update_figures
 from harness.judge.verdict import shortlist
+from harness.workload.objective import cast_floats
 from harness.workload.optimizer import TORCH_OPTIMIZERS
 
-# Powers of two, which change no rounding. Larger weights would overflow fp16.
-LOSS_WEIGHT_EXPONENTS = (-8, 4)
+# Loss weights are powers of two, which change no rounding. Beyond these they leave fp16's range.
+FP16_LOSS_WEIGHT_EXPONENTS = (-8, 4)
 
 
 class ExaminedStep(NamedTuple):
@@ -62,6 +63,7 @@ class Examiner:
         self._used: set[str] = set()
 
         self.trace.required |= {("working weights", name) for name in run.layout.shapes}
+        self.trace.required |= {("buffers", name) for name in run.initial_buffers}
         self.trace.required.add(("loss", ""))
         moment = Moment(0, "start")
         self.state = self._first = run.snapshot(moment)
@@ -86,7 +88,7 @@ class Examiner:
             self._doubt(moment, "DDP's gradient overflowed, so there is no noise to judge by")
         elif self.run.bench.env.rank == 0:  # checksums hold the other ranks to rank 0
             figures += self._backward_figures(report, before, after, expected)
-            self.trace.premises.append((moment, calibrated.baseline_premises(expected.reference)))
+            self._hold_the_baseline(moment, expected.reference)
         self._used |= expected.used
         self._previous_truth = expected.reference.truth.gradients
         self.trace.figures.append((moment, figures))
@@ -114,9 +116,15 @@ class Examiner:
         self.trace.required |= {("update", name) for name in self._used}
         if all(identical(self.state.masters[n], self._first.masters[n]) for n in self._used):
             self._doubt(Moment(self.steps_taken, "end"), "the weights never moved")
-        if len(self._sides_of_clip) == 1:
-            which = "every step" if True in self._sides_of_clip else "no step"
-            self.trace.notes.append(f"{which} had a gradient above the clipping threshold")
+        if self._sides_of_clip == {False}:
+            self.trace.doubts.append("no gradient could be brought above the clipping threshold")
+        elif self._sides_of_clip == {True}:
+            self.trace.notes.append("every gradient was above the clipping threshold")
+
+    def _hold_the_baseline(self, moment: Moment, reference: calibrated.Reference) -> None:
+        figures = calibrated.baseline_figures(reference)
+        self.trace.baseline.append((moment, figures))
+        self.trace.premises.append((moment, [calibrated.sharpness_premise(figures, reference)]))
 
     def _doubt(self, moment: Moment, cause: str) -> None:
         self.trace.premises.append((moment, [holds("the run", "", False, cause)]))
@@ -157,9 +165,8 @@ class Examiner:
             return 1.0
         side = -1 if self.steps_taken % 2 else 1
         exponent = round(math.log2(self.case.clip / gradient_norm)) + side
-        weight = 2.0 ** min(max(exponent, LOSS_WEIGHT_EXPONENTS[0]), LOSS_WEIGHT_EXPONENTS[1])
-        self._sides_of_clip.add(weight * gradient_norm > self.case.clip)
-        return weight
+        least, most = FP16_LOSS_WEIGHT_EXPONENTS if self.case.precision == "fp16" else (-20, 20)
+        return 2.0 ** min(max(exponent, least), most)
 
     def _forward_figures(
         self, report: StepReport, before: Snapshot, after: Snapshot, reference: calibrated.Reference
@@ -168,8 +175,8 @@ class Examiner:
         eps = torch.finfo(recipe.compute).eps
         buffer_eps = max(eps, torch.finfo(recipe.buffers).eps)
         figures = calibrated.buffer_figures(after.buffers, reference, buffer_eps)
-        if self.run.bench.traits.running_stats:
-            self.trace.required |= {("buffers", name) for name in reference.truth.buffers}
+        floating = {name: b for name, b in after.buffers.items() if b.is_floating_point()}
+        figures += dtype_figures("buffer dtype", floating, recipe.buffers)
         if self.run.engine.placement.holds_loss:
             count, wanted = len(report.losses), self.case.accumulate
             cause = f"{count} losses were computed for {wanted} micro-batches"
@@ -212,6 +219,9 @@ class Examiner:
                 for name in resting
             ),
         ]
+        if self.case.clip is not None:
+            truth = expected.reference.truth.gradients
+            self._sides_of_clip.add(calibrated.clip_factor(truth, self.case.clip) < 1)
         if self.case.clip is not None and report.gradient_norm is not None:
             figures.append(
                 calibrated.reported_norm_figure(report.gradient_norm, expected.reference)
@@ -227,6 +237,14 @@ def start_figures(run: Training, start: Snapshot, scales_loss: bool) -> list[Fig
         {name: weight.to(dtype) for name, weight in start.masters.items()},
         {name: weight.to(dtype) for name, weight in run.initial_weights.items()},
         "the engine does not start from the model's weights",
+    )
+    # The references take the engine's buffers, so a wrong constant would mislead them too.
+    held = {name: buffer for name, buffer in run.initial_buffers.items() if name in start.buffers}
+    figures += exact(
+        "initial buffers",
+        cast_floats(start.buffers, run.recipe.buffers),
+        cast_floats(held, run.recipe.buffers),
+        "the engine does not start from the model's buffers",
     )
     if scales_loss:
         error = abs(start.loss_scale - run.loss_scaling.initial)

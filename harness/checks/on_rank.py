@@ -53,7 +53,9 @@ def run_check(
         try:
             CHECK_FUNCTIONS[case.check](bench)
         except NothingMoreToLearn:
-            trace.required.add(("the steps after that", ""))
+            trace.doubts.append("the run could not go on to its end")
+    if bench.model.had_dropout:
+        trace.notes.append("dropout was turned off")
     return RankResult(trace, standins.installed())
 
 

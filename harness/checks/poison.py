@@ -113,7 +113,7 @@ def _choose(run: Training, step: int, poison: Poison) -> _Target:
     calls: Counter[str] = Counter()
     for path, module in model.named_modules():
         module.register_forward_hook(functools.partial(_count, calls, path))
-    objective = bench.model.objective()
+    objective = bench.model.objective(bench.env.device)
     for batch in run.batches(step)[: at_share(poison.micro_batch, bench.case.accumulate) + 1]:
         earlier = calls.copy()
         loss = objective(model, batch)

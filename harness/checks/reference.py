@@ -86,12 +86,15 @@ class Truth(_Replica):
         super().__init__(bench, recipe, torch.float64, torch.float64)
 
     def run(self, batches: Sequence[Batch]) -> TruthResult:
-        objective = self.bench.model.objective(torch.float64)
+        objective = self.bench.model.objective(self.bench.env.device, torch.float64)
         sizes = [sum(self.sizes), sum(self.sizes), len(self.sizes)]
         sums = torch.zeros(sum(sizes), dtype=torch.float64, device=self.bench.env.device)
         total, absolute, uses = sums.split(sizes)
         for batch in self.each(batches):
-            objective(self.module, cast_floats(batch, torch.float64)).backward()
+            try:
+                objective(self.module, cast_floats(batch, torch.float64)).backward()
+            except RuntimeError as error:
+                raise RuntimeError("the plain model does not run in float64") from error
             gradient = self.flat_gradient()
             total += gradient
             absolute += gradient.abs()
@@ -130,7 +133,7 @@ class Baseline(_Replica):
         self, batches: Sequence[Batch], loss_weight: float, loss_scale: float
     ) -> BaselineResult:
         recipe, device = self.recipe, self.bench.env.device
-        objective = self.bench.model.objective()
+        objective = self.bench.model.objective(device)
         objective.weight = loss_weight
         total = torch.zeros(sum(self.sizes), dtype=recipe.accumulation, device=device)
         local_sums = torch.zeros(2, sum(self.sizes), dtype=torch.float64, device=device)

@@ -9,7 +9,7 @@ from harness.case import Case, UsageError
 from harness.checks.on_rank import run_check
 from harness.checks.result import Result
 from harness.engines.catalog import engine_class, library_version, why_unavailable
-from harness.engines.protocol import Engine
+from harness.engines.protocol import Engine, refusal_of
 from harness.judge.decide import decide
 from harness.judge.verdict import CannotJudge
 from harness.ranks import resolve_backend, run_on_ranks
@@ -29,15 +29,21 @@ def versions_of(engine: type[Engine], case: Case) -> dict[str, str]:
     return {library: library_version(library) for library in (*engine.libraries(case), "torch")}
 
 
+def command_for(case: Case) -> str:
+    return dataclasses.replace(case, model=portable_name(case.model)).command
+
+
 def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = False) -> Result:
     """`alone` says that no other case follows, so nothing is imported for others' sake."""
     __tracebackhide__ = True
     engine = engine or engine_class(case.engine)
     traits = traits_of(case.model)
-    if reason := engine.refusal(case, traits):
+    if reason := refusal_of(engine, case, traits):
         raise UsageError(f"{case.engine} refuses this case: {reason}")
     if reason := why_unavailable(engine, case):
         raise CannotJudge(reason)
+    if not traits.repeatable:
+        raise CannotJudge(f"{case.model} gives two losses for one batch, even with dropout off")
     backend = resolve_backend(case.world_size)
     engine.prepare(case, backend)
     transformers = not alone or traits.class_name.startswith("transformers.")
@@ -55,5 +61,5 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
         backend=backend,
         versions=versions_of(engine, case),
         stand_ins=tuple(dict.fromkeys(name for rank in ranks for name in rank.stand_ins)),
-        command=dataclasses.replace(case, model=portable_name(case.model)).command,
+        command=command_for(case),
     )

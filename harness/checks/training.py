@@ -62,10 +62,11 @@ class Training:
         self.bench = bench
         self.layout = Layout.of(model)
         self.initial_weights = copied(dict(model.named_parameters()))
+        self.initial_buffers = copied(dict(model.named_buffers()))
         self.loss_scaling = loss_scaling
         masters = torch.float32 if bench.engine.keeps_masters(case) else DTYPES[case.precision]
         self.plan = plan_optimizer(case, model, masters)
-        self.objective = bench.model.objective()
+        self.objective = bench.model.objective(bench.env.device)
         self.engine = bench.engine(
             Job(case, bench.env, model, bench.traits, self.objective, self.plan, loss_scaling)
         )

@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import itertools
 import pkgutil
+from pathlib import Path
 
 from harness.case import Case, require_known
 from harness.engines.protocol import Engine
@@ -55,8 +56,13 @@ def why_unavailable(engine: type[Engine], case: Case | None = None) -> str | Non
 
 @functools.cache
 def library_version(library: str) -> str:
-    """Of the release that ranks will import: the first on the path."""
-    try:
-        return importlib.metadata.version(library)
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"
+    """Of the copy that ranks will import. A bare checkout has none, and is named by its path."""
+    spec = importlib.util.find_spec(library)
+    if spec is None or spec.origin is None:
+        return "not installed"
+    package = Path(spec.origin).parent
+    for release in importlib.metadata.distributions(name=library):
+        editable = "editable" in (release.read_text("direct_url.json") or "")
+        if editable or Path(str(release.locate_file(""))).resolve() == package.parent.resolve():
+            return release.version
+    return f"from {package}"

@@ -168,3 +168,10 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027 - most engines leave nothing behind
         """Undoes what would reach the next engine in this process: hooks, globals, groups."""
+
+
+def refusal_of(engine: type[Engine], case: Case, traits: ModelTraits) -> str | None:
+    """Why the case cannot run, whether because of the model or of the engine."""
+    if case.recompute and not traits.can_recompute:
+        return "the model's builder takes no `checkpoint` argument"
+    return engine.refusal(case, traits)

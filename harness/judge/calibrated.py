@@ -149,11 +149,11 @@ def buffer_figures(buffers: Tensors, reference: Reference, eps: float) -> list[F
     return figures
 
 
-def baseline_premises(reference: Reference) -> list[Figure]:
+def baseline_figures(reference: Reference) -> list[Figure]:
     """Holds DDP to the truth by bounds that DDP has no part in, so it cannot widen the noise."""
     truth, baseline = reference.truth.gradients, reference.baseline.gradients
     size = math.hypot(*reference.magnitudes.values())
-    figures = [
+    return [
         Figure(
             "DDP's gradient",
             name,
@@ -164,7 +164,10 @@ def baseline_premises(reference: Reference) -> list[Figure]:
         )
         for name in truth
     ]
-    noise = math.hypot(*(figure.noise for figure in figures))
+
+
+def sharpness_premise(baseline: list[Figure], reference: Reference) -> Figure:
+    noise = math.hypot(*(figure.noise for figure in baseline))
+    bound = total_norm(reference.truth.gradients.values()) / NOISE_MARGIN
     cause = "the model is so noisy at this precision that a missing gradient would pass"
-    bound = total_norm(truth.values()) / NOISE_MARGIN
-    return [*figures, Figure("noise", "", noise, allowance=bound, cause=cause)]
+    return Figure("noise", "", noise, allowance=bound, cause=cause)

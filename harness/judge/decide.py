@@ -30,9 +30,13 @@ class _Bounded(NamedTuple):
 def decide(traces: Sequence[Trace]) -> Verdict:
     judged = _with_bounds((trace.rank, trace.figures) for trace in traces)
     premises = _with_bounds((trace.rank, trace.premises) for trace in traces)
+    baseline = _findings(_with_bounds((trace.rank, trace.baseline) for trace in traces))
     loose = _with_bounds((trace.rank, trace.loose) for trace in traces)
 
-    doubts = [f"{finding.cause}: {_where(finding)}" for finding in _findings(premises)]
+    doubts = [
+        f"{finding.cause}: {_where(finding)}" for finding in (*baseline, *_findings(premises))
+    ]
+    doubts += dict.fromkeys(doubt for trace in traces for doubt in trace.doubts)
     required = set().union(*(trace.required for trace in traces))
     compared = {(item.figure.quantity, item.figure.tensor) for item in judged}
     if not required:
@@ -48,6 +52,7 @@ def decide(traces: Sequence[Trace]) -> Verdict:
         comparisons=len(judged),
         closest=max(shares, default=0.0),
         loose_close=all(item.passes for item in loose) if loose else None,
+        baseline_holds=not baseline,
         notes=tuple(dict.fromkeys(note for trace in traces for note in trace.notes)),
     )
 

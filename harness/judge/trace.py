@@ -28,7 +28,9 @@ Record = list[tuple[Moment, list[Figure]]]
 class Trace:
     rank: int
     figures: Record = field(default_factory=list)  # a failure here is the engine's
+    baseline: Record = field(default_factory=list)  # a failure here is DDP's
     premises: Record = field(default_factory=list)  # a failure here leaves nothing to judge by
+    doubts: list[str] = field(default_factory=list)
     loose: Record = field(default_factory=list)  # shown beside the verdict
     # Checksums of state that every rank must hold alike, by (quantity, tensor).
     checksums: list[tuple[Moment, dict[tuple[str, str], int]]] = field(default_factory=list)

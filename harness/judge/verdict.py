@@ -65,6 +65,7 @@ class Verdict:
     closest: float  # the largest share of its bound that a passing comparison reached
     loose_close: bool | None  # None where the loose comparison was not run beside
     notes: tuple[str, ...]
+    baseline_holds: bool = True  # DDP itself was as near the truth as rounding allows
 
     @property
     def outcome(self) -> Outcome:

@@ -46,6 +46,17 @@ class Space:
                         queue.append(changed)
         return None
 
+    def without(self, values: Row) -> "Space":
+        """This space less one value of some axes. An axis keeps a value that is its only one."""
+        fewer = {
+            axis: [other for other in self.axes[axis] if other != value] or self.axes[axis]
+            for axis, value in values.items()
+        }
+        return Space({**self.axes, **fewer}, self.refusal)
+
+    def clamp(self, row: Row) -> Row:
+        return {axis: v if v in self.axes[axis] else self.axes[axis][0] for axis, v in row.items()}
+
     def first(self) -> Row | None:
         """The accepted row nearest to the first value of every axis."""
         return self.nearest({axis: values[0] for axis, values in self.axes.items()}, {})
@@ -54,8 +65,8 @@ class Space:
 class _Goals:
     """The combinations of values that no row has covered yet."""
 
-    def __init__(self, axes: Axes, groups: Iterable[tuple[str, ...]], masking: str | None) -> None:
-        self._masking = masking
+    def __init__(self, axes: Axes, groups: Iterable[tuple[str, ...]], masks: Row) -> None:
+        self._masks = masks
         self.open = {
             group: dict.fromkeys(itertools.product(*(axes[axis] for axis in group)))
             for group in groups
@@ -64,12 +75,13 @@ class _Goals:
         self._groups_of = {axis: [g for g in self.open if axis in g] for axis in axes}
 
     def _counted(self, row: Row, groups: Iterable[tuple[str, ...]]) -> Iterable[tuple[str, ...]]:
-        if self._masking is not None and row[self._masking] is not None:
-            return [group for group in groups if self._masking in group]
+        for axis, value in self._masks.items():
+            if row[axis] == value:
+                groups = [group for group in groups if axis in group]
         return groups
 
     def gain(self, row: Row, axis: str) -> int:
-        groups = self._counted(row, self.open if axis == self._masking else self._groups_of[axis])
+        groups = self._counted(row, self.open if axis in self._masks else self._groups_of[axis])
         return sum(self._readers[group](row) in self.open[group] for group in groups)
 
     def cover(self, row: Row) -> None:
@@ -87,12 +99,12 @@ def cover(
     *,
     seed: str,
     given: Sequence[Row] = (),
-    masking: str | None = None,
+    masks: Row,
     plain: Collection[str] = (),
 ) -> list[Row]:
     """Rows, after those given, that hold every accepted combination of each group of axes.
 
-    A row in which the `masking` axis is not None counts only for the groups with that axis.
+    A row with one of the values in `masks` counts only for the groups with that value's axis.
     Where its value is free, a `plain` axis takes its first, and any other axis a random one.
     """
     base = space.first()
@@ -110,7 +122,7 @@ def cover(
         for axis, values in space.axes.items()
     }
     space = Space(possible, space.refusal)
-    goals = _Goals(possible, groups, masking)
+    goals = _Goals(possible, groups, masks)
     rows = list(given)
     for row in rows:
         goals.cover(row)
@@ -119,11 +131,11 @@ def cover(
         values = draw.choice(list(goals.open[group]))
         del goals.open[group][values]
         fixed = dict(zip(group, values, strict=True))
-        starts = [examples[pair] for pair in fixed.items()]
-        if masking is not None:
-            fixed.setdefault(masking, None)
-        if found := next(filter(None, (space.nearest(start, fixed) for start in starts)), None):
-            rows.append(_improve(found, fixed, space, goals, draw, plain))
+        hidden = {axis: value for axis, value in masks.items() if axis not in fixed}
+        clear = space.without(hidden)
+        starts = (clear.clamp(examples[pair]) for pair in fixed.items())
+        if found := next(filter(None, (clear.nearest(start, fixed) for start in starts)), None):
+            rows.append(_improve(found, fixed, clear, goals, draw, plain))
             goals.cover(rows[-1])
     return rows
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
 
 from harness.case import Case
 from harness.engines.catalog import engine_class, library_version
@@ -48,7 +49,10 @@ class Bug:
         if not self.concerns(case, backend):
             return False
         version = library_version(self.library or engine_class(case.engine).library)
-        return not self.versions or self.versions.contains(version, prereleases=True)
+        try:
+            return not self.versions or self.versions.contains(Version(version), prereleases=True)
+        except InvalidVersion:
+            return False
 
     def explains(self, finding: Finding) -> bool:
         in_situation = not self.situations or finding.situation in self.situations

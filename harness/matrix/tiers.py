@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from harness.case import CHECKS, OPTIMIZERS, PRECISIONS, Case, Options, UsageError
-from harness.engines.protocol import Engine
+from harness.engines.protocol import Engine, refusal_of
 from harness.matrix.covering import Axes, Row, Space, cover
+from harness.workload.model import is_built_in
 from harness.workload.traits import ModelTraits
 
 COMMON_AXES: Axes = {
@@ -24,8 +25,9 @@ COMMON_AXES: Axes = {
 }
 NIGHTLY_AXES: Axes = {"world_size": (2, 3, 4, 1, 8), "seed": tuple(range(8))}
 SMOKE_GROUPS = [("check", "precision"), ("world_size",), ("accumulate", "precision"), ("clip",)]
-# Clipping erases errors of scale, so a clipped case vouches for nothing but clipping.
-MASKING_AXIS = "clip"
+# Clipping erases errors of scale, and one rank shards nothing. So a case with either vouches
+# only for the pairs that this value is part of.
+MASKS = {"clip": 1.0, "world_size": 1}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ class Mode:
     @property
     def axes(self) -> Axes:
         own = {name: v for name, v in self.engine.axes.items() if name not in self.options}
-        by_size = sorted(self.models, key=lambda name: (self.models[name].elements, name))
+        # The first that the mode accepts is the loose judge's, which must not become a user's.
+        by_size = sorted(
+            self.models, key=lambda n: (not is_built_in(n), self.models[n].elements, n)
+        )
         return {"model": by_size, **COMMON_AXES, **own}
 
     def case(self, row: Row) -> Case:
@@ -54,7 +59,7 @@ class Mode:
 
     def refusal(self, row: Row) -> str | None:
         try:
-            return self.engine.refusal(self.case(row), self.models[row["model"]])
+            return refusal_of(self.engine, self.case(row), self.models[row["model"]])
         except UsageError as error:
             return str(error)
 
@@ -65,7 +70,7 @@ class Mode:
         seed = f"{self.engine.name} {self.options}"
         # Older releases reject the options that they lack, and can run only the rows without.
         plain = self.engine.axes.keys()
-        return cover(space, groups, seed=seed, given=given, masking=MASKING_AXIS, plain=plain)
+        return cover(space, groups, seed=seed, given=given, masks=MASKS, plain=plain)
 
 
 def modes_of(engine: type[Engine], models: Mapping[str, ModelTraits]) -> Iterator[Mode]:

@@ -8,9 +8,9 @@ from torch.multiprocessing import ProcessRaisedException
 
 from harness.case import Case
 from harness.checks.result import Result
-from harness.checks.runner import run_case, versions_of
+from harness.checks.runner import command_for, run_case, versions_of
 from harness.engines.catalog import engine_class, why_unavailable
-from harness.judge.verdict import Outcome
+from harness.judge.verdict import CannotJudge, Outcome
 from harness.matrix.ledger import Bug, reckon
 from harness.ranks import RankDied, RanksTimedOut, resolve_backend
 
@@ -40,7 +40,7 @@ class CaseTest:
         except (ProcessRaisedException, RankDied, RanksTimedOut) as error:
             known = [bug for bug in bugs if bug.explains_crash(error)]
             self._tell("summary", "crash as the ledger says" if known else "CRASH")
-            self._item.add_report_section("call", "repeat", case.command)
+            self._item.add_report_section("call", "repeat", command_for(case))
             if known:
                 self._expect_failure(known)
             raise
@@ -53,13 +53,15 @@ class CaseTest:
         __tracebackhide__ = True
         certain = [bug for bug in bugs if bug.must_show(result.case, result.backend)]
         shown, absent, unexplained = reckon(result.verdict, bugs, certain)
-        as_known = bool(shown) and not unexplained
+        as_known = bool(shown) and not unexplained and result.verdict.baseline_holds
         label = "diverge as the ledger says" if as_known else _LABELS[result.verdict.outcome]
         self._tell("summary", label)
         if unexplained:
             # What is new comes first, or a known bug's lines would hide it.
             verdict = dataclasses.replace(result.verdict, findings=unexplained)
             dataclasses.replace(result, verdict=verdict).require_agreement()
+        if not result.verdict.baseline_holds:  # which no bug of the engine's explains
+            raise CannotJudge("\n".join([*result.verdict.doubts, str(result)]))
         if absent and not self._item.config.getoption("runxfail"):
             names = ", ".join(bug.id for bug in absent)
             message = f"[XPASS(strict)] the ledger expects {names}, which did not show:\n{result}"

@@ -1,11 +1,15 @@
 """A registered model, in the shape that the checks use."""
 
+import contextlib
+import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Iterable
+import random
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy
 import torch
 from torch import nn
 
@@ -15,37 +19,90 @@ from harness.workload.objective import Batch, Objective
 from harness.workload.optimizer import TORCH_OPTIMIZERS
 from harness.workload.user_files import load_user_file
 
+FEWEST_BATCHES_READ = 64
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Users' code draws from the global generators, and must draw the same on every rank."""
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            numpy.random.set_state(numpy_state)
+
 
 class Model:
     def __init__(self, function: ComponentsFunction) -> None:
         self.function = function
-        components = function()
+        with _seeded(0):
+            components = function()
         if not isinstance(components, tuple | list) or len(components) != 5:
             raise UsageError(
                 f"{function.__name__} must return (model_builder, train_dataloader, "
                 "test_dataloader, optimizer_class, criterion)"
             )
-        self._builder, loader, _, self._optimizer_class, self._criterion = components
-        self._unread = iter(loader)
+        self._builder, _, _, self._optimizer_class, self._criterion = components
         self._read: list[Batch] = []
+        self._asked_for = 0
+        self.had_dropout = False
+
+    @property
+    def can_recompute(self) -> bool:
+        try:
+            inspect.signature(self._builder).bind(checkpoint=True)
+        except TypeError:
+            return False
+        return True
 
     def build(self, seed: int, recompute: bool = False) -> nn.Module:
-        """A new module in training mode, whose weights the seed alone decides."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            return self._builder(checkpoint=recompute).train()
+        """A new module in training mode and without dropout, decided by the seed alone."""
+        with _seeded(seed):
+            module = self._builder(checkpoint=recompute) if self.can_recompute else self._builder()
+        for layer in module.modules():
+            rate = "p" if isinstance(layer, nn.modules.dropout._DropoutNd) else "dropout"
+            if isinstance(getattr(layer, rate, None), float) and getattr(layer, rate):
+                setattr(layer, rate, 0.0)
+                self.had_dropout = True
+        return module.train()
 
-    def objective(self, dtype: torch.dtype = torch.float32) -> Objective:
-        return Objective(self._criterion, dtype)
+    def objective(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Objective:
+        criterion = self._criterion
+        if isinstance(criterion, nn.Module):  # it may hold class weights
+            criterion = copy.deepcopy(criterion).to(device, dtype)
+        return Objective(criterion, dtype)
 
     def batches(self, positions: Iterable[int]) -> list[Batch]:
-        """The training batches at these positions. A short loader starts over."""
+        """The training batches at these positions.
+
+        Past the loader's end they are drawn at random: going round it in order could give
+        every rank the same ones, and an engine that never reduces would pass.
+        """
         positions = list(positions)
-        missing = max(max(positions) + 1 - len(self._read), 0)
-        self._read += itertools.starmap(Batch, itertools.islice(self._unread, missing))
-        if not self._read:
-            raise UsageError("the model's training loader gives no batch")
-        return [self._read[position % len(self._read)] for position in positions]
+        if max(positions) >= self._asked_for:
+            self._read_from_the_start(max(2 * max(positions), FEWEST_BATCHES_READ))
+        count = len(self._read)
+        return [
+            self._read[p if p < count else random.Random(p).randrange(count)] for p in positions
+        ]
+
+    def _read_from_the_start(self, count: int) -> None:
+        """A loader left half read would keep its workers, and depend on the cases before."""
+        with _seeded(0):
+            pairs = list(itertools.islice(self.function()[1], count))
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise UsageError("the model's training loader must yield (data, label) pairs")
+        if len(pairs) < 2:
+            raise UsageError(
+                "the model's training loader must give at least two batches, "
+                "or all ranks would compute the same gradient and reducing it would go unchecked"
+            )
+        self._read, self._asked_for = list(itertools.starmap(Batch, pairs)), count
 
     @property
     def optimizer(self) -> str:
@@ -67,9 +124,13 @@ def find_model(name: str) -> Model:
     return Model(getattr(module, function_name))
 
 
+def is_built_in(name: str) -> bool:
+    return find_model(name).function.__module__.startswith("components_to_test.")
+
+
 def portable_name(name: str) -> str:
     """A name that finds the model in a process where no user's file has registered it."""
-    function = find_model(name).function
-    if ":" in name or function.__module__.startswith("components_to_test."):
+    if ":" in name or is_built_in(name):
         return name
+    function = find_model(name).function
     return f"{inspect.getfile(function)}:{function.__name__}"

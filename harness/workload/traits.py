@@ -1,5 +1,6 @@
 """What a model is like, found by running it. Adapters refuse by trait, never by model name."""
 
+import copy
 import functools
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ class ModelTraits:
     routed: bool  # which parameters get a gradient depends on the batch
     reused: bool  # some module with parameters of its own is called twice in a pass
     running_stats: bool  # a forward pass changes some buffer, as batch norm does
+    can_recompute: bool  # its builder takes `checkpoint`
+    repeatable: bool  # two passes over one batch give the same loss
 
 
 @functools.cache
@@ -38,9 +41,9 @@ def traits_of(model_name: str) -> ModelTraits:
         if list(layer.parameters(recurse=False)):
             layer.register_forward_pre_hook(lambda called, _: calls.append(called))
 
-    objective = model.objective()
+    objective = model.objective(torch.device("cpu"))
     used_sets, reused = set(), False
-    for batch in model.batches(range(BATCHES_PROBED)):
+    for batch in copy.deepcopy(model.batches(range(BATCHES_PROBED))):
         calls.clear()
         module.zero_grad()
         loss = objective(module, batch)
@@ -48,6 +51,8 @@ def traits_of(model_name: str) -> ModelTraits:
         loss.backward()
         used_sets.add(frozenset(name for name in trainable if parameters[name].grad is not None))
 
+    twins = [copy.deepcopy(model.batches([0])[0]) for _ in range(2)]
+    first, second = (objective(model.build(seed=0), batch) for batch in twins)
     return ModelTraits(
         class_name=f"{type(module).__module__}.{type(module).__name__}",
         elements=sum(parameter.numel() for parameter in parameters.values()),
@@ -58,6 +63,8 @@ def traits_of(model_name: str) -> ModelTraits:
         unused=used_sets != {frozenset(trainable)},
         routed=len(used_sets) > 1,
         reused=reused,
+        can_recompute=model.can_recompute,
+        repeatable=bool(first == second) or not first.isfinite(),
         running_stats=any(
             not torch.equal(buffer, first_buffers[name])
             for name, buffer in module.named_buffers()

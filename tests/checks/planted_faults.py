@@ -128,6 +128,12 @@ class RunsBatchNormTwice(DDP):
         return super().step(micro_batches)
 
 
+class ZeroesAConstantBuffer(DDP):
+    def __init__(self, job):
+        next(job.model.buffers()).zero_()
+        super().__init__(job)
+
+
 class SavesUnderAPrefix(DDP):
     def read_checkpoint(self, directory):
         checkpoint = super().read_checkpoint(directory)

@@ -29,18 +29,18 @@ def test_every_accepted_combination_is_covered_by_accepted_rows(sizes, strength)
         return "a1 needs a2" if row["a1"] == 1 and row["a2"] != 1 else None
 
     groups = list(itertools.combinations(axes, strength))
-    rows = cover(Space(axes, refusal), groups, seed="")
+    rows = cover(Space(axes, refusal), groups, seed="", masks={})
     every = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
     accepted = [row for row in every if refusal(row) is None]
     assert all(row in accepted for row in rows)
     assert combinations_in(rows, strength) == combinations_in(accepted, strength)
-    assert rows == cover(Space(axes, refusal), groups, seed="")
+    assert rows == cover(Space(axes, refusal), groups, seed="", masks={})
 
 
 def test_a_masked_row_covers_nothing_but_its_mask():
     axes = {"a": (0, 1), "b": (0, 1, 2), "clip": (None, 1.0)}
     pairs = itertools.combinations(axes, 2)
-    rows = cover(Space(axes, lambda row: None), pairs, seed="", masking="clip")
+    rows = cover(Space(axes, lambda row: None), pairs, seed="", masks={"clip": 1.0})
     assert len({(row["a"], row["b"]) for row in rows if row["clip"] is None}) == 6
     assert {row["b"] for row in rows if row["clip"]} == {0, 1, 2}
 
@@ -80,7 +80,8 @@ def test_the_full_tier_has_every_pair_that_a_random_walk_reaches(name, models):
             moved = row | {axis: draw.choice(axes[axis]) for axis in draw.sample(list(axes), 3)}
             if mode.refusal(moved) is None:
                 reached.append(row := moved)
-        assert combinations_in(reached, 2) - covered == set()
+        sharded = [row for row in reached if row["world_size"] > 1]
+        assert combinations_in(sharded, 2) - covered == set()
 
 
 @pytest.mark.parametrize("name", engine_names())

@@ -1,0 +1,73 @@
+"""Models as users write them."""
+
+import planted_faults as faults
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from harness import check
+from harness.case import UsageError
+from harness.checks.api import make_case
+from harness.checks.runner import run_case
+from harness.judge.verdict import CannotJudge, Outcome
+
+
+def components(middle=nn.Tanh, samples=32, **loader_options):
+    def build():
+        return nn.Sequential(nn.Linear(5, 8), middle(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 3))
+
+    data = TensorDataset(torch.randn(samples, 5), torch.randint(3, (samples,)))
+    loader = DataLoader(data, batch_size=4, **loader_options)
+    criterion = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.0, 0.5]))
+    return build, loader, loader, torch.optim.RMSprop, criterion
+
+
+def shuffled_by_a_worker():
+    return components(shuffle=True, num_workers=1)
+
+
+def with_dropout():
+    return components(nn.Dropout)
+
+
+def with_noise():
+    return components(nn.RReLU)
+
+
+def one_batch():
+    return components(samples=4)
+
+
+def four_batches():
+    return components(samples=16)
+
+
+def test_ranks_of_one_pipeline_draw_the_same_data_from_a_shuffled_loader():
+    model = f"{__file__}:shuffled_by_a_worker"
+    result = check(model, "fsdp2", options={"parallelism": "pp"}, accumulate=2)
+    assert result.verdict.outcome is Outcome.AGREES
+
+
+def test_dropout_is_turned_off_and_the_result_says_so():
+    assert "dropout was turned off" in str(check(f"{__file__}:with_dropout", "ddp"))
+
+
+def test_a_model_that_differs_from_itself_is_not_the_engines_fault():
+    with pytest.raises(CannotJudge, match="two losses for one batch"):
+        check(f"{__file__}:with_noise", "ddp")
+
+
+def test_a_builder_without_checkpoint_cannot_recompute():
+    with pytest.raises(UsageError, match="no `checkpoint` argument"):
+        check(f"{__file__}:four_batches", "ddp", recompute=True)
+
+
+def test_one_batch_is_refused():
+    with pytest.raises(UsageError, match="at least two batches"):
+        check(f"{__file__}:one_batch", "ddp")
+
+
+def test_a_short_loader_still_gives_ranks_different_data():
+    case = make_case(f"{__file__}:four_batches", "ddp", {}, accumulate=4)
+    assert run_case(case, faults.NeverReduces).verdict.outcome is Outcome.DIVERGES
