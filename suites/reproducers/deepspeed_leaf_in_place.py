@@ -1,0 +1,17 @@
+"""Stage 3 fails when the output of a leaf module is changed in place."""
+
+import torch
+from deepspeed_on_cpu import engine_for, layer, raises, run
+
+
+def bug_shows(rank: int) -> bool:
+    from deepspeed.utils import set_z3_leaf_module
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), layer(), torch.nn.ReLU(inplace=True))
+    set_z3_leaf_module(model[1], True)
+    engine = engine_for(model, zero_optimization={"stage": 3})
+    return raises(lambda: engine(torch.ones(4)), RuntimeError, "modified inplace")
+
+
+if __name__ == "__main__":
+    run(bug_shows, world_size=1)
