@@ -13,6 +13,7 @@ from harness.case import Case
 from harness.engines.deepspeed.config import build_config
 from harness.engines.deepspeed.loop import train_step
 from harness.engines.deepspeed.options import AXES, recipe_of
+from harness.engines.deepspeed.pinned import PINNED
 from harness.engines.deepspeed.pipeline import Pipeline
 from harness.engines.deepspeed.process_state import ProcessState
 from harness.engines.deepspeed.refusals import refusals
@@ -33,6 +34,7 @@ class DeepSpeed(Engine):
     preload = ("deepspeed", "deepspeed.runtime.zero.stage3", "deepspeed.utils.zero_to_fp32")
     axes = AXES
     mode_axes = ("stage", "pipeline")
+    pinned = PINNED
 
     @classmethod
     def keeps_masters(cls, case: Case) -> bool:
