@@ -97,7 +97,7 @@ def _bug_of(entry: Any) -> Bug:
         engines=engines,
         library=entry.get("library"),
         versions=SpecifierSet(entry.get("versions", "")),
-        title=entry.get("title", entry["cause"]),
+        title=entry.get("title") or entry["cause"],
         cause=entry["cause"],
         reproducer=entry.get("reproducer"),
         link=entry.get("link"),

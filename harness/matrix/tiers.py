@@ -1,7 +1,7 @@
 """The cases of each tier: covering arrays within each ZeRO stage or sharding mode."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from harness.case import CHECKS, OPTIMIZERS, PRECISIONS, Case, Options, UsageError
@@ -66,7 +66,7 @@ class Mode:
     def space(self, narrowed: Axes) -> Space:
         return Space({**self.axes, **narrowed}, self.refusal)
 
-    def cover(self, space: Space, groups: list[tuple[str, ...]], given: list[Row]) -> list[Row]:
+    def cover(self, space: Space, groups: Sequence[tuple[str, ...]], given: list[Row]) -> list[Row]:
         seed = f"{self.engine.name} {self.options}"
         # Older releases reject the options that they lack, and can run only the rows without.
         plain = self.engine.axes.keys()
