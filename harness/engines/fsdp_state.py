@@ -111,7 +111,7 @@ def _next_gathered_part(slot: _Slot) -> Tensor:
 def working_weights(model: nn.Module) -> Tensors:
     """What the next forward pass will read: a gathered copy if one was left, else the shards."""
     slots = list(_slots(model))
-    weights = {}
+    weights: Tensors = {}
     tensors = _whole(slots, [_next_gathered_part(slot) for slot in slots])
     for slot, tensor in zip(slots, tensors, strict=True):
         gathered = getattr(slot.handle.flat_param, "_full_param_padded", None)

@@ -38,4 +38,4 @@ def install() -> None:
         finally:
             handle.device = device
 
-    FlatParamHandle.prepare_gradient_for_backward = prepare_beside_another_device  # type: ignore[method-assign, assignment]
+    FlatParamHandle.prepare_gradient_for_backward = prepare_beside_another_device  # type: ignore[method-assign]

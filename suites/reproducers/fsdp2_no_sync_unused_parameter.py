@@ -1,4 +1,4 @@
-"""Accumulating in fp32 without syncing crashes if a parameter is first used in the last pass."""
+"""Accumulating in fp32 without syncing crashes if the unsynced passes leave a parameter out."""
 
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,23 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch_ranks import WithSpareLayer, raises, run
 
 
-def bug_shows(rank: int, folder: Path) -> bool:
+def accumulate(spare_is_a_unit: bool) -> None:
     mesh = init_device_mesh("cpu", (1,))
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
     model: Any = WithSpareLayer()
+    if spare_is_a_unit:
+        fully_shard(model.spare, mesh=mesh, mp_policy=policy)
     fully_shard(model, mesh=mesh, mp_policy=policy)
     model.set_requires_gradient_sync(False)
     model(torch.ones(1, 4)).sum().backward()
     model.set_requires_gradient_sync(True)
-    model.forward = model.spare.forward
-    return raises("a backward pass", model(torch.ones(1, 4)).sum().backward)
+    model.forward = lambda features: model.spare(features)
+    model(torch.ones(1, 4)).sum().backward()
+
+
+def bug_shows(rank: int, folder: Path) -> bool:
+    apart = raises("two passes over two units", lambda: accumulate(spare_is_a_unit=True))
+    return raises("two passes over one unit", lambda: accumulate(spare_is_a_unit=False)) or apart
 
 
 if __name__ == "__main__":
