@@ -8,6 +8,7 @@ from harness.engines.colossalai_adam import hybrid_adam, prepare_hybrid_adam
 from harness.engines.colossalai_booster import BoosterEngine
 from harness.engines.colossalai_gemini import options, process
 from harness.engines.colossalai_gemini.state import GeminiState
+from harness.engines.colossalai_gemini.tight_memory import tighten
 from harness.engines.protocol import Job, OptimizerState, Tensors
 from harness.workload.traits import ModelTraits
 
@@ -33,6 +34,8 @@ class ColossalGemini(BoosterEngine):
         self.recipe = options.recipe(job.case, self.options)
         plugin = GeminiPlugin(**options.plugin_arguments(job, self.options))
         self.boost(plugin, hybrid_adam(job, job.model.named_parameters()))
+        if self.options["tight_memory"]:
+            tighten(self.model, job.env.device)
         self._state = GeminiState(self.model, self.optimizer, job.env.device)
 
     def masters(self) -> Tensors:

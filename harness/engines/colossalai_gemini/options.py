@@ -8,7 +8,6 @@ from harness.case import Case, Options, OptionValue
 from harness.engines.colossalai_booster import scaler_arguments
 from harness.engines.protocol import Job
 from harness.engines.recipe import DTYPES, Recipe
-from harness.engines.standins.colossalai_gemini import DEVICE_BYTES
 from harness.workload.traits import ModelTraits
 
 # These go to GeminiPlugin as they are.
@@ -39,8 +38,6 @@ MEGA = 2**20  # the unit of the chunk search's arguments
 TINY_CHUNK_ELEMENTS = 16  # for each rank. A larger tensor gets a chunk to itself.
 SEARCH_RANGE_ELEMENTS = 64
 SEARCH_STEP_ELEMENTS = 8
-# One operation may need several chunks, each with its gradient's, beside those being prefetched.
-TIGHT_MEMORY_CHUNKS = 10
 
 
 def refusal(case: Case, traits: ModelTraits, options: Options) -> str | None:
@@ -65,6 +62,8 @@ def refusal(case: Case, traits: ModelTraits, options: Options) -> str | None:
         return "gpu_margin_mem_ratio moves only master weights"
     if options["gpu_margin_mem_ratio"] and options["tight_memory"]:
         return "tight memory leaves no margin"
+    if options["tight_memory"] and options["chunks"] == "gathered":
+        return "a chunk that is kept gathered is never evicted"
     if options["enable_async_reduce"] and not options["pin_memory"]:
         return "enable_async_reduce turns pin_memory on"
     return None
@@ -91,7 +90,6 @@ def plugin_arguments(job: Job, options: Options) -> dict[str, Any]:
     return {
         **{name: options[name] for name in PLUGIN_AXES},
         **_chunk_arguments(job, options),
-        **(_tight_memory_arguments(job, options) if options["tight_memory"] else {}),
         "enable_gradient_accumulation": accumulates,
         "precision": job.case.precision,
         "max_norm": job.case.clip or 0.0,
@@ -111,18 +109,3 @@ def _chunk_arguments(job: Job, options: Options) -> dict[str, Any]:
         "search_range_m": SEARCH_RANGE_ELEMENTS / MEGA,
         "hidden_dim": SEARCH_STEP_ELEMENTS,
     }
-
-
-def _tight_memory_arguments(job: Job, options: Options) -> dict[str, float]:
-    """Leaves room for so few chunks that auto placement has to evict some."""
-    largest = max(parameter.numel() for parameter in job.model.parameters())
-    if options["chunks"] == "gathered":
-        largest = job.traits.elements
-    chunk_bytes = (largest + SEARCH_RANGE_ELEMENTS) * DTYPES[job.case.precision].itemsize
-    budget = TIGHT_MEMORY_CHUNKS * chunk_bytes
-    if job.env.device.type == "cpu":
-        share = budget / DEVICE_BYTES
-        return {"warmup_non_model_data_ratio": 1 - share, "steady_cuda_cap_ratio": share}
-    # After the warm-up, a real device's cap must also hold activations, whose size is unknown.
-    share = budget / torch.cuda.get_device_properties(job.env.device).total_memory
-    return {"warmup_non_model_data_ratio": 1 - share}
