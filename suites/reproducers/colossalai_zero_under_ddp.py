@@ -6,6 +6,8 @@ from colossalai_on_cpu import run
 
 def bug_shows(rank: int, world_size: int) -> bool:
     options = {"tp_size": 2, "zero_stage": 1, "precision": "fp16", "initial_scale": 1}
+    # As in a large model, buckets are reduced before the backward pass ends.
+    options["zero_bucket_size_in_m"] = 2**-11
     return step_is_wrong("llama", "lm_head.weight", micro_batches=4, **options)
 
 

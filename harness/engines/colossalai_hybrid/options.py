@@ -109,6 +109,10 @@ def _pipeline_refusal(case: Case, options: Options, grid: Grid) -> str | None:
     if options["pp_style"] == "interleaved" and not options["enable_metadata_cache"]:
         # After a turn with nothing to send, a stage leaves out the shapes that its peer awaits.
         return "the interleaved schedule hangs without its metadata cache"
+    loses_all_matrices = options["pp_style"] == "zbv" and case.recompute and grid.sequence_mode
+    if loses_all_matrices and options["zero"] and case.two_groups:
+        # A stage leaves out the norm's all-reduce for a group in which it has no gradient.
+        return "ZeRO hangs on a group of matrices under zbv, sequence parallelism and recompute"
     micro_batches, left_over = divmod(case.accumulate, pipeline_runs(case))
     if left_over or micro_batches < grid.pp:
         return "a pipeline needs a micro-batch for each stage, two under no_sync: accumulate more"

@@ -109,7 +109,7 @@ class Assembly:
         if api.is_customized_distributed_tensor(parameter):
             sizes = zip(parameter.shape, self._shapes[name], strict=True)
             dimension = [own < whole for own, whole in sizes].index(True)
-            owner = model.get_submodule(name.rpartition(".")[0])
+            owner: Any = model.get_submodule(name.rpartition(".")[0])
             return _Cut(dimension, [size // self._tp_size for size in owner.split_sizes])
         return None
 

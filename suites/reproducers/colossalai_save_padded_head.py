@@ -1,0 +1,13 @@
+"""Without tensor parallelism, a model with a padded vocabulary cannot be saved."""
+
+from colossalai_hybrid_training import boost, fails, save, tiny_model
+from colossalai_on_cpu import run
+
+
+def bug_shows(rank: int, world_size: int) -> bool:
+    boosted = boost(tiny_model("gpt2", vocabulary=50257))
+    return fails(lambda: save(boosted))
+
+
+if __name__ == "__main__":
+    run(bug_shows, world_size=1)

@@ -1,0 +1,14 @@
+"""The optimizer cannot be saved once tensor parallelism has padded the vocabulary."""
+
+from colossalai_hybrid_training import boost, fails, save, tiny_model, train_step
+from colossalai_on_cpu import run
+
+
+def bug_shows(rank: int, world_size: int) -> bool:
+    boosted = boost(tiny_model("gpt2", vocabulary=50257), tp_size=2)
+    train_step(boosted)
+    return fails(lambda: save(boosted))
+
+
+if __name__ == "__main__":
+    run(bug_shows, world_size=2)
