@@ -7,7 +7,7 @@ from deepspeed_on_cpu import FP16_AUTOCAST, differs, engine_for, run
 def bug_shows(rank: int) -> bool:
     model = torch.nn.Linear(4, 1)
     torch.nn.init.ones_(model.bias)
-    optimizer = torch.optim.SGD([{"params": [model.weight]}, {"params": [model.bias]}], lr=1.0)
+    optimizer = torch.optim.SGD([{"params": [p]} for p in model.parameters()], lr=1.0)
     engine = engine_for(
         model, optimizer, torch_autocast=FP16_AUTOCAST, zero_optimization={"stage": 2}
     )

@@ -57,7 +57,7 @@ class Pipeline:
         ]
 
     def read_layers(self, directory: Path) -> Tensors:
-        state = {}
+        state: Tensors = {}
         for index, block in enumerate(self._blocks):
             (path,) = directory.glob(f"layer_{index:02d}-*model_states.pt")
             layer = torch.load(path, "cpu", weights_only=True)
