@@ -33,4 +33,5 @@ venv: .venv/installed
 	DS_BUILD_OPS=0 $(PIP_INSTALL) --no-warn-conflicts --requirement ci/colossalai-imports.txt \
 		--editable '.[models,deepspeed,lightning,dev]'
 	$(PIP_INSTALL) --no-deps colossalai
+	.venv/bin/python -m harness.engines.standins.colossalai_cpu_adam
 	touch $@

@@ -109,7 +109,7 @@ def cover(
     """
     base = space.first()
     if base is None:
-        return []
+        return list(given)
     draw = random.Random(seed)
     examples = {
         (axis, value): row

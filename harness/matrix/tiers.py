@@ -1,5 +1,6 @@
 """The cases of each tier: covering arrays within each ZeRO stage or sharding mode."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +8,8 @@ from dataclasses import dataclass, replace
 from harness.case import CHECKS, OPTIMIZERS, PRECISIONS, Case, Options, UsageError
 from harness.engines.protocol import Engine, refusal_of
 from harness.matrix.covering import Axes, Row, Space, cover
+from harness.matrix.ledger import Bug
+from harness.matrix.ledger_file import built_in_files, read_ledgers
 from harness.workload.model import is_built_in
 from harness.workload.traits import ModelTraits
 
@@ -88,7 +91,9 @@ def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str)
 
 def _cases_of_mode(mode: Mode, tier: str) -> list[Case]:
     smoke = _smoke_space(mode)
-    rows = mode.cover(smoke, SMOKE_GROUPS, [])
+    # A case that is known to crash checks nothing, so the few smoke cases go round them.
+    sound = Space(smoke.axes, lambda row: mode.refusal(row) or _known_crash(mode.case(row)))
+    rows = mode.cover(smoke, SMOKE_GROUPS, mode.cover(sound, SMOKE_GROUPS, []))
     pairs = list(itertools.combinations(mode.axes, 2))
     if tier in ("full", "nightly"):
         rows = mode.cover(mode.space({}), pairs, rows)
@@ -98,9 +103,20 @@ def _cases_of_mode(mode: Mode, tier: str) -> list[Case]:
         rows = mode.cover(
             mode.space(NIGHTLY_AXES), [*pairs, *itertools.combinations(narrow, 3)], rows
         )
-    plainest = smoke.first()
+    plainest = sound.first() or smoke.first()
     assert plainest is not None
     return [replace(mode.case(plainest), judge="loose"), *map(mode.case, rows)]
+
+
+@functools.cache
+def _crashes(engine: str) -> list[Bug]:
+    return [bug for bug in read_ledgers(built_in_files()) if bug.crash and engine in bug.engines]
+
+
+def _known_crash(case: Case) -> str | None:
+    """On any release and either backend, so that all machines run the same cases."""
+    bugs = _crashes(case.engine)
+    return next((b.id for b in bugs if b.concerns(case, "gloo") or b.concerns(case, "nccl")), None)
 
 
 def _smoke_space(mode: Mode) -> Space:
