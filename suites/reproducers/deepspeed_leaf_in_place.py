@@ -4,10 +4,15 @@ import torch
 from deepspeed_on_cpu import engine_for, layer, raises, run
 
 
+class Doubled(torch.nn.Sequential):
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return super().forward(inputs).mul_(2)
+
+
 def bug_shows(rank: int) -> bool:
     from deepspeed.utils import set_z3_leaf_module
 
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), layer(), torch.nn.ReLU(inplace=True))
+    model = Doubled(torch.nn.Linear(4, 4), layer())
     set_z3_leaf_module(model[1], True)
     engine = engine_for(model, zero_optimization={"stage": 3})
     return raises(lambda: engine(torch.ones(4)), RuntimeError, "modified inplace")
