@@ -68,6 +68,8 @@ class Engine(ABC):
     axes: ClassVar[Mapping[str, tuple[OptionValue, ...]]] = {}
     # The axes that pick a ZeRO stage or a sharding mode. The matrix covers each mode apart.
     mode_axes: ClassVar[tuple[str, ...]] = ()
+    # Cases in which some release went wrong. The full tier holds them whatever its arrays cover.
+    pinned: ClassVar[tuple[Case, ...]] = ()
 
     @classmethod
     def options_of(cls, case: Case) -> Options:

@@ -69,6 +69,13 @@ class Mode:
     def space(self, narrowed: Axes) -> Space:
         return Space({**self.axes, **narrowed}, self.refusal)
 
+    def sound(self, space: Space) -> Space:
+        """The space without the cases that the built-in ledger knows to crash."""
+        return Space(
+            space.axes,
+            lambda row: self.refusal(row) or next(iter(_known_crashes(self.case(row))), None),
+        )
+
     def cover(self, space: Space, groups: Sequence[tuple[str, ...]], given: list[Row]) -> list[Row]:
         seed = f"{self.engine.name} {self.options}"
         # Older releases reject the options that they lack, and can run only the rows without.
@@ -86,26 +93,41 @@ def modes_of(engine: type[Engine], models: Mapping[str, ModelTraits]) -> Iterato
 def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str) -> list[Case]:
     """Each tier holds the one below it. Cases that can share warm ranks stand together."""
     cases = [case for mode in modes_of(engine, models) for case in _cases_of_mode(mode, tier)]
-    return sorted(cases, key=lambda case: (engine.preload_for(case), case.world_size))
+    if tier != "smoke":
+        cases += [case for case in engine.pinned if case.model in models]
+    unique = {case.id: case for case in cases}.values()
+    return sorted(unique, key=lambda case: (engine.preload_for(case), case.world_size))
 
 
 def _cases_of_mode(mode: Mode, tier: str) -> list[Case]:
     smoke = _smoke_space(mode)
-    # A case that is known to crash checks nothing, so the few smoke cases go round them.
-    sound = Space(smoke.axes, lambda row: mode.refusal(row) or _known_crash(mode.case(row)))
-    rows = mode.cover(smoke, SMOKE_GROUPS, mode.cover(sound, SMOKE_GROUPS, []))
-    pairs = list(itertools.combinations(mode.axes, 2))
+    rows = mode.cover(smoke, SMOKE_GROUPS, mode.cover(mode.sound(smoke), SMOKE_GROUPS, []))
+    pairs: list[tuple[str, ...]] = list(itertools.combinations(mode.axes, 2))
     if tier in ("full", "nightly"):
-        rows = mode.cover(mode.space({}), pairs, rows)
+        rows = _widen(mode, mode.space({}), pairs, rows)
     if tier == "nightly":
         # Triples with the model or the seed would take hours, so those two stay at pairs.
         narrow = [axis for axis in mode.axes if axis not in ("model", "seed")]
-        rows = mode.cover(
-            mode.space(NIGHTLY_AXES), [*pairs, *itertools.combinations(narrow, 3)], rows
-        )
-    plainest = sound.first() or smoke.first()
+        groups = [*pairs, *itertools.combinations(narrow, 3)]
+        rows = _widen(mode, mode.space(NIGHTLY_AXES), groups, rows)
+    plainest = mode.sound(smoke).first() or smoke.first()
     assert plainest is not None
     return [replace(mode.case(plainest), judge="loose"), *map(mode.case, rows)]
+
+
+def _widen(mode: Mode, space: Space, groups: list[tuple[str, ...]], rows: list[Row]) -> list[Row]:
+    """A row that crashes covers nothing. One stays for each known crash, so that a fix shows."""
+    sound_rows, witnesses = [], {}
+    for row in mode.cover(space, groups, rows):
+        crashes = _known_crashes(mode.case(row))
+        for crash in crashes:
+            witnesses.setdefault(crash, row)
+        if not crashes:
+            sound_rows.append(row)
+    if witnesses:
+        sound_rows = mode.cover(mode.sound(space), groups, sound_rows)
+    every = (*rows, *sound_rows, *witnesses.values())
+    return list({tuple(row.values()): row for row in every}.values())
 
 
 @functools.cache
@@ -113,10 +135,9 @@ def _crashes(engine: str) -> list[Bug]:
     return [bug for bug in read_ledgers(built_in_files()) if bug.crash and engine in bug.engines]
 
 
-def _known_crash(case: Case) -> str | None:
-    """On any release and either backend, so that all machines run the same cases."""
-    bugs = _crashes(case.engine)
-    return next((b.id for b in bugs if b.concerns(case, "gloo") or b.concerns(case, "nccl")), None)
+def _known_crashes(case: Case) -> list[str]:
+    """Whatever the release, so that the cases are the same under all."""
+    return [bug.id for bug in _crashes(case.engine) if bug.concerns(case, "gloo")]
 
 
 def _smoke_space(mode: Mode) -> Space:

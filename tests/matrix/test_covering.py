@@ -75,10 +75,11 @@ def test_the_full_tier_has_every_pair_that_a_random_walk_reaches(name, models):
         own = [case for case in cases if mode.options.items() <= case.options.items()]
         facts = [vars(case) | engine.options_of(case) for case in own]
         covered = combinations_in([{axis: row[axis] for axis in axes} for row in facts], 2)
-        row, reached = mode.space({}).first(), []
+        space = mode.sound(mode.space({}))
+        row, reached = space.first(), []
         for _ in range(1000):
             moved = row | {axis: draw.choice(axes[axis]) for axis in draw.sample(list(axes), 3)}
-            if mode.refusal(moved) is None:
+            if space.refusal(moved) is None:
                 reached.append(row := moved)
         sharded = [row for row in reached if row["world_size"] > 1]
         assert combinations_in(sharded, 2) - covered == set()
