@@ -1,0 +1,22 @@
+"""FSDP2 cannot reduce the gradient of a layer whose tensor-parallel shard is empty."""
+
+from pathlib import Path
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch_ranks import raises, run
+
+
+def bug_shows(rank: int, folder: Path) -> bool:
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("shard", "tp"))
+    layer = torch.nn.Linear(2, 1, bias=False)
+    parallelize_module(layer, mesh["tp"], ColwiseParallel(output_layouts=Replicate()))
+    fully_shard(layer, mesh=mesh["shard"])
+    return raises(f"a backward pass on rank {rank}", layer(torch.ones(1, 2)).sum().backward)
+
+
+if __name__ == "__main__":
+    run(bug_shows, world_size=2)
