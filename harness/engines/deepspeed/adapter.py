@@ -1,6 +1,7 @@
 """Builds a DeepSpeed engine for a job, steps it, saves it and loads it."""
 
 import copy
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,9 @@ class DeepSpeed(Engine):
         self._order = optimizer_order(job.optimizer, job.model)
         shapes = {name: tensor.shape for name, tensor in job.model.named_parameters()}
 
+        if self.options["pipeline"] or self.options["zero_hpz_partition_size"] != 1:
+            # An earlier engine's groups keep their sockets and threads until its cycles are freed.
+            gc.collect()
         self._pipeline = None
         model = local = job.model
         if self.options["pipeline"]:
@@ -171,6 +175,10 @@ class DeepSpeed(Engine):
         with self._process_state.in_place():
             self.engine.destroy()
             secondary = groups._get_zero_param_intra_parallel_group()
+        if self._pipeline:
+            # The last stage keeps graphs whose hooks hold the engine: a cycle that gc cannot see.
+            self.engine.loss = None
+            self.engine.pipe_buffers.clear()
         joined = self._pipeline.process_groups() if self._pipeline else [secondary]
         for group in filter(None, joined):
             dist.destroy_process_group(group)
