@@ -28,6 +28,8 @@ COMMON_AXES: Axes = {
 }
 NIGHTLY_AXES: Axes = {"world_size": (2, 3, 4, 1, 8), "seed": tuple(range(8))}
 SMOKE_GROUPS = [("check", "precision"), ("world_size",), ("accumulate", "precision"), ("clip",)]
+# Their first values run fastest, and are taken wherever no pair asks for another.
+COSTLY_AXES = ("model", "check", "world_size", "accumulate")
 # Clipping erases errors of scale, and one rank shards nothing. So a case with either vouches
 # only for the pairs that this value is part of.
 MASKS = {"clip": 1.0, "world_size": 1}
@@ -79,7 +81,7 @@ class Mode:
     def cover(self, space: Space, groups: Sequence[tuple[str, ...]], given: list[Row]) -> list[Row]:
         seed = f"{self.engine.name} {self.options}"
         # Older releases reject the options that they lack, and can run only the rows without.
-        plain = self.engine.axes.keys()
+        plain = {*self.engine.axes, *(() if groups is SMOKE_GROUPS else COSTLY_AXES)}
         return cover(space, groups, seed=seed, given=given, masks=MASKS, plain=plain)
 
 
