@@ -13,15 +13,16 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from harness.engines.standins import colossalai_accelerator
 from suites.layouts import MESH_SHAPE, mesh_axes
+from suites.requirements import engine_preload
 
 if TYPE_CHECKING:
     from harness import DistEnv
 
 on_colossalai_mesh = pytest.mark.dist(
-    world_size=4, pool="colossalai-layouts", preload=("colossalai.booster.plugin",)
+    world_size=4, pool="colossalai-layouts", preload=engine_preload("colossalai-zero")
 )
 # Ranks of their own: these tests run without ColossalAI installed, and without its stand-ins.
-on_torch_mesh = pytest.mark.dist(world_size=4, pool="torch-layouts")
+on_torch_mesh = pytest.mark.dist(world_size=4, pool="torch-layouts", preload=engine_preload("ddp"))
 
 
 @cache

@@ -1,8 +1,8 @@
 """Takes a case to the ranks, and their traces to the judge."""
 
 import dataclasses
-import importlib.util
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from harness.case import Case, UsageError
@@ -12,17 +12,24 @@ from harness.engines.catalog import engine_class, library_version, why_unavailab
 from harness.engines.protocol import Engine, refusal_of
 from harness.judge.decide import decide
 from harness.judge.verdict import CannotJudge
-from harness.ranks import resolve_backend, run_on_ranks
+from harness.ranks import prestart, resolve_backend, run_on_ranks
 from harness.workload.model import find_model, portable_name
 from harness.workload.traits import traits_of
 
-TRANSFORMERS = "transformers.modeling_utils"
+MODEL_IMPORTS = "harness.checks.preloaded_models"
 
 
-def preload_of(engine_imports: tuple[str, ...], transformers: bool = True) -> tuple[str, ...]:
+def preload_of(engine_imports: tuple[str, ...], models: bool = True) -> tuple[str, ...]:
     """What ranks import ahead. A run of many models wants one answer for all of them."""
-    wanted = transformers and importlib.util.find_spec("transformers") is not None
-    return (*engine_imports, run_check.__module__, *([TRANSFORMERS] if wanted else []))
+    return (*engine_imports, run_check.__module__, *([MODEL_IMPORTS] if models else []))
+
+
+def start_imports(cases: Iterable[Case]) -> None:
+    """Starts the forkservers that these cases will need, without waiting for them."""
+    examples = {engine_class(case.engine).preload_for(case): case for case in cases}
+    for imports, case in examples.items():
+        if not why_unavailable(engine_class(case.engine), case):
+            prestart(preload_of(imports))
 
 
 def versions_of(engine: type[Engine], case: Case) -> dict[str, str]:
@@ -46,14 +53,14 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
         raise CannotJudge(f"{case.model} gives two losses for one batch, even with dropout off")
     backend = resolve_backend(case.world_size)
     engine.prepare(case, backend)
-    transformers = not alone or traits.class_name.startswith("transformers.")
+    models = not alone or traits.class_name.startswith("transformers.")
     with tempfile.TemporaryDirectory(prefix="shardcheck-") as scratch:
         ranks = run_on_ranks(
             run_check,
             *(case, engine, find_model(case.model).function, traits, Path(scratch)),
             world_size=case.world_size,
             pool=case.engine,
-            preload=preload_of(engine.preload_for(case), transformers),
+            preload=preload_of(engine.preload_for(case), models),
         )
     return Result(
         case=case,

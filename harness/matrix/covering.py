@@ -157,3 +157,19 @@ def _improve(
         candidates.sort(key=lambda candidate: -goals.gain(candidate, axis))
         row = next(candidate for candidate in candidates if space.refusal(candidate) is None)
     return row
+
+
+def fewest(rows: Sequence[Row], axes: Sequence[str], masks: Row) -> list[Row]:
+    """The first of the smallest subsets of `rows` that show each of their values on these axes."""
+
+    def shown(subset: Iterable[Row]) -> set[tuple[str, Any]]:
+        return {
+            (axis, row[axis])
+            for row in subset
+            for axis in [a for a in masks if row[a] == masks[a]] or axes
+        }
+
+    wanted = shown(rows)
+    sizes = range(len(rows) + 1)
+    subsets = itertools.chain.from_iterable(itertools.combinations(rows, size) for size in sizes)
+    return list(next(subset for subset in subsets if shown(subset) == wanted))

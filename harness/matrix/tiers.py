@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from harness.case import CHECKS, OPTIMIZERS, PRECISIONS, Case, Options, UsageError
 from harness.engines.protocol import Engine, refusal_of
-from harness.matrix.covering import Axes, Row, Space, cover
+from harness.matrix.covering import Axes, Row, Space, cover, fewest
 from harness.matrix.ledger import Bug
 from harness.matrix.ledger_file import built_in_files, read_ledgers
 from harness.workload.model import is_built_in
@@ -27,7 +27,9 @@ COMMON_AXES: Axes = {
     "seed": (0, 1, 2),
 }
 NIGHTLY_AXES: Axes = {"world_size": (2, 3, 4, 1, 8), "seed": tuple(range(8))}
-SMOKE_GROUPS = [("check", "precision"), ("world_size",), ("accumulate", "precision"), ("clip",)]
+# What each mode runs with its default options. The smoke tier is a few of those rows.
+DEFAULTS_GROUPS = [("check", "precision"), ("world_size",), ("accumulate", "precision"), ("clip",)]
+SMOKE_AXES = ("check", "precision", "world_size", "accumulate", "clip")
 # Their first values run fastest, and are taken wherever no pair asks for another.
 COSTLY_AXES = ("model", "check", "world_size", "accumulate")
 # Clipping erases errors of scale, and one rank shards nothing. So a case with either vouches
@@ -81,7 +83,7 @@ class Mode:
     def cover(self, space: Space, groups: Sequence[tuple[str, ...]], given: list[Row]) -> list[Row]:
         seed = f"{self.engine.name} {self.options}"
         # Older releases reject the options that they lack, and can run only the rows without.
-        plain = {*self.engine.axes, *(() if groups is SMOKE_GROUPS else COSTLY_AXES)}
+        plain = {*self.engine.axes, *(() if groups is DEFAULTS_GROUPS else COSTLY_AXES)}
         return cover(space, groups, seed=seed, given=given, masks=MASKS, plain=plain)
 
 
@@ -102,17 +104,21 @@ def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str)
 
 
 def _cases_of_mode(mode: Mode, tier: str) -> list[Case]:
-    smoke = _smoke_space(mode)
-    rows = mode.cover(smoke, SMOKE_GROUPS, mode.cover(mode.sound(smoke), SMOKE_GROUPS, []))
+    defaults = _defaults_space(mode)
+    rows = mode.cover(
+        defaults, DEFAULTS_GROUPS, mode.cover(mode.sound(defaults), DEFAULTS_GROUPS, [])
+    )
     pairs: list[tuple[str, ...]] = list(itertools.combinations(mode.axes, 2))
-    if tier in ("full", "nightly"):
+    if tier == "smoke":
+        rows = fewest(rows, SMOKE_AXES, MASKS)
+    else:
         rows = _widen(mode, mode.space({}), pairs, rows)
     if tier == "nightly":
         # Triples with the model or the seed would take hours, so those two stay at pairs.
         narrow = [axis for axis in mode.axes if axis not in ("model", "seed")]
         groups = [*pairs, *itertools.combinations(narrow, 3)]
         rows = _widen(mode, mode.space(NIGHTLY_AXES), groups, rows)
-    plainest = mode.sound(smoke).first() or smoke.first()
+    plainest = mode.sound(defaults).first() or defaults.first()
     assert plainest is not None
     return [replace(mode.case(plainest), judge="loose"), *map(mode.case, rows)]
 
@@ -142,7 +148,7 @@ def _known_crashes(case: Case) -> list[str]:
     return [bug.id for bug in _crashes(case.engine) if bug.concerns(case, "gloo")]
 
 
-def _smoke_space(mode: Mode) -> Space:
+def _defaults_space(mode: Mode) -> Space:
     """The engine's default options on two and three ranks, or as near as the mode allows."""
     defaults = {name: values[:1] for name, values in mode.axes.items() if name in mode.engine.axes}
     small = {"accumulate": (1, 2), "seed": (0,)}

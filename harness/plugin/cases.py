@@ -39,6 +39,20 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
 
 
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """Imports all the run's engines side by side, where one after another would idle the cores."""
+    # Each xdist worker sees every test, and will run only some.
+    if session.config.getoption("collectonly") or hasattr(session.config, "workerinput"):
+        return
+    users = [item for item in session.items if "run_case" in getattr(item, "fixturenames", ())]
+    if users:
+        from harness.case import Case
+        from harness.checks.runner import start_imports
+
+        cases = (item.callspec.params.get("case") for item in users if hasattr(item, "callspec"))
+        start_imports(case for case in cases if isinstance(case, Case))
+
+
 def _ledger(config: pytest.Config) -> list[Bug]:
     from harness.matrix.ledger_file import built_in_files, read_ledgers
 

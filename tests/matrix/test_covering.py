@@ -9,7 +9,7 @@ from components_to_test.registry import non_distributed_component_funcs
 from harness.case import CHECKS
 from harness.cli.check import case_from_words
 from harness.engines.catalog import engine_class, engine_names
-from harness.matrix.covering import Space, cover
+from harness.matrix.covering import Space, cover, fewest
 from harness.matrix.tiers import cases_of, modes_of
 from harness.workload.traits import traits_of
 
@@ -37,6 +37,11 @@ def test_every_accepted_combination_is_covered_by_accepted_rows(sizes, strength)
     assert rows == cover(Space(axes, refusal), groups, seed="", masks={})
 
 
+def test_the_fewest_rows_show_every_value_outside_masked_rows():
+    rows = [dict(zip("abm", row, strict=True)) for row in ("11x", "00-", "01-", "11-")]
+    assert fewest(rows, "abm", {"m": "x"}) == [rows[0], rows[1], rows[3]]
+
+
 def test_a_masked_row_covers_nothing_but_its_mask():
     axes = {"a": (0, 1), "b": (0, 1, 2), "clip": (None, 1.0)}
     pairs = itertools.combinations(axes, 2)
@@ -59,6 +64,11 @@ def test_the_smoke_tier_has_every_mode_under_each_check_and_the_loose_judge(name
         own = [case for case in cases if mode.options.items() <= case.options.items()]
         assert {case.check for case in own if case.judge == "calibrated"} == set(CHECKS)
         assert [case.judge for case in own].count("loose") == 1
+
+
+def test_the_smoke_tier_trains_every_model(models):
+    tiers = (cases_of(engine_class(name), models, "smoke") for name in engine_names())
+    assert {case.model for cases in tiers for case in cases} == set(models)
 
 
 @pytest.mark.parametrize("name", engine_names())
