@@ -50,6 +50,8 @@ def run_check(
     with warnings.catch_warnings():
         # A skipped first step looks to torch like a scheduler stepped out of turn.
         warnings.filterwarnings("ignore", r".*`(lr_scheduler|optimizer)\.step\(\)`")
+        # Engines call what torch has deprecated, which would bury the verdict once for each rank.
+        warnings.simplefilter("ignore", FutureWarning)
         try:
             CHECK_FUNCTIONS[case.check](bench)
         except NothingMoreToLearn:

@@ -24,7 +24,7 @@ class Result:
     def __str__(self) -> str:
         where = "NCCL on GPUs" if self.backend == "nccl" else "gloo on CPU, no GPU"
         versions = ", ".join(f"{library} {version}" for library, version in self.versions.items())
-        stand_ins = f"; CPU stand-ins for {', '.join(self.stand_ins)}" if self.stand_ins else ""
+        stand_ins = f"; CPU stand-ins for {'; '.join(self.stand_ins)}" if self.stand_ins else ""
         lines = [*self.verdict.lines(), f"ran with: {where}; {versions}{stand_ins}"]
         if self.verdict.outcome is not Outcome.AGREES:
             lines.append(f"repeat: {self.command}")

@@ -125,7 +125,8 @@ def _cases_of_mode(mode: Mode, tier: str) -> list[Case]:
 
 def _widen(mode: Mode, space: Space, groups: list[tuple[str, ...]], rows: list[Row]) -> list[Row]:
     """A row that crashes covers nothing. One stays for each known crash, so that a fix shows."""
-    sound_rows, witnesses = [], {}
+    sound_rows = []
+    witnesses: dict[str, Row] = {}
     for row in mode.cover(space, groups, rows):
         crashes = _known_crashes(mode.case(row))
         for crash in crashes:

@@ -32,7 +32,7 @@ class Tally:
         yield f"ranks: {self._devices()}"
         yield f"versions: {', '.join(self._versions())}"
         if self.facts["stand_in"]:
-            yield f"CPU stand-ins: {', '.join(sorted(self.facts['stand_in']))}"
+            yield f"CPU stand-ins: {'; '.join(sorted(self.facts['stand_in']))}"
         yield f"dist tests: {self._counts()}"
         if labels := self.facts["summary"].most_common():
             yield "cases: " + ", ".join(f"{count} {label}" for label, count in labels)
