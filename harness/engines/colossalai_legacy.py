@@ -56,10 +56,10 @@ class ColossalLegacy(Engine):
             return "reuse_fp16_shard keeps the gradient in the weight, so it cannot accumulate"
         if options["reuse_fp16_shard"] and not options["hybrid_adam"]:
             return "reuse_fp16_shard needs hybrid_adam: torch's optimizers take no half gradient"
-        if options["gpu_margin_mem_ratio"] and not (
-            options["tensor_placement_policy"] == "auto" and options["hybrid_adam"]
-        ):
-            return "gpu_margin_mem_ratio has a meaning only with auto placement and hybrid_adam"
+        if options["gpu_margin_mem_ratio"] and options["tensor_placement_policy"] != "auto":
+            return "gpu_margin_mem_ratio needs tensor_placement_policy=auto"
+        if options["gpu_margin_mem_ratio"] and not options["hybrid_adam"]:
+            return "gpu_margin_mem_ratio needs hybrid_adam"
         if traits.routed and case.world_size > 1:
             return "each module gathers its weights when called, so all ranks must call the same"
         return None

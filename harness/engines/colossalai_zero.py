@@ -30,6 +30,11 @@ class ColossalZero(BoosterEngine):
         "hybrid_adam": (False, True),
     }
     mode_axes = ("stage",)
+    pinned = (
+        Case(
+            model="moe", engine=name, options={"stage": 1}, world_size=1, accumulate=4, no_sync=True
+        ),
+    )
 
     @classmethod
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:

@@ -50,6 +50,17 @@ class FSDP(DistributedCheckpointLoop):
         "hybrid_zero2": (False, True),
     }
     mode_axes = ("sharding_strategy",)
+    pinned = (
+        Case(
+            model="gpt2",
+            engine=name,
+            options={"sharding_strategy": "full_shard"},
+            precision="bf16",
+            world_size=1,
+            accumulate=2,
+            no_sync=True,
+        ),
+    )
 
     model: Any
 

@@ -68,7 +68,7 @@ class Engine(ABC):
     axes: ClassVar[Mapping[str, tuple[OptionValue, ...]]] = {}
     # The axes that pick a ZeRO stage or a sharding mode. The matrix covers each mode apart.
     mode_axes: ClassVar[tuple[str, ...]] = ()
-    # Cases in which some release went wrong. The full tier holds them whatever its arrays cover.
+    # Cases of known bugs, past or present, that the full tier holds whatever its arrays cover.
     pinned: ClassVar[tuple[Case, ...]] = ()
 
     @classmethod

@@ -80,11 +80,13 @@ class Mode:
             lambda row: self.refusal(row) or next(iter(_known_crashes(self.case(row))), None),
         )
 
-    def cover(self, space: Space, groups: Sequence[tuple[str, ...]], given: list[Row]) -> list[Row]:
+    def cover(
+        self, space: Space, groups: Sequence[tuple[str, ...]], given: list[Row], masks: Row = MASKS
+    ) -> list[Row]:
         seed = f"{self.engine.name} {self.options}"
         # Older releases reject the options that they lack, and can run only the rows without.
         plain = {*self.engine.axes, *(() if groups is DEFAULTS_GROUPS else COSTLY_AXES)}
-        return cover(space, groups, seed=seed, given=given, masks=MASKS, plain=plain)
+        return cover(space, groups, seed=seed, given=given, masks=masks, plain=plain)
 
 
 def modes_of(engine: type[Engine], models: Mapping[str, ModelTraits]) -> Iterator[Mode]:
@@ -135,6 +137,9 @@ def _widen(mode: Mode, space: Space, groups: list[tuple[str, ...]], rows: list[R
             sound_rows.append(row)
     if witnesses:
         sound_rows = mode.cover(mode.sound(space), groups, sound_rows)
+    # An option that has a meaning only with clipping can meet the others in clipped rows alone.
+    masks = {axis: value for axis, value in MASKS.items() if axis != "clip"}
+    sound_rows = mode.cover(mode.sound(space), groups, sound_rows, masks)
     every = (*rows, *sound_rows, *witnesses.values())
     return list({tuple(row.values()): row for row in every}.values())
 

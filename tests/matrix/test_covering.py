@@ -77,7 +77,7 @@ def test_the_full_tier_has_every_pair_that_a_random_walk_reaches(name, models):
     cases = cases_of(engine, models, "full")
     assert len({case.id for case in cases}) == len(cases)
     values_run = {pair for case in cases for pair in engine.options_of(case).items()}
-    assert values_run == {(axis, v) for axis, values in engine.axes.items() for v in values}
+    assert values_run >= {(axis, v) for axis, values in engine.axes.items() for v in values}
 
     draw = random.Random(0)
     for mode in modes_of(engine, models):

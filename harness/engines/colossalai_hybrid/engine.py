@@ -26,6 +26,23 @@ class ColossalHybrid(BoosterEngine):
     name = "colossalai-hybrid"
     axes = options.AXES
     mode_axes = ("parallel", "zero")
+    pinned = (
+        Case(
+            model="llama",
+            engine="colossalai-hybrid",
+            options={
+                "parallel": "tp_pp",
+                "zero": True,
+                "enable_sequence_parallelism": True,
+                "enable_flash_attention": True,
+                "pp_style": "zbv",
+                "overlap_allgather": True,
+            },
+            precision="bf16",
+            world_size=4,
+            accumulate=4,
+        ),
+    )
 
     @classmethod
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:

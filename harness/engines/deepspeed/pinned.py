@@ -1,7 +1,7 @@
 """The plainest case of each silent bug that a release of DeepSpeed had.
 
 A covering array gives a pair of values some row, but that row may hold an option which an older
-release lacks, or meet another bug. These cases run on every release, and meet only their own.
+release lacks, or meet another bug. These cases set only the options that their own bug needs.
 """
 
 from typing import Any
@@ -21,4 +21,6 @@ PINNED = (
     _case({"stage": 2}, precision="bf16", check="overflow"),  # 0.19.2: inf reaches the weights
     _case({"stage": 0, "pipeline": True}, accumulate=4),  # 0.19.2: the gradient's scale
     _case({"stage": 0}, precision="fp16"),  # 0.20.3: the loss is never scaled
+    # 0.20.3: clipping acts on the scaled gradient
+    _case({"stage": 2, "torch_autocast": True}, precision="fp16", clip=1.0),
 )
