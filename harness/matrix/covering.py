@@ -5,13 +5,14 @@ one value hides the others in its row.
 """
 
 import itertools
+import math
 import random
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
-Row = dict[str, Any]
-Axes = Mapping[str, Sequence[Hashable]]
+from harness.matrix.cheapening import Costs, cheapen
+from harness.matrix.goals import Axes, Goal, Goals, Row, goals_of
 
 # How many different refusals one search works through before it calls its goal impossible.
 REFUSALS_FOLLOWED = 8
@@ -62,37 +63,6 @@ class Space:
         return self.nearest({axis: values[0] for axis, values in self.axes.items()}, {})
 
 
-class _Goals:
-    """The combinations of values that no row has covered yet."""
-
-    def __init__(self, axes: Axes, groups: Iterable[tuple[str, ...]], masks: Row) -> None:
-        self._masks = masks
-        self.open = {
-            group: dict.fromkeys(itertools.product(*(axes[axis] for axis in group)))
-            for group in groups
-        }
-        self._readers = {group: _reader(group) for group in self.open}
-        self._groups_of = {axis: [g for g in self.open if axis in g] for axis in axes}
-
-    def _counted(self, row: Row, groups: Iterable[tuple[str, ...]]) -> Iterable[tuple[str, ...]]:
-        for axis, value in self._masks.items():
-            if row[axis] == value:
-                groups = [group for group in groups if axis in group]
-        return groups
-
-    def gain(self, row: Row, axis: str) -> int:
-        groups = self._counted(row, self.open if axis in self._masks else self._groups_of[axis])
-        return sum(self._readers[group](row) in self.open[group] for group in groups)
-
-    def cover(self, row: Row) -> None:
-        for group in self._counted(row, self.open):
-            self.open[group].pop(self._readers[group](row), None)
-
-
-def _reader(group: tuple[str, ...]) -> Callable[[Row], tuple[Any, ...]]:
-    return itemgetter(*group) if len(group) > 1 else lambda row: (row[group[0]],)
-
-
 def cover(
     space: Space,
     groups: Iterable[tuple[str, ...]],
@@ -101,62 +71,100 @@ def cover(
     given: Sequence[Row] = (),
     masks: Row,
     plain: Collection[str] = (),
+    costs: Costs | None = None,
 ) -> list[Row]:
     """Rows, after those given, that hold every accepted combination of each group of axes.
 
-    A row with one of the values in `masks` counts only for the groups with that value's axis.
-    Where its value is free, a `plain` axis takes its first, and any other axis a random one.
+    A row with one of the values in `masks` counts only for the combinations with that value, and
+    for those that exist only with it. Where its value is free, a `plain` axis takes its first,
+    and any other axis a random one of its cheapest.
     """
     base = space.first()
     if base is None:
         return list(given)
-    draw = random.Random(seed)
-    examples = {
-        (axis, value): row
-        for axis, values in space.axes.items()
-        for value in values
-        if (row := space.nearest(base, {axis: value})) is not None
-    }
-    possible = {
-        axis: [value for value in values if (axis, value) in examples]
-        for axis, values in space.axes.items()
-    }
-    space = Space(possible, space.refusal)
-    goals = _Goals(possible, groups, masks)
-    rows = list(given)
-    for row in rows:
-        goals.cover(row)
+    search = _Search(space, base, random.Random(seed), plain, costs or {})
+    wanted = search.in_order(goals_of(search.space.axes, groups))
+    goals = Goals(wanted, masks)
+    for row in given:
+        goals.discard(goals.shown_by(row))
+    owed = Goals(filter(goals.__contains__, wanted), masks)
 
-    while group := _fullest(goals):
-        values = draw.choice(list(goals.open[group]))
-        del goals.open[group][values]
-        fixed = dict(zip(group, values, strict=True))
-        hidden = {axis: value for axis, value in masks.items() if axis not in fixed}
-        clear = space.without(hidden)
-        starts = (clear.clamp(examples[pair]) for pair in fixed.items())
-        if found := next(filter(None, (clear.nearest(start, fixed) for start in starts)), None):
-            rows.append(_improve(found, fixed, clear, goals, draw, plain))
-            goals.cover(rows[-1])
-    return rows
-
-
-def _fullest(goals: _Goals) -> tuple[str, ...] | None:
-    unfinished = (group for group, combinations in goals.open.items() if combinations)
-    return max(unfinished, key=lambda group: len(goals.open[group]), default=None)
+    rows = [] if given or wanted else [base]
+    for goal in wanted:  # which grows on the way
+        if goal not in goals:
+            continue
+        found = search.find(goal, masks)
+        if found is None:
+            goals.discard(goals.containing(goal))
+        elif needed := (found.items() & masks.items()) - goal:
+            goals.discard([goal])
+            if not any(goal | needed <= row.items() for row in given):
+                wanted.append(goal | needed)
+                goals.add(goal | needed)
+                owed.add(goal | needed)
+        else:
+            rows.append(search.improve(found, goal, masks, goals))
+            goals.discard(goals.shown_by(rows[-1]))
+    if costs and wanted:
+        cheaper = {a: {v: f for v, f in costs[a].items() if v in space.axes[a]} for a in costs}
+        rows = cheapen(rows, owed, cheaper, space.refusal)
+    return [*given, *rows]
 
 
-def _improve(
-    row: Row, fixed: Row, space: Space, goals: _Goals, draw: random.Random, plain: Collection[str]
-) -> Row:
-    """Gives each free axis in turn the accepted value that covers most, twice over."""
-    free = [axis for axis, values in space.axes.items() if axis not in fixed and len(values) > 1]
-    for axis in draw.sample(free, len(free)) * 2:
-        candidates = [row | {axis: value} for value in space.axes[axis]]
-        if axis not in plain:
-            draw.shuffle(candidates)
-        candidates.sort(key=lambda candidate: -goals.gain(candidate, axis))
-        row = next(candidate for candidate in candidates if space.refusal(candidate) is None)
-    return row
+class _Search:
+    """Finds rows for goals, from an example of each value that the space accepts."""
+
+    def __init__(
+        self, space: Space, base: Row, draw: random.Random, plain: Collection[str], costs: Costs
+    ) -> None:
+        self._draw, self._plain, self._costs = draw, plain, costs
+        self._examples = {
+            (axis, value): row
+            for axis, values in space.axes.items()
+            for value in values
+            if (row := space.nearest(base, {axis: value})) is not None
+        }
+        possible = {
+            axis: [value for value in values if (axis, value) in self._examples]
+            for axis, values in space.axes.items()
+        }
+        self.space = Space(possible, space.refusal)
+
+    def in_order(self, goals: list[Goal]) -> list[Goal]:
+        """Pairs before triples, and those of the widest axes first: the rest fit in beside."""
+        sizes = {axis: len(values) for axis, values in self.space.axes.items()}
+        self._draw.shuffle(goals)
+        return sorted(goals, key=lambda goal: (len(goal), -math.prod(sizes[a] for a, _ in goal)))
+
+    def find(self, goal: Goal, masks: Row) -> Row | None:
+        """A row with the goal's values, and with no masking value that it can do without."""
+        fixed = dict(sorted(goal, key=itemgetter(0)))
+        free_masks = {axis: value for axis, value in masks.items() if axis not in fixed}
+        found = self._find_in(self.space, fixed)
+        for axis, value in free_masks.items():
+            if found is not None and found[axis] == value:
+                avoided = {a: v for a, v in free_masks.items() if a == axis or found[a] != v}
+                found = self._find_in(self.space.without(avoided), fixed) or found
+        return found
+
+    def _find_in(self, space: Space, fixed: Row) -> Row | None:
+        starts = (space.clamp(self._examples[setting]) | fixed for setting in fixed.items())
+        unique = {tuple(start.values()): start for start in starts}.values()
+        return next(filter(None, (space.nearest(start, fixed) for start in unique)), None)
+
+    def improve(self, row: Row, goal: Goal, masks: Row, goals: Goals) -> Row:
+        """Gives each free axis in turn the accepted value that covers most, twice over."""
+        fixed = dict(goal)
+        axes = self.space.without(masks).axes
+        free = [axis for axis, values in axes.items() if axis not in fixed and len(values) > 1]
+        for axis in self._draw.sample(free, len(free)) * 2:
+            candidates = [row | {axis: value} for value in axes[axis]]
+            if axis not in self._plain:
+                self._draw.shuffle(candidates)
+            factors = self._costs.get(axis, {})
+            candidates.sort(key=lambda c: (-len(goals.shown_by(c, axis)), factors.get(c[axis], 1)))
+            row = next(c for c in candidates if c == row or self.space.refusal(c) is None)
+        return row
 
 
 def fewest(rows: Sequence[Row], axes: Sequence[str], masks: Row) -> list[Row]:

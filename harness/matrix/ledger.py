@@ -32,13 +32,11 @@ class Bug:
     quantities: tuple[str, ...]
     situations: tuple[str, ...]
     crash: re.Pattern[str] | None
+    timeout: float | None = None  # for a hang: the seconds after which its case counts as hung
 
     def concerns(self, case: Case, backend: str) -> bool:
         """Whether the case meets the bug's conditions, whichever release is installed."""
-        if case.engine not in self.engines:
-            return False
-        facts = _facts(case, backend)
-        return _any_holds(self.when, facts) and not _any_holds(self.unless, facts)
+        return bool(concerning([self], case, backend))
 
     def must_show(self, case: Case, backend: str) -> bool:
         return self.concerns(case, backend) and not _any_holds(
@@ -62,6 +60,12 @@ class Bug:
         return self.crash is not None and self.crash.search(str(error)) is not None
 
 
+def concerning(bugs: Iterable[Bug], case: Case, backend: str) -> list[Bug]:
+    own = [bug for bug in bugs if case.engine in bug.engines]
+    facts = _facts(case, backend) if own else {}
+    return [bug for bug in own if _any_holds(bug.when, facts) and not _any_holds(bug.unless, facts)]
+
+
 def _facts(case: Case, backend: str) -> dict[str, Any]:
     return {
         **vars(traits_of(case.model)),
@@ -73,10 +77,14 @@ def _facts(case: Case, backend: str) -> dict[str, Any]:
 
 
 def _any_holds(conditions: Iterable[Condition], facts: Mapping[str, Any]) -> bool:
-    return any(
-        all(key in facts and facts[key] in values for key, values in condition.items())
-        for condition in conditions
-    )
+    # Plain loops: building a tier calls this a million times.
+    for condition in conditions:
+        for key, values in condition.items():
+            if key not in facts or facts[key] not in values:
+                break
+        else:
+            return True
+    return False
 
 
 class Reckoning(NamedTuple):

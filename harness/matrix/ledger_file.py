@@ -1,6 +1,7 @@
 """Reads ledger files. A mistake in one is an error: a waiver must never be wider than meant."""
 
 import dataclasses
+import math
 import re
 import sys
 from collections.abc import Iterable
@@ -78,8 +79,11 @@ def _listed(value: Any) -> tuple[Any, ...]:
 def _bug_of(entry: Any) -> Bug:
     if not isinstance(entry, dict):
         raise UsageError("write each entry as a [[bug]] table")
+    timeout = _timeout_of(entry)
     for key, value in entry.items():
-        require_known("key", key, [*TEXT_KEYS, *LIST_KEYS])
+        require_known("key", key, [*TEXT_KEYS, *LIST_KEYS, "timeout"])
+        if key == "timeout":
+            continue
         items = _listed(value) if key in LIST_KEYS else [value]
         if not all(isinstance(item, LIST_KEYS.get(key, str)) for item in items):
             kind = "a table" if LIST_KEYS.get(key) is dict else "text in quotes"
@@ -107,7 +111,19 @@ def _bug_of(entry: Any) -> Bug:
         quantities=_listed(entry.get("quantity", [])),
         situations=_listed(entry.get("situation", [])),
         crash=re.compile(entry["crash"]) if entry.get("crash") else None,
+        timeout=timeout,
     )
+
+
+def _timeout_of(entry: dict[str, Any]) -> float | None:
+    if "timeout" not in entry:
+        return None
+    if not entry.get("crash"):
+        raise UsageError("`timeout` is for a hang, and goes with `crash`")
+    seconds = entry["timeout"]
+    if type(seconds) not in (int, float) or not 0 < seconds < math.inf:
+        raise UsageError(f"timeout must be a positive number of seconds, not {seconds!r}")
+    return float(seconds)
 
 
 def _valid_conditions(engines: Iterable[str]) -> dict[str, list[OptionValue] | None]:

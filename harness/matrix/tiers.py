@@ -2,13 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from harness.case import CHECKS, OPTIMIZERS, PRECISIONS, Case, Options, UsageError
 from harness.engines.protocol import Engine, refusal_of
-from harness.matrix.covering import Axes, Row, Space, cover, fewest
-from harness.matrix.ledger import Bug
+from harness.matrix.cheapening import Costs
+from harness.matrix.covering import Space, cover, fewest
+from harness.matrix.goals import Axes, Row
+from harness.matrix.ledger import Bug, Condition, concerning
 from harness.matrix.ledger_file import built_in_files, read_ledgers
 from harness.workload.model import is_built_in
 from harness.workload.traits import ModelTraits
@@ -26,12 +29,22 @@ COMMON_AXES: Axes = {
     "schedule": (False, True),
     "seed": (0, 1, 2),
 }
-NIGHTLY_AXES: Axes = {"world_size": (2, 3, 4, 1, 8), "seed": tuple(range(8))}
+NIGHTLY_AXES: Axes = {"world_size": (2, 3, 4, 1, 8), "seed": tuple(range(6))}
+# Triples with the model, the seed, one rank or eight would take hours, so those stay at pairs.
+PAIRS_ONLY = ("model", "seed")
+TRIPLES_AXES: Axes = {**NIGHTLY_AXES, "world_size": (2, 3, 4)}
 # What each mode runs with its default options. The smoke tier is a few of those rows.
 DEFAULTS_GROUPS = [("check", "precision"), ("world_size",), ("accumulate", "precision"), ("clip",)]
 SMOKE_AXES = ("check", "precision", "world_size", "accumulate", "clip")
-# Their first values run fastest, and are taken wherever no pair asks for another.
-COSTLY_AXES = ("model", "check", "world_size", "accumulate")
+# What a value multiplies a case's time by, fitted to a run of the full tier on two cores.
+COSTS: Costs = {
+    "check": {"numerics": 1.0, "overflow": 1.5, "checkpoint": 2.1},
+    "world_size": {2: 1.0, 3: 1.6, 4: 2.1, 8: 5.0},
+    "accumulate": {1: 1.0, 2: 1.3, 4: 1.8},
+    "recompute": {False: 1.0, True: 1.15},
+}
+LARGE_MODEL_ELEMENTS = 1000
+LARGE_MODEL_COST = 2.5
 # Clipping erases errors of scale, and one rank shards nothing. So a case with either vouches
 # only for the pairs that this value is part of.
 MASKS = {"clip": 1.0, "world_size": 1}
@@ -44,6 +57,12 @@ class Mode:
     engine: type[Engine]
     options: Options
     models: Mapping[str, ModelTraits]
+
+    @property
+    def costs(self) -> Costs:
+        large = {name for name in self.models if self.models[name].elements > LARGE_MODEL_ELEMENTS}
+        models = {name: LARGE_MODEL_COST if name in large else 1.0 for name in self.models}
+        return {"model": models, **COSTS}
 
     @property
     def axes(self) -> Axes:
@@ -75,18 +94,44 @@ class Mode:
 
     def sound(self, space: Space) -> Space:
         """The space without the cases that the built-in ledger knows to crash."""
-        return Space(
-            space.axes,
-            lambda row: self.refusal(row) or next(iter(_known_crashes(self.case(row))), None),
-        )
+        return Space(space.axes, lambda row: self.refusal(row) or self._crashes_of(row) or None)
+
+    def witness(self, bug: Bug) -> Row | None:
+        """The plainest row that meets this crash and no other."""
+
+        def refusal(row: Row) -> str | None:
+            if reason := self.refusal(row):
+                return reason
+            crashes = self._crashes_of(row)
+            return None if crashes == bug.id else f"it meets {crashes or 'no crash'}"
+
+        spaces = (Space(self._axes_within(condition), refusal) for condition in bug.when)
+        return next(filter(None, (s.first() for s in spaces if all(s.axes.values()))), None)
+
+    def _crashes_of(self, row: Row) -> str:
+        return " ".join(bug.id for bug in _known_crashes(self.case(row)))
+
+    def _axes_within(self, condition: Condition) -> Axes:
+        def fits(axis: str, value: Any) -> bool:
+            facts = {**self.options, axis: value is not None if axis == "clip" else value}
+            if axis == "model":
+                facts |= vars(self.models[value])
+            return all(facts[key] in condition[key] for key in facts.keys() & condition.keys())
+
+        return {axis: [v for v in values if fits(axis, v)] for axis, values in self.axes.items()}
 
     def cover(
-        self, space: Space, groups: Sequence[tuple[str, ...]], given: list[Row], masks: Row = MASKS
+        self,
+        space: Space,
+        groups: Sequence[tuple[str, ...]],
+        given: list[Row],
+        masks: Row = MASKS,
+        costs: Costs | None = None,
     ) -> list[Row]:
         seed = f"{self.engine.name} {self.options}"
         # Older releases reject the options that they lack, and can run only the rows without.
-        plain = {*self.engine.axes, *(() if groups is DEFAULTS_GROUPS else COSTLY_AXES)}
-        return cover(space, groups, seed=seed, given=given, masks=masks, plain=plain)
+        plain = self.engine.axes
+        return cover(space, groups, seed=seed, given=given, masks=masks, plain=plain, costs=costs)
 
 
 def modes_of(engine: type[Engine], models: Mapping[str, ModelTraits]) -> Iterator[Mode]:
@@ -101,7 +146,7 @@ def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str)
     cases = [case for mode in modes_of(engine, models) for case in _cases_of_mode(mode, tier)]
     if tier != "smoke":
         cases += [case for case in engine.pinned if case.model in models]
-    unique = {case.id: case for case in cases}.values()
+    unique = _with_each_hang_once({case.id: case for case in cases}.values())
     return sorted(unique, key=lambda case: (engine.preload_for(case), case.world_size))
 
 
@@ -110,38 +155,27 @@ def _cases_of_mode(mode: Mode, tier: str) -> list[Case]:
     rows = mode.cover(
         defaults, DEFAULTS_GROUPS, mode.cover(mode.sound(defaults), DEFAULTS_GROUPS, [])
     )
-    pairs: list[tuple[str, ...]] = list(itertools.combinations(mode.axes, 2))
-    if tier == "smoke":
-        rows = fewest(rows, SMOKE_AXES, MASKS)
-    else:
-        rows = _widen(mode, mode.space({}), pairs, rows)
-    if tier == "nightly":
-        # Triples with the model or the seed would take hours, so those two stay at pairs.
-        narrow = [axis for axis in mode.axes if axis not in ("model", "seed")]
-        groups = [*pairs, *itertools.combinations(narrow, 3)]
-        rows = _widen(mode, mode.space(NIGHTLY_AXES), groups, rows)
+    rows = fewest(rows, SMOKE_AXES, MASKS)
+    if tier != "smoke":
+        rows = mode.cover(mode.sound(defaults), DEFAULTS_GROUPS, rows, costs=mode.costs)
+        rows = _widen(mode, mode.cover(defaults, DEFAULTS_GROUPS, rows, costs=mode.costs), tier)
     plainest = mode.sound(defaults).first() or defaults.first()
     assert plainest is not None
     return [replace(mode.case(plainest), judge="loose"), *map(mode.case, rows)]
 
 
-def _widen(mode: Mode, space: Space, groups: list[tuple[str, ...]], rows: list[Row]) -> list[Row]:
+def _widen(mode: Mode, defaults: list[Row], tier: str) -> list[Row]:
     """A row that crashes covers nothing. One stays for each known crash, so that a fix shows."""
-    sound_rows = []
-    witnesses: dict[str, Row] = {}
-    for row in mode.cover(space, groups, rows):
-        crashes = _known_crashes(mode.case(row))
-        for crash in crashes:
-            witnesses.setdefault(crash, row)
-        if not crashes:
-            sound_rows.append(row)
-    if witnesses:
-        sound_rows = mode.cover(mode.sound(space), groups, sound_rows)
-    # An option that has a meaning only with clipping can meet the others in clipped rows alone.
-    masks = {axis: value for axis, value in MASKS.items() if axis != "clip"}
-    sound_rows = mode.cover(mode.sound(space), groups, sound_rows, masks)
-    every = (*rows, *sound_rows, *witnesses.values())
-    return list({tuple(row.values()): row for row in every}.values())
+    pairs = list(itertools.combinations(mode.axes, 2))
+    stages: list[tuple[Axes, Sequence[tuple[str, ...]]]] = [({}, pairs)]
+    if tier == "nightly":
+        triples = itertools.combinations([a for a in mode.axes if a not in PAIRS_ONLY], 3)
+        stages += [(NIGHTLY_AXES, pairs), (TRIPLES_AXES, list(triples))]
+    rows = [row for row in defaults if not _known_crashes(mode.case(row))]
+    for axes, groups in stages:
+        rows = mode.cover(mode.sound(mode.space(axes)), groups, rows, costs=mode.costs)
+    witnesses = filter(None, map(mode.witness, _crashes(mode.engine.name)))
+    return [*defaults, *rows, *witnesses]
 
 
 @functools.cache
@@ -149,9 +183,19 @@ def _crashes(engine: str) -> list[Bug]:
     return [bug for bug in read_ledgers(built_in_files()) if bug.crash and engine in bug.engines]
 
 
-def _known_crashes(case: Case) -> list[str]:
+def _known_crashes(case: Case) -> list[Bug]:
     """Whatever the release, so that the cases are the same under all."""
-    return [bug.id for bug in _crashes(case.engine) if bug.concerns(case, "gloo")]
+    return concerning(_crashes(case.engine), case, "gloo")
+
+
+def _with_each_hang_once(cases: Iterable[Case]) -> Iterator[Case]:
+    """A hang takes its whole timeout, so one mode shows it for all."""
+    seen: set[str] = set()
+    for case in cases:
+        hangs = {bug.id for bug in _known_crashes(case) if bug.timeout}
+        if not hangs or hangs - seen:
+            yield case
+        seen |= hangs
 
 
 def _defaults_space(mode: Mode) -> Space:

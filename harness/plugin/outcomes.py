@@ -12,7 +12,7 @@ from harness.checks.runner import command_for, run_case, versions_of
 from harness.engines.catalog import engine_class, why_unavailable
 from harness.judge.verdict import CannotJudge, Outcome
 from harness.matrix.ledger import Bug, reckon
-from harness.ranks import RankDied, RanksTimedOut, resolve_backend
+from harness.ranks import RankDied, RanksTimedOut, resolve_backend, settings
 
 _LABELS = {
     Outcome.AGREES: "agree with DDP",
@@ -35,8 +35,10 @@ class CaseTest:
         bugs = [bug for bug in self._ledger if bug.applies(case, backend)]
         for library, version in versions_of(engine, case).items():
             self._tell("library", f"{library} {version}")
+        timeout = min([settings.timeout, *(bug.timeout for bug in bugs if bug.timeout)])
         try:
-            result = run_case(case)
+            with settings.overridden(timeout=timeout):
+                result = run_case(case)
         except (ProcessRaisedException, RankDied, RanksTimedOut) as error:
             known = [bug for bug in bugs if bug.explains_crash(error)]
             self._tell("summary", "crash as the ledger says" if known else "CRASH")
