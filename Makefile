@@ -1,6 +1,8 @@
 TIER ?= smoke
 # Extra pytest arguments, as in: make dist ARGS='-k "fsdp2 and overflow"'
 ARGS ?=
+# On CPU ranks, a second case at a time fills the gaps in which the first waits for its peers.
+WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 
 # PYTHON=... names an environment that you already have; nothing is installed into it.
 ifeq ($(origin PYTHON),undefined)
@@ -13,7 +15,7 @@ PIP_INSTALL := .venv/bin/python -m pip install --quiet --constraint ci/constrain
 .PHONY: dist test lint docs venv
 
 dist: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -m dist --dist-tier=$(TIER) suites $(ARGS)
+	$(PYTHON) -m pytest -m dist --dist-tier=$(TIER) -n $(WORKERS) --dist worksteal suites $(ARGS)
 
 test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest tests $(ARGS)

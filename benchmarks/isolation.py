@@ -28,7 +28,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(Verdicts(config))
+    if not hasattr(config, "workerinput"):  # xdist's workers report to the one that has it
+        config.pluginmanager.register(Verdicts(config))
 
 
 def _ranks_of(item: pytest.Item) -> str:

@@ -56,6 +56,7 @@ class Examiner:
         self._schedule_position = 0
         self._truth = Truth(run.bench, run.recipe)
         self.baseline = Baseline(run.bench, run.recipe)
+        self.last_baseline: calibrated.Pass | None = None
         self._previous_truth: Tensors = {}
         self._scale_rule = LossScaleRule(run.loss_scaling.growth_interval)
         self._scales_loss = run.recipe.skips_nonfinite and self.case.precision == "fp16"
@@ -90,6 +91,7 @@ class Examiner:
             figures += self._backward_figures(report, before, after, expected)
             self._hold_the_baseline(moment, expected.reference)
         self._used |= expected.used
+        self.last_baseline = expected.reference.baseline
         self._previous_truth = expected.reference.truth.gradients
         self.trace.figures.append((moment, figures))
         self.advance(moment, after, skipped)

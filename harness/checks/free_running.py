@@ -4,7 +4,7 @@ import torch
 
 from harness.checks.reference import Baseline
 from harness.checks.training import StepReport, Training
-from harness.judge.calibrated import clip_factor
+from harness.judge.calibrated import Pass, clip_factor
 from harness.judge.loose import loose_figures
 from harness.judge.snapshot import Snapshot
 from harness.judge.tensors import all_finite
@@ -24,12 +24,21 @@ class FreeRunningDDP:
         self._scheduler = run.plan.scheduler(self._optimizer)
 
     def step(
-        self, number: int, loss_weight: float, report: StepReport, after: Snapshot
+        self,
+        number: int,
+        loss_weight: float,
+        report: StepReport,
+        after: Snapshot,
+        ddp: Pass | None = None,
     ) -> list[Figure]:
-        """Takes the step that the engine just took, and compares where the two are now."""
+        """Takes the step that the engine just took, and compares where the two are now.
+
+        `ddp` is DDP's pass over this step, if the caller has made it from the same weights.
+        """
         run = self._run
-        self._baseline.load(self._masters, {})
-        ddp = self._baseline.run(run.batches(number), loss_weight, self._loss_scale).result
+        if ddp is None:
+            self._baseline.load(self._masters, {})
+            ddp = self._baseline.run(run.batches(number), loss_weight, self._loss_scale).result
         if all_finite(ddp.gradients.values()):
             self._update(ddp.gradients)
 

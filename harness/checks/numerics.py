@@ -26,7 +26,8 @@ def _judge_calibrated(run: Training) -> None:
     examiner = Examiner(run)
     ddp = FreeRunningDDP(run, examiner.state, examiner.baseline)
     for number in range(1, STEPS + 1):
-        figures = ddp.step(number, *examiner.step())
+        step = examiner.step()
+        figures = ddp.step(number, *step, examiner.last_baseline if number == 1 else None)
         run.bench.trace.loose.append((Moment(number, "training"), figures))
     examiner.finish()
 

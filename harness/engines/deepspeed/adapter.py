@@ -32,7 +32,12 @@ class DeepSpeed(Engine):
     name = "deepspeed"
     library = "deepspeed"
     install_command = "DS_BUILD_OPS=0 pip install deepspeed"
-    preload = ("deepspeed", "deepspeed.runtime.zero.stage3", "deepspeed.utils.zero_to_fp32")
+    preload = (
+        "deepspeed",
+        "deepspeed.runtime.zero.stage3",
+        "deepspeed.utils.zero_to_fp32",
+        "harness.engines.deepspeed.preloaded",
+    )
     axes = AXES
     mode_axes = ("stage", "pipeline")
     pinned = PINNED
