@@ -1,16 +1,23 @@
 """What the reproducers of HybridParallelPlugin share: tiny models, and one step of plain SGD."""
 
+import os
+import sys
 import tempfile
+import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest.mock import Mock
 
 import torch
 import torch.distributed as dist
+from colossalai_on_cpu import end_with_bug
 from torch import Tensor
 
 SEQUENCE_LENGTH = 8
 BATCH_SIZE = 2
+HUNG_AFTER_SECONDS = 10
+TIMEOUT_SECONDS = 120
 
 
 class Boosted(NamedTuple):
@@ -19,8 +26,8 @@ class Boosted(NamedTuple):
     optimizer: Any
 
 
-def tiny_model(family: str, vocabulary: int = 128) -> Any:
-    """Four layers, no dropout, and the same weights at every call."""
+def tiny_model(family: str, vocabulary: int = 128, layers: int = 4) -> Any:
+    """No dropout, and the same weights at every call."""
     import transformers
 
     config = transformers.AutoConfig.for_model(
@@ -29,7 +36,7 @@ def tiny_model(family: str, vocabulary: int = 128) -> Any:
         hidden_size=16,
         intermediate_size=32,
         num_attention_heads=4,
-        num_hidden_layers=4,
+        num_hidden_layers=layers,
         use_cache=False,
     )
     for name in vars(config):
@@ -48,7 +55,7 @@ def batch_for(model: Any, micro_batches: int) -> dict[str, Tensor]:
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": labels}
 
 
-def boost(model: Any, **options: Any) -> Boosted:
+def boost(model: Any, groups: list[dict[str, Any]] | None = None, **options: Any) -> Boosted:
     from colossalai.accelerator import get_accelerator
     from colossalai.booster import Booster
     from colossalai.booster.plugin import HybridParallelPlugin
@@ -63,7 +70,7 @@ def boost(model: Any, **options: Any) -> Boosted:
         FlashAttentionSdpaCudaExtension.is_available = lambda self: True
     defaults = {"tp_size": 1, "pp_size": 1, "precision": "fp32"}
     booster = Booster(plugin=HybridParallelPlugin(**defaults | options))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.9)
+    optimizer = torch.optim.SGD(groups or model.parameters(), lr=1.0, momentum=0.9)
     return Boosted(booster, *booster.boost(model, optimizer)[:2])
 
 
@@ -121,11 +128,38 @@ def save(boosted: Boosted) -> None:
 
 
 def fails(action: Callable[[], object]) -> bool:
-    """Lets an error out, which ends the waiting peers too, and the script with status 1."""
+    """An error ends the waiting peers too, and the script with status 1."""
     try:
         action()
     except Exception as error:
-        print(f"rank {dist.get_rank()}: expected no error, actual {error!r}", flush=True)
-        raise
+        print(f"rank {dist.get_rank()}: expected no error, actual {error!r}")
+        end_with_bug()
     print(f"rank {dist.get_rank()}: no error, as expected")
+    return False
+
+
+def hangs(action: Callable[[], object], inside: str) -> bool:
+    """Ends the script with status 1 if a rank stays in the function `inside`, 2 if elsewhere."""
+    rank, acting_thread, finished = dist.get_rank(), threading.get_ident(), threading.Event()
+
+    def watch() -> None:
+        seconds_inside = 0
+        for _ in range(TIMEOUT_SECONDS):
+            if finished.wait(1):
+                return
+            stack = traceback.extract_stack(sys._current_frames()[acting_thread])
+            seconds_inside = seconds_inside + 1 if any(f.name == inside for f in stack) else 0
+            if seconds_inside == HUNG_AFTER_SECONDS:
+                print(f"rank {rank}: expected to finish, actual {seconds_inside} s in {inside}")
+                end_with_bug()
+        print(f"rank {rank}: timed out, but not in {inside}", flush=True)
+        os._exit(2)
+
+    everyone = dist.new_group(backend="gloo")
+    threading.Thread(target=watch, daemon=True).start()
+    action()
+    # A rank that left would turn the wait of its peers into an error.
+    dist.barrier(everyone)
+    finished.set()
+    print(f"rank {rank}: finished, as expected")
     return False

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 from unittest.mock import Mock
 
 import torch
@@ -13,6 +14,8 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException
 
 Reproducer = Callable[[int, int], bool]
+
+BUG_FILE_VARIABLE = "REPRODUCER_BUG_FILE"
 
 
 def use_cpu_as_accelerator() -> None:
@@ -28,6 +31,13 @@ def use_cpu_as_accelerator() -> None:
     torch.Tensor.record_stream = Mock()  # type: ignore[method-assign]
 
 
+def end_with_bug() -> NoReturn:
+    """For a rank that cannot return, or whose peers wait for it: ends them all, with status 1."""
+    sys.stdout.flush()
+    Path(os.environ[BUG_FILE_VARIABLE]).touch()
+    os._exit(1)
+
+
 def _rank(rank: int, world_size: int, function: Reproducer, folder: Path) -> None:
     on_gpus = torch.cuda.device_count() >= world_size
     if on_gpus:
@@ -35,6 +45,7 @@ def _rank(rank: int, world_size: int, function: Reproducer, folder: Path) -> Non
     else:
         use_cpu_as_accelerator()
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ[BUG_FILE_VARIABLE] = str(folder / "bug")
     backend = "nccl" if on_gpus else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=world_size)
     if function(rank, world_size):
@@ -48,6 +59,7 @@ def run(function: Reproducer, world_size: int) -> None:
         try:
             torch.multiprocessing.spawn(_rank, (world_size, function, Path(name)), world_size)
         except ProcessException as error:
-            print(error, file=sys.stderr)
-            sys.exit(2)
+            if not (Path(name) / "bug").exists():
+                print(error, file=sys.stderr)
+                sys.exit(2)
         sys.exit(int((Path(name) / "bug").exists()))

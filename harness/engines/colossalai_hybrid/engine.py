@@ -42,6 +42,22 @@ class ColossalHybrid(BoosterEngine):
             world_size=4,
             accumulate=4,
         ),
+        Case(
+            model="llama",
+            engine="colossalai-hybrid",
+            options={
+                "parallel": "tp_pp",
+                "zero": True,
+                "enable_sequence_parallelism": True,
+                "enable_flash_attention": True,
+                "pp_style": "zbv",
+            },
+            precision="bf16",
+            world_size=4,
+            accumulate=2,
+            recompute=True,
+            two_groups=True,
+        ),
     )
 
     @classmethod

@@ -103,16 +103,6 @@ def _pipeline_refusal(case: Case, options: Options, grid: Grid) -> str | None:
         return "split_gather and ring join a pipeline under parallel=tp_pp"
     if options["parallel"] == "tp_pp" and grid.sp > 1:
         return "all_to_all joins a pipeline under parallel=pp"
-    if options["pp_style"] == "zbv" and grid.tp == 1:
-        # Each LinearWithGradAccum is built by a collective over the whole world.
-        return "without tensor parallelism zbv hangs unless its stages hold equally many layers"
-    if options["pp_style"] == "interleaved" and not options["enable_metadata_cache"]:
-        # After a turn with nothing to send, a stage leaves out the shapes that its peer awaits.
-        return "the interleaved schedule hangs without its metadata cache"
-    loses_all_matrices = options["pp_style"] == "zbv" and case.recompute and grid.sequence_mode
-    if loses_all_matrices and options["zero"] and case.two_groups:
-        # A stage leaves out the norm's all-reduce for a group in which it has no gradient.
-        return "ZeRO hangs on a group of matrices under zbv, sequence parallelism and recompute"
     micro_batches, left_over = divmod(case.accumulate, pipeline_runs(case))
     if left_over or micro_batches < grid.pp:
         return "a pipeline needs a micro-batch for each stage, two under no_sync: accumulate more"
