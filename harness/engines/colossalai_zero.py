@@ -45,12 +45,6 @@ class ColossalZero(BoosterEngine):
             return "extra_dp_size must divide the world size"
         if options["hybrid_adam"] and case.optimizer == "sgd":
             return "HybridAdam is no SGD"
-        # The engine fills in a gradient only for the experts of its own MoE layers. For any other
-        # model, ranks that end up with different parameters issue different collectives and hang.
-        # A plain step on one micro-batch keeps them in step, and shows what the engine computes.
-        plain_step = case.check == "numerics" and case.accumulate == 1
-        if traits.routed and case.world_size > 1 and not plain_step:
-            return "ranks that use different parameters hang, unless each uses equally many"
         return None
 
     @classmethod
