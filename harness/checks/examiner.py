@@ -54,7 +54,7 @@ class Examiner:
         self.case, self.trace = run.bench.case, run.bench.trace
         self.steps_taken = 0
         self._schedule_position = 0
-        self._truth = Truth(run.bench, run.recipe)
+        self._truth = Truth(run.bench, run.recipe, run.engine.placement)
         self.baseline = Baseline(run.bench, run.recipe)
         self.last_baseline: calibrated.Pass | None = None
         self._previous_truth: Tensors = {}
@@ -157,6 +157,7 @@ class Examiner:
             eps=max(torch.finfo(dtype).eps for dtype in dtypes),
             underflow=max(map(smallest_step, dtypes)) * summands / 2 / before.loss_scale,
             clip=self.case.clip,
+            shares={name: weight * value for name, value in self._truth.shares.items()},
         )
         fits = peak < min(torch.finfo(dtype).max for dtype in dtypes)
         return _Expectation(reference, weight, used, may_overflow=not fits)
@@ -211,7 +212,12 @@ class Examiner:
         used = {name: recover(name, before, after, rule) for name in moving}
         frozen = {n: weight for n, weight in before.masters.items() if n not in layout.trainable}
         figures = [
-            *calibrated.gradient_figures(used, expected.reference, self._previous_truth),
+            *calibrated.gradient_figures(
+                used,
+                expected.reference,
+                self._previous_truth,
+                decay=lambda name: rule.coupled_decay(name) * before.masters[name].double(),
+            ),
             *update_figures(used, before, after, rule),
             *exact("frozen parameter", after.masters, frozen, "a frozen parameter changed"),
             *(

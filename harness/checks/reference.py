@@ -1,6 +1,8 @@
 """Computes a step outside the engine: the float64 truth, and real DDP under the same recipe."""
 
 import functools
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from harness.checks.bench import Bench
 from harness.checks.training import copied
 from harness.engines.protocol import Tensors
-from harness.engines.recipe import Recipe
+from harness.engines.recipe import Placement, Recipe
 from harness.judge.calibrated import Pass
+from harness.judge.causes import sampled_positions
 from harness.workload.objective import Batch, cast_floats
 
 
@@ -82,25 +85,37 @@ class TruthResult(NamedTuple):
 
 
 class Truth(_Replica):
-    def __init__(self, bench: Bench, recipe: Recipe) -> None:
+    def __init__(self, bench: Bench, recipe: Recipe, placement: Placement | None = None) -> None:
         super().__init__(bench, recipe, torch.float64, torch.float64)
+        self._placement = placement or Placement(bench.env.rank, bench.env.world_size)
+        ends = itertools.accumulate(self.sizes)
+        sampled = [end - n + sampled_positions(n) for end, n in zip(ends, self.sizes, strict=True)]
+        self._sampled = torch.cat(sampled).to(bench.env.device)
+        self._sample_sizes = list(map(len, sampled))
+        # Samples of the last run's terms, by tensor: (data-parallel ranks, micro-batches, samples).
+        self.shares: Tensors = {}
 
     def run(self, batches: Sequence[Batch]) -> TruthResult:
         objective = self.bench.model.objective(self.bench.env.device, torch.float64)
-        sizes = [sum(self.sizes), sum(self.sizes), len(self.sizes)]
+        grid = (self._placement.data_size, len(batches), len(self._sampled))
+        sizes = [sum(self.sizes), sum(self.sizes), len(self.sizes), math.prod(grid)]
         sums = torch.zeros(sum(sizes), dtype=torch.float64, device=self.bench.env.device)
-        total, absolute, uses = sums.split(sizes)
-        for batch in self.each(batches):
+        total, absolute, uses, shares = sums.split(sizes)
+        shares = shares.view(grid)
+        for index, batch in enumerate(self.each(batches)):
             try:
                 objective(self.module, cast_floats(batch, torch.float64)).backward()
             except RuntimeError as error:
                 raise RuntimeError("the plain model does not run in float64") from error
             gradient = self.flat_gradient()
+            shares[self._placement.data_rank, index] = gradient[self._sampled]
             total += gradient
             absolute += gradient.abs()
             uses += uses.new_tensor([p.grad is not None for p in self.trainable.values()])
         dist.all_reduce(sums)
         sums /= len(batches) * self.bench.env.world_size
+        by_tensor = shares.to("cpu", copy=True).split(self._sample_sizes, dim=2)
+        self.shares = dict(zip(self.trainable, by_tensor, strict=True))
         used = {name for name, share in zip(self.trainable, uses.tolist(), strict=True) if share}
         return TruthResult(
             self.finish(total, objective.take_losses()), self.by_name(absolute), used

@@ -1,12 +1,12 @@
 """Measures one step against the float64 truth, with DDP's own error as the unit."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
+from harness.judge.causes import Evidence, gradient_cause
 from harness.judge.decide import NOISE_MARGIN
 from harness.judge.tensors import Tensors, distance, norm, total_norm
 from harness.judge.trace import Figure
@@ -34,6 +34,7 @@ class Reference:
     eps: float  # of the coarsest dtype that a gradient passes through
     underflow: float  # what one element can lose to the dtypes' smallest step
     clip: float | None
+    shares: Tensors = field(default_factory=dict)  # as in `Evidence`
 
     def floor(self, name: str) -> float:
         """The least noise. Without it, a gradient whose terms cancel raises a false alarm."""
@@ -48,8 +49,12 @@ def clip_factor(gradients: Tensors, clip: float | None) -> float:
 
 
 def gradient_figures(
-    used: Mapping[str, Recovered], reference: Reference, previous_truth: Tensors
+    used: Mapping[str, Recovered],
+    reference: Reference,
+    previous_truth: Tensors,
+    decay: Callable[[str], Tensor] | None = None,
 ) -> list[Figure]:
+    """`previous_truth` and `decay`, a tensor's coupled weight decay, serve to name a cause."""
     truth, baseline = reference.truth.gradients, reference.baseline.gradients
     factor = clip_factor(truth, reference.clip)
     baseline_factor = clip_factor(baseline, reference.clip)
@@ -73,43 +78,24 @@ def gradient_figures(
                 size=size,
             )
         )
-    wrong = [f.tensor for f in figures if not f.error <= f.allowance + NOISE_MARGIN * f.noise]
+    bounds = {figure.tensor: figure.allowance + NOISE_MARGIN * figure.noise for figure in figures}
+    wrong = [figure.tensor for figure in figures if not figure.error <= bounds[figure.tensor]]
     if not wrong:
         return figures
-    cause = _explain({name: used[name].gradient for name in wrong}, truth, factor, previous_truth)
+    cause = gradient_cause(
+        Evidence(
+            used={name: used[name].gradient for name in wrong},
+            bounds=bounds,
+            truth=truth,
+            clip_factor=factor,
+            previous_truth=previous_truth,
+            decay={} if decay is None else {name: decay(name) for name in wrong},
+            shares=reference.shares,
+            magnitudes=reference.magnitudes,
+            eps=reference.eps,
+        )
+    )
     return [figure._replace(cause=cause) for figure in figures]
-
-
-def _explain(wrong: Tensors, truth: Tensors, factor: float, previous_truth: Tensors) -> str:
-    def flat(tensors: Tensors) -> Tensor:
-        return torch.cat([tensors[name].flatten() for name in wrong])
-
-    actual, expected = flat(wrong), factor * flat(truth)
-    if not actual.isfinite().all():
-        return "a non-finite value reached the optimizer"
-    ratio = (actual.dot(expected) / expected.dot(expected)).item()
-    candidates = {"no gradient reached the optimizer": 0 * expected}
-    if factor < 1:
-        candidates[f"{1 / factor:.2f}x the truth: not clipped"] = flat(truth)
-    candidates[_constant_factor(ratio)] = ratio * expected
-    if previous_truth:
-        candidates["the last step's gradient: stale"] = flat(previous_truth)
-        candidates["the last step's gradient was not cleared"] = expected + flat(previous_truth)
-    error = distance(actual, expected)
-    fits = (cause for cause, value in candidates.items() if distance(actual, value) < error / 4)
-    return next(fits, "")
-
-
-def _constant_factor(ratio: float) -> str:
-    def is_whole(number: float) -> bool:
-        return 1.5 < number < math.inf and abs(number / round(number) - 1) < 0.02
-
-    if is_whole(ratio):
-        return f"{ratio:.2f}x the truth: summed, not averaged"
-    if ratio > 0 and is_whole(1 / ratio):
-        return f"1/{round(1 / ratio)} of the truth: divided once too often"
-    decimals = round(-math.log10(abs(ratio - 1))) if 0 < abs(ratio - 1) < 0.01 else 2
-    return f"{ratio:.{decimals}f}x the truth: a constant factor"
 
 
 def reported_norm_figure(reported: float, reference: Reference) -> Figure:

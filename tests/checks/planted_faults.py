@@ -53,6 +53,35 @@ class DropsAMicroBatch(FSDP2):
         super().accumulate(micro_batches[1:])
 
 
+class LosesARank(DDP):
+    def accumulate(self, micro_batches):
+        if self.job.env.rank == 1:
+            for parameter in self.model.parameters():
+                parameter.register_hook(torch.zeros_like)
+        super().accumulate(micro_batches)
+
+
+class KeepsARunningMean(FSDP2):
+    def accumulate(self, micro_batches):
+        for batch in micro_batches:
+            for parameter in self.model.parameters():
+                if parameter.grad is not None:
+                    parameter.grad /= 2
+            super().accumulate([batch])
+
+
+class ReducesInBf16(_AfterBackward):
+    def spoil(self, shards):
+        for shard in shards:
+            shard.copy_(shard.bfloat16())
+
+
+class LosesAShard(_AfterBackward):
+    def spoil(self, shards):
+        if self.job.env.rank == 1:
+            shards[0].zero_()
+
+
 class NeverClears(FSDP2):
     def step(self, micro_batches):
         self.optimizer.zero_grad = lambda: None
