@@ -32,6 +32,9 @@ class _Target(NamedTuple):
     name: str
     data_rank: int
     earlier_calls: int  # of its owner, in the micro-batches before the chosen one
+    # Its owner's other parameters in use. They get a second use too: torch's zero-bubble
+    # schedules can crash on a bias that has one when its weight has not.
+    siblings: tuple[str, ...]
 
 
 def at_share(share: float, count: int) -> int:
@@ -75,8 +78,10 @@ class Trap:
             raise RuntimeError(f"could not plant {self}: no backward pass reached it")
 
     def _tap(self, module: nn.Module, _: Any, output: Tensor) -> Tensor:
-        # The clone is an ordinary use of the parameter, which engines that gather on use can see.
-        return _Tap.apply(output, getattr(module, self._attribute).clone(), self._spoil)
+        # A clone is an ordinary use of a parameter, which engines that gather on use can see.
+        attributes = (self._attribute, *self._target.siblings)
+        clones = (getattr(module, attribute).clone() for attribute in attributes)
+        return _Tap.apply(output, self._spoil, *clones)
 
     def _spoil(self, local: Tensor) -> None:
         self._calls_to_go -= 1
@@ -94,16 +99,19 @@ class Trap:
 
 class _Tap(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, output: Tensor, parameter: Tensor, spoil: Any) -> Tensor:
-        context.gradient = torch.zeros_like(parameter, memory_format=torch.contiguous_format)
+    def forward(context: Any, output: Tensor, spoil: Any, *parameters: Tensor) -> Tensor:
+        context.gradients = [
+            torch.zeros_like(parameter, memory_format=torch.contiguous_format)
+            for parameter in parameters
+        ]
         context.spoil = spoil
         return output.clone()
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None]:
-        gradient = context.gradient
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = context.gradients[0]
         context.spoil(gradient.to_local() if isinstance(gradient, DTensor) else gradient)
-        return gradients[0], gradient, None
+        return gradients[0], None, *context.gradients
 
 
 def _choose(run: Training, step: int, poison: Poison) -> _Target:
@@ -131,7 +139,10 @@ def _choose(run: Training, step: int, poison: Poison) -> _Target:
     if not names:
         raise LookupError("no module with a trainable parameter returns a tensor on this rank")
     name = names[at_share(poison.tensor, len(names))]
-    return _Target(name, engine.placement.data_rank, earlier[name.rpartition(".")[0]])
+    owner = name.rpartition(".")[0]
+    others = (other.rpartition(".") for other in names if other != name)
+    siblings = tuple(attribute for path, _, attribute in others if path == owner)
+    return _Target(name, engine.placement.data_rank, earlier[owner], siblings)
 
 
 def _count(calls: Counter[str], path: str, module: nn.Module, inputs: Any, output: Any) -> None:
