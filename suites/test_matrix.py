@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from components_to_test.registry import non_distributed_component_funcs
-from harness.case import Case
+from harness.case import Case, UsageError
 from harness.engines.catalog import engine_class, engine_names
 from harness.matrix.tiers import cases_of
 from harness.workload.traits import traits_of
@@ -22,8 +22,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             reason = f"the model {name} needs {error.name}: pip install {error.name}"
             skipped = Case(model=name, engine="ddp")
             tests.append(pytest.param(skipped, marks=pytest.mark.skip(reason)))
-    for engine in map(engine_class, engine_names()):
-        tests += cases_of(engine, models, metafunc.config.getoption("dist_tier"))
+    for name in engine_names():
+        try:
+            cases = cases_of(engine_class(name), models, metafunc.config.getoption("dist_tier"))
+        except UsageError:
+            cases = []
+        # A broken adapter, or one that refuses everything, gets one test that fails with the cause.
+        tests += cases or [Case(model="simple_net", engine=name)]
     metafunc.parametrize("case", tests, ids=lambda case: case.id)
 
 

@@ -1,5 +1,6 @@
 """Takes a case to the ranks, and their traces to the judge."""
 
+import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Iterable
@@ -26,7 +27,10 @@ def preload_of(engine_imports: tuple[str, ...], models: bool = True) -> tuple[st
 
 def start_imports(cases: Iterable[Case]) -> None:
     """Starts the forkservers that these cases will need, without waiting for them."""
-    examples = {engine_class(case.engine).preload_for(case): case for case in cases}
+    examples = {}
+    for case in cases:
+        with contextlib.suppress(UsageError):  # a broken adapter fails its own cases only
+            examples[engine_class(case.engine).preload_for(case)] = case
     for imports, case in examples.items():
         if not why_unavailable(engine_class(case.engine), case):
             prestart(preload_of(imports))

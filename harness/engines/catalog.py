@@ -1,5 +1,6 @@
 """Finds an adapter by name: the built-in ones, and those of `shardcheck.engines` entry points."""
 
+import dataclasses
 import functools
 import importlib.metadata
 import importlib.util
@@ -7,7 +8,7 @@ import itertools
 import pkgutil
 from pathlib import Path
 
-from harness.case import Case, require_known
+from harness.case import Case, UsageError, require_known
 from harness.engines.protocol import Engine
 
 ENTRY_POINT_GROUP = "shardcheck.engines"
@@ -41,14 +42,29 @@ def engine_names() -> list[str]:
 @functools.cache
 def engine_class(name: str) -> type[Engine]:
     require_known("engine", name, _locations())
-    return pkgutil.resolve_name(_locations()[name])
+    location = _locations()[name]
+    try:
+        engine = pkgutil.resolve_name(location)
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise UsageError(
+            f"the engine {name} cannot be imported from {location}: {problem}"
+        ) from error
+    # With a name that it inherited, its cases would run the other engine.
+    if getattr(engine, "name", None) != name:
+        raise UsageError(f"{location} is the engine {name}, so it must set name = {name!r}")
+    if taken := sorted(engine.axes.keys() & {field.name for field in dataclasses.fields(Case)}):
+        raise UsageError(
+            f"{location} has options named as a case's own settings: {', '.join(taken)}"
+        )
+    return engine
 
 
 def why_unavailable(engine: type[Engine], case: Case | None = None) -> str | None:
     """The first missing library, with the command that installs it."""
     for library in (engine.library,) if case is None else engine.libraries(case):
         if importlib.util.find_spec(library) is None:
-            engines = itertools.chain([engine], map(engine_class, engine_names()))
+            engines = itertools.chain([engine], map(engine_class, BUILT_IN))
             commands = (other.install_command for other in engines if other.library == library)
             return f"{library} is not installed: {next(commands, f'pip install {library}')}"
     return None

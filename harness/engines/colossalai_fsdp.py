@@ -23,6 +23,7 @@ class ColossalFSDP(BoosterEngine):
         "clip_with": ("fsdp", "optimizer"),
         "mend_adamw": (True, False),
     }
+    mode_axes = ("sharding_strategy",)
 
     @classmethod
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:

@@ -42,6 +42,7 @@ class ColossalLegacy(Engine):
         "hybrid_adam": (False, True),
     }
     mode_axes = ("shard_strategy",)
+    smoke_variants = ({"shard_strategy": "bucket", "shard_param": False},)
 
     @classmethod
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:

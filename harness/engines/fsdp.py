@@ -50,6 +50,7 @@ class FSDP(DistributedCheckpointLoop):
         "hybrid_zero2": (False, True),
     }
     mode_axes = ("sharding_strategy",)
+    smoke_variants = ({"sharding_strategy": "hybrid_shard", "hybrid_zero2": True},)
     pinned = (
         Case(
             model="gpt2",

@@ -4,6 +4,7 @@ An adapter's module must import without its library, because the matrix is built
 alone: import the library inside methods, and name it in `preload`.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -68,12 +69,14 @@ class Engine(ABC):
     axes: ClassVar[Mapping[str, tuple[OptionValue, ...]]] = {}
     # The axes that pick a ZeRO stage or a sharding mode. The matrix covers each mode apart.
     mode_axes: ClassVar[tuple[str, ...]] = ()
+    # Options that change what is sharded, within a mode. Each set gets a mode's smoke cases.
+    smoke_variants: ClassVar[tuple[Options, ...]] = ()
     # Cases of known bugs, past or present, that the full tier holds whatever its arrays cover.
     pinned: ClassVar[tuple[Case, ...]] = ()
 
     @classmethod
     def options_of(cls, case: Case) -> Options:
-        return {name: values[0] for name, values in cls.axes.items()} | dict(case.options)
+        return {**_defaults_of(cls), **case.options}
 
     @classmethod
     def libraries(cls, case: Case) -> tuple[str, ...]:
@@ -170,6 +173,11 @@ class Engine(ABC):
 
     def close(self) -> None:  # noqa: B027 - most engines leave nothing behind
         """Undoes what would reach the next engine in this process: hooks, globals, groups."""
+
+
+@functools.cache
+def _defaults_of(engine: type[Engine]) -> Options:
+    return {name: values[0] for name, values in engine.axes.items()}
 
 
 def refusal_of(engine: type[Engine], case: Case, traits: ModelTraits) -> str | None:

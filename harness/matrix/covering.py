@@ -15,7 +15,9 @@ from harness.matrix.cheapening import Costs, cheapen
 from harness.matrix.goals import Axes, Goal, Goals, Row, goals_of
 
 # How many different refusals one search works through before it calls its goal impossible.
-REFUSALS_FOLLOWED = 8
+REFUSALS_FOLLOWED = 24
+# How many random rows are tried before a space is called empty.
+ROWS_DRAWN = 200
 
 
 class Space:
@@ -38,6 +40,8 @@ class Space:
         for current in itertools.islice(queue, REFUSALS_FOLLOWED):
             for axis, values in self.axes.items():
                 for value in () if axis in fixed else values:
+                    if value == current[axis]:
+                        continue
                     changed = current | {axis: value}
                     reason = self.refusal(changed)
                     if reason is None:
@@ -60,7 +64,17 @@ class Space:
 
     def first(self) -> Row | None:
         """The accepted row nearest to the first value of every axis."""
-        return self.nearest({axis: values[0] for axis, values in self.axes.items()}, {})
+        firsts = {axis: values[0] for axis, values in self.axes.items()}
+        if (row := self.nearest(firsts, {})) is not None:
+            return row
+        # One reason for two conditions hides that a change has got past the first.
+        draw = random.Random(0)
+        rows = ({a: draw.choice(v) for a, v in self.axes.items()} for _ in range(ROWS_DRAWN))
+        row = next(itertools.filterfalse(self.refusal, rows), None)
+        for axis, value in firsts.items():
+            if row is not None and self.refusal(row | {axis: value}) is None:
+                row[axis] = value
+        return row
 
 
 def cover(

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 import sys
+import warnings
 from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
+from components_to_test.registry import non_distributed_component_funcs
 from harness.case import (
     CHECKS,
     JUDGES,
@@ -148,6 +150,12 @@ def _valid_conditions(engines: Iterable[str]) -> dict[str, list[OptionValue] | N
     return valid
 
 
+def _can_hold(key: str, value: Any) -> bool:
+    if key == "model":
+        return ":" in str(value) or value in non_distributed_component_funcs.names()
+    return isinstance(value, str if key in ("engine", "class_name") else int)
+
+
 def _conditions(tables: Any, valid: dict[str, list[OptionValue] | None]) -> tuple[Condition, ...]:
     conditions = [{key: _listed(v) for key, v in table.items()} for table in _listed(tables)]
     for condition in conditions:
@@ -158,4 +166,9 @@ def _conditions(tables: Any, valid: dict[str, list[OptionValue] | None]) -> tupl
                     # By type as well, or `clip = 1.0` would be read as true.
                     if not any(value == c and type(value) is type(c) for c in choices):
                         raise unknown(key, value, choices)
+            elif never := [value for value in values if not _can_hold(key, value)]:
+                # No error, since one ledger may serve runs with and without a user's models.
+                warnings.warn(
+                    f"no case has {key} = {never[0]!r}, which the ledger names", stacklevel=1
+                )
     return tuple(conditions)

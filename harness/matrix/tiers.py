@@ -1,201 +1,104 @@
 """The cases of each tier: covering arrays within each ZeRO stage or sharding mode."""
 
-import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from harness.case import CHECKS, OPTIMIZERS, PRECISIONS, Case, Options, UsageError
-from harness.engines.protocol import Engine, refusal_of
-from harness.matrix.cheapening import Costs
-from harness.matrix.covering import Space, cover, fewest
+from harness.case import Case
+from harness.engines.protocol import Engine
+from harness.matrix.covering import Space, fewest
 from harness.matrix.goals import Axes, Row
-from harness.matrix.ledger import Bug, Condition, concerning
-from harness.matrix.ledger_file import built_in_files, read_ledgers
+from harness.matrix.ledger import concerning
+from harness.matrix.mode import COMMON_AXES, MASKS, Mode, modes_of
 from harness.workload.model import is_built_in
 from harness.workload.traits import ModelTraits
 
-COMMON_AXES: Axes = {
-    "check": CHECKS,
-    "precision": PRECISIONS,
-    "world_size": (2, 3, 4, 1),
-    "accumulate": (1, 2, 4),
-    "no_sync": (False, True),
-    "clip": (None, 1.0),
-    "recompute": (False, True),
-    "optimizer": OPTIMIZERS,
-    "two_groups": (False, True),
-    "schedule": (False, True),
-    "seed": (0, 1, 2),
-}
+__all__ = ["COMMON_AXES", "MASKS", "Mode", "cases_of", "modes_of"]
+
+# What each mode runs with its default options. The smoke tier is a few of those rows.
+DEFAULTS_GROUPS = [("check", "precision"), ("world_size",), ("accumulate", "precision"), ("clip",)]
+SMOKE_AXES = ("check", "precision", "world_size", "accumulate", "clip")
 NIGHTLY_AXES: Axes = {"world_size": (2, 3, 4, 1, 8), "seed": tuple(range(6))}
 # Triples with the model, the seed, one rank or eight would take hours, so those stay at pairs.
 PAIRS_ONLY = ("model", "seed")
 TRIPLES_AXES: Axes = {**NIGHTLY_AXES, "world_size": (2, 3, 4)}
-# What each mode runs with its default options. The smoke tier is a few of those rows.
-DEFAULTS_GROUPS = [("check", "precision"), ("world_size",), ("accumulate", "precision"), ("clip",)]
-SMOKE_AXES = ("check", "precision", "world_size", "accumulate", "clip")
-# What a value multiplies a case's time by, fitted to a run of the full tier on two cores.
-COSTS: Costs = {
-    "check": {"numerics": 1.0, "overflow": 1.5, "checkpoint": 2.1},
-    "world_size": {2: 1.0, 3: 1.6, 4: 2.1, 8: 5.0},
-    "accumulate": {1: 1.0, 2: 1.3, 4: 1.8},
-    "recompute": {False: 1.0, True: 1.15},
-}
-LARGE_MODEL_ELEMENTS = 1000
-LARGE_MODEL_COST = 2.5
-# Clipping erases errors of scale, and one rank shards nothing. So a case with either vouches
-# only for the pairs that this value is part of.
-MASKS = {"clip": 1.0, "world_size": 1}
-
-
-@dataclass(frozen=True)
-class Mode:
-    """One ZeRO stage or sharding mode of one engine."""
-
-    engine: type[Engine]
-    options: Options
-    models: Mapping[str, ModelTraits]
-
-    @property
-    def costs(self) -> Costs:
-        large = {name for name in self.models if self.models[name].elements > LARGE_MODEL_ELEMENTS}
-        models = {name: LARGE_MODEL_COST if name in large else 1.0 for name in self.models}
-        return {"model": models, **COSTS}
-
-    @property
-    def axes(self) -> Axes:
-        own = {name: v for name, v in self.engine.axes.items() if name not in self.options}
-        # The first that the mode accepts is the loose judge's, which must not become a user's.
-        by_size = sorted(
-            self.models, key=lambda n: (not is_built_in(n), self.models[n].elements, n)
-        )
-        return {"model": by_size, **COMMON_AXES, **own}
-
-    def case(self, row: Row) -> Case:
-        changed = {
-            name: row[name]
-            for name, values in self.engine.axes.items()
-            if name not in self.options and row[name] != values[0]
-        }
-        common = {name: row[name] for name in COMMON_AXES}
-        options = {**self.options, **changed}
-        return Case(model=row["model"], engine=self.engine.name, options=options, **common)
-
-    def refusal(self, row: Row) -> str | None:
-        try:
-            return refusal_of(self.engine, self.case(row), self.models[row["model"]])
-        except UsageError as error:
-            return str(error)
-
-    def space(self, narrowed: Axes) -> Space:
-        return Space({**self.axes, **narrowed}, self.refusal)
-
-    def sound(self, space: Space) -> Space:
-        """The space without the cases that the built-in ledger knows to crash."""
-        return Space(space.axes, lambda row: self.refusal(row) or self._crashes_of(row) or None)
-
-    def witness(self, bug: Bug) -> Row | None:
-        """The plainest row that meets this crash and no other."""
-
-        def refusal(row: Row) -> str | None:
-            if reason := self.refusal(row):
-                return reason
-            crashes = self._crashes_of(row)
-            return None if crashes == bug.id else f"it meets {crashes or 'no crash'}"
-
-        spaces = (Space(self._axes_within(condition), refusal) for condition in bug.when)
-        return next(filter(None, (s.first() for s in spaces if all(s.axes.values()))), None)
-
-    def _crashes_of(self, row: Row) -> str:
-        return " ".join(bug.id for bug in _known_crashes(self.case(row)))
-
-    def _axes_within(self, condition: Condition) -> Axes:
-        def fits(axis: str, value: Any) -> bool:
-            facts = {**self.options, axis: value is not None if axis == "clip" else value}
-            if axis == "model":
-                facts |= vars(self.models[value])
-            return all(facts[key] in condition[key] for key in facts.keys() & condition.keys())
-
-        return {axis: [v for v in values if fits(axis, v)] for axis, values in self.axes.items()}
-
-    def cover(
-        self,
-        space: Space,
-        groups: Sequence[tuple[str, ...]],
-        given: list[Row],
-        masks: Row = MASKS,
-        costs: Costs | None = None,
-    ) -> list[Row]:
-        seed = f"{self.engine.name} {self.options}"
-        # Older releases reject the options that they lack, and can run only the rows without.
-        plain = self.engine.axes
-        return cover(space, groups, seed=seed, given=given, masks=masks, plain=plain, costs=costs)
-
-
-def modes_of(engine: type[Engine], models: Mapping[str, ModelTraits]) -> Iterator[Mode]:
-    for values in itertools.product(*(engine.axes[name] for name in engine.mode_axes)):
-        mode = Mode(engine, dict(zip(engine.mode_axes, values, strict=True)), models)
-        if mode.space({}).first() is not None:
-            yield mode
 
 
 def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str) -> list[Case]:
     """Each tier holds the one below it. Cases that can share warm ranks stand together."""
-    cases = [case for mode in modes_of(engine, models) for case in _cases_of_mode(mode, tier)]
+    modes = list(modes_of(engine, models))
+    variants = [Mode(engine, options, models) for options in engine.smoke_variants]
+    cases = [case for mode in modes for case in _cases_of_mode(mode, tier)]
+    cases += [case for mode in variants for case in _cases_of_mode(mode, "smoke")]
     if tier != "smoke":
         cases += [case for case in engine.pinned if case.model in models]
-    unique = _with_each_hang_once({case.id: case for case in cases}.values())
-    return sorted(unique, key=lambda case: (engine.preload_for(case), case.world_size))
+        cases += _witnesses(modes, cases)
+    unique = {case.id: case for case in cases}.values()
+    crashes = modes[0].crashes if modes else []
+
+    def place(case: Case) -> tuple[tuple[str, ...], int, bool]:
+        return engine.preload_for(case), case.world_size, bool(concerning(crashes, case, "gloo"))
+
+    return sorted(unique, key=place)  # a crash ends its ranks, so it comes last
 
 
 def _cases_of_mode(mode: Mode, tier: str) -> list[Case]:
     defaults = _defaults_space(mode)
-    rows = mode.cover(
-        defaults, DEFAULTS_GROUPS, mode.cover(mode.sound(defaults), DEFAULTS_GROUPS, [])
-    )
-    rows = fewest(rows, SMOKE_AXES, MASKS)
+    # Each takes over what the one before it cannot reach.
+    spaces = (mode.sighted(defaults), mode.sound(defaults), defaults)
+    rows: list[Row] = []
+    for space in spaces:
+        rows = mode.cover(space, DEFAULTS_GROUPS, rows)
+    rows = [*_smoke_rows(rows), *_users_rows(mode, spaces)]
     if tier != "smoke":
-        rows = mode.cover(mode.sound(defaults), DEFAULTS_GROUPS, rows, costs=mode.costs)
-        rows = _widen(mode, mode.cover(defaults, DEFAULTS_GROUPS, rows, costs=mode.costs), tier)
-    plainest = mode.sound(defaults).first() or defaults.first()
-    assert plainest is not None
+        for space in spaces:
+            rows = mode.cover(space, DEFAULTS_GROUPS, rows, costs=mode.costs)
+        rows = _widen(mode, rows, tier)
+    plainest = next(filter(None, (space.first() for space in spaces)))
     return [replace(mode.case(plainest), judge="loose"), *map(mode.case, rows)]
 
 
+def _smoke_rows(rows: list[Row]) -> list[Row]:
+    def with_scaling(row: Row) -> Row:
+        """Only an overflow in fp16 makes the loss scale back off and grow again."""
+        return row | {"scaling": (row["check"], row["precision"]) == ("overflow", "fp16")}
+
+    kept = fewest(list(map(with_scaling, rows)), (*SMOKE_AXES, "scaling"), MASKS)
+    return [row for row in rows if with_scaling(row) in kept]
+
+
+def _users_rows(mode: Mode, spaces: Sequence[Space]) -> Iterator[Row]:
+    """The plainest row for each model of the user's, which a draw might leave out."""
+    for name in itertools.filterfalse(is_built_in, mode.models):
+        everywhere = (*spaces, mode.sound(mode.space({})))
+        own = (Space({**space.axes, "model": [name]}, space.refusal) for space in everywhere)
+        yield from itertools.islice(filter(None, (space.first() for space in own)), 1)
+
+
 def _widen(mode: Mode, defaults: list[Row], tier: str) -> list[Row]:
-    """A row that crashes covers nothing. One stays for each known crash, so that a fix shows."""
     pairs = list(itertools.combinations(mode.axes, 2))
-    stages: list[tuple[Axes, Sequence[tuple[str, ...]]]] = [({}, pairs)]
+    full = mode.sound(mode.space({}))
+    rows = [row for row in defaults if not full.refusal(row)]  # one that crashes covers nothing
+    rows = mode.cover(full, pairs, rows, costs=mode.costs)
     if tier == "nightly":
-        triples = itertools.combinations([a for a in mode.axes if a not in PAIRS_ONLY], 3)
-        stages += [(NIGHTLY_AXES, pairs), (TRIPLES_AXES, list(triples))]
-    rows = [row for row in defaults if not _known_crashes(mode.case(row))]
-    for axes, groups in stages:
-        rows = mode.cover(mode.sound(mode.space(axes)), groups, rows, costs=mode.costs)
-    witnesses = filter(None, map(mode.witness, _crashes(mode.engine.name)))
-    return [*defaults, *rows, *witnesses]
+        rows = mode.cover(mode.sound(mode.space(NIGHTLY_AXES)), pairs, rows, costs=mode.costs)
+        triples = list(itertools.combinations([a for a in mode.axes if a not in PAIRS_ONLY], 3))
+        rows = mode.cover(mode.sound(mode.space(TRIPLES_AXES)), triples, rows, costs=mode.costs)
+        sighted = mode.sighted(mode.space(TRIPLES_AXES))
+        seeing = [row for row in rows if not sighted.refusal(row)]
+        options = [pair for pair in pairs if not set(pair) & set(PAIRS_ONLY)]
+        rows += mode.cover(sighted, options, seeing, costs=mode.costs)[len(seeing) :]
+    return [*defaults, *rows]
 
 
-@functools.cache
-def _crashes(engine: str) -> list[Bug]:
-    return [bug for bug in read_ledgers(built_in_files()) if bug.crash and engine in bug.engines]
-
-
-def _known_crashes(case: Case) -> list[Bug]:
-    """Whatever the release, so that the cases are the same under all."""
-    return concerning(_crashes(case.engine), case, "gloo")
-
-
-def _with_each_hang_once(cases: Iterable[Case]) -> Iterator[Case]:
-    """A hang takes its whole timeout, so one mode shows it for all."""
-    seen: set[str] = set()
-    for case in cases:
-        hangs = {bug.id for bug in _known_crashes(case) if bug.timeout}
-        if not hangs or hangs - seen:
-            yield case
-        seen |= hangs
+def _witnesses(modes: Sequence[Mode], cases: Sequence[Case]) -> list[Case]:
+    """A case for each known crash that has none yet, so that its fix shows."""
+    witnesses = []
+    for bug in modes[0].crashes if modes else ():
+        if not any(bug.must_show(case, "gloo") for case in cases):
+            found = [mode.case(row) for mode in modes if (row := mode.witness(bug))]
+            witnesses += sorted(found, key=lambda case: not bug.must_show(case, "gloo"))[:1]
+    return witnesses
 
 
 def _defaults_space(mode: Mode) -> Space:

@@ -34,9 +34,26 @@ def pytest_configure(config: pytest.Config) -> None:
     try:
         for path in config.getoption("dist_models"):
             register_models(config.invocation_params.dir / path.expanduser())
+        _try_users_models()
         _ledger(config)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def _try_users_models() -> None:
+    from components_to_test.registry import non_distributed_component_funcs as registry
+    from harness.case import UsageError
+    from harness.workload.traits import traits_of
+
+    for name in registry.names():
+        if not registry.get_callable(name).__module__.startswith("components_to_test."):
+            try:
+                traits_of(name)
+            except ModuleNotFoundError:
+                continue  # the matrix skips it, and says what to install
+            except Exception as error:
+                problem = f"{type(error).__name__}: {error}"
+                raise UsageError(f"the model {name} does not train alone: {problem}") from error
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

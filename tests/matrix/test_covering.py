@@ -9,6 +9,7 @@ from components_to_test.registry import non_distributed_component_funcs
 from harness.case import CHECKS
 from harness.cli.check import case_from_words
 from harness.engines.catalog import engine_class, engine_names
+from harness.matrix.cheapening import cost_of
 from harness.matrix.covering import Space, cover, fewest
 from harness.matrix.tiers import cases_of, modes_of
 from harness.workload.traits import traits_of
@@ -35,6 +36,39 @@ def test_every_accepted_combination_is_covered_by_accepted_rows(sizes, strength)
     assert all(row in accepted for row in rows)
     assert combinations_in(rows, strength) == combinations_in(accepted, strength)
     assert rows == cover(Space(axes, refusal), groups, seed="", masks={})
+
+
+@settings(max_examples=25, derandomize=True, database=None, deadline=None)
+@given(seed=st.text(max_size=3), sizes=st.lists(st.integers(2, 4), min_size=2, max_size=4))
+def test_cheapening_loses_no_pair_and_takes_no_refused_row(seed, sizes):
+    axes = {"clip": (None, 1.0), **{f"a{index}": range(size) for index, size in enumerate(sizes)}}
+    costs = {axis: {value: 1.0 + value for value in axes[axis]} for axis in ("a0", "a1")}
+    space = Space(axes, lambda row: "too cheap" if row["a0"] == row["a1"] == 0 else None)
+    pairs = list(itertools.combinations(axes, 2))
+    plain, cheap = (
+        cover(space, pairs, seed=seed, masks={"clip": 1.0}, costs=each) for each in (None, costs)
+    )
+    assert not any(map(space.refusal, cheap))
+    assert combinations_in(cheap, 2) == combinations_in(plain, 2)
+    unclipped = [[row for row in rows if row["clip"] is None] for rows in (cheap, plain)]
+    assert combinations_in(unclipped[0], 2) == combinations_in(unclipped[1], 2)
+
+
+def test_slow_values_are_kept_apart():
+    axes = {"model": range(6), "ranks": (1, 3), "check": (1, 3)}
+    costs = {"model": {m: 10 if m else 1 for m in range(6)}, "ranks": {1: 1, 3: 3}}
+    costs["check"] = costs["ranks"]
+    pairs = itertools.combinations(axes, 2)
+    rows = cover(Space(axes, lambda row: None), pairs, seed="", masks={}, costs=costs)
+    # Five slow models with each slow value alone, and the quick one with both and with neither.
+    assert sum(cost_of(row, costs) for row in rows) <= 5 * 60 + 100 + 6
+
+
+def test_an_option_that_needs_a_masking_value_meets_the_others_under_it():
+    axes = {"a": (0, 1, 2), "clip_with": (0, 1), "clip": (None, 1.0)}
+    space = Space(axes, lambda row: "no clip" if row["clip_with"] and not row["clip"] else None)
+    rows = cover(space, itertools.combinations(axes, 2), seed="", masks={"clip": 1.0})
+    assert {row["a"] for row in rows if row["clip_with"]} == {0, 1, 2}
 
 
 def test_the_fewest_rows_show_every_value_outside_masked_rows():
@@ -93,6 +127,26 @@ def test_the_full_tier_has_every_pair_that_a_random_walk_reaches(name, models):
                 reached.append(row := moved)
         sharded = [row for row in reached if row["world_size"] > 1]
         assert combinations_in(sharded, 2) - covered == set()
+
+
+def test_the_nightly_tier_holds_the_others_with_every_triple_and_eight_ranks(models):
+    engine = engine_class("zero-redundancy")
+    tiers = [cases_of(engine, models, tier) for tier in ("smoke", "full", "nightly")]
+    smoke, full, nightly = ({case.id for case in cases} for cases in tiers)
+    assert smoke < full < nightly
+    assert {case.model for case in tiers[2] if case.world_size == 8} == set(models)
+
+    (mode,) = modes_of(engine, models)
+    axes = {**mode.axes, "world_size": (2, 3, 4), "clip": (None,)}
+    del axes["model"], axes["seed"]
+    draw = random.Random(0)
+    drawn = ({axis: draw.choice(values) for axis, values in axes.items()} for _ in range(500))
+    space = mode.sound(mode.space({}))
+    wanted = [row for row in drawn if not space.refusal({"model": "simple_net", "seed": 0, **row})]
+    facts = [vars(case) | engine.options_of(case) for case in tiers[2] if case.clip is None]
+    rows = [{axis: row[axis] for axis in axes} for row in facts]
+    assert wanted
+    assert combinations_in(wanted, 3) <= combinations_in(rows, 3)
 
 
 @pytest.mark.parametrize("name", engine_names())

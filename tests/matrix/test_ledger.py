@@ -99,6 +99,8 @@ def test_a_file_saved_on_windows_reads_the_same(read):
         ('"colossalai-zero"', '"zero"', "unknown engine 'zero'.* fsdp2"),
         ('quantity = "gradient"', "", "either `quantity` or `crash`"),
         ('quantity = "gradient"', 'crash = "("', "bug 1: missing \\)"),
+        ('id = "mine"', 'id = "mine"\ntimeout = 5', "goes with `crash`"),
+        ('quantity = "gradient"', 'crash = "x"\ntimeout = "5s"', "positive number of seconds"),
         ('id = "mine"', "id = 7", "id must be text"),
         ('id = "mine"', "id = mine", "line 3"),
         ('id = "mine"', 'id = "mine"\nversions = "0.5"', "Invalid specifier"),

@@ -11,7 +11,7 @@ MODELS = re.search(
 
 # These misbehave in the engine alone: not in float64, nor under the hooks of the baseline.
 FAULTY_MODELS = """
-import os
+import os, time
 from components_to_test.registry import non_distributed_component_funcs as registry
 
 def altered(change):
@@ -36,6 +36,10 @@ def doubled():
 @registry.register(name="crashing")
 def crashing():
     return altered(lambda output: 1 / 0)
+
+@registry.register(name="hanging")
+def hanging():
+    return altered(lambda output: time.sleep(3600))
 """
 
 TESTS = """
@@ -45,7 +49,7 @@ from harness.case import Case
 @pytest.mark.dist
 @pytest.mark.parametrize("model, seed", [
     ("my_mlp", 0), ("my_mlp", 1), ("doubled", 0), ("doubled", 1), ("doubled", 2),
-    ("crashing", 0), ("crashing", 1),
+    ("crashing", 0), ("crashing", 1), ("hanging", 0),
 ])
 def test_it(run_case, model, seed):
     run_case(Case(model=model, engine="ddp", seed=seed))
@@ -71,6 +75,13 @@ engine = "ddp"
 cause = "Divides by zero."
 when = { seed = 1, model = "crashing" }
 crash = "ZeroDivisionError"
+[[bug]]
+id = "known-hang"
+engine = "ddp"
+cause = "Sleeps."
+when = { model = "hanging" }
+crash = "did not finish"
+timeout = 2
 """
 
 
@@ -92,12 +103,13 @@ def test_a_waiver_is_a_strict_xfail_for_one_kind_of_failure(run):
         "doubled-2": "FAILED",
         "crashing-0": "FAILED",
         "crashing-1": "XFAIL",
+        "hanging-0": "XFAIL",
     }
     result.stdout.fnmatch_lines(
         [
             "*XPASS(strict)* the ledger expects known*",
             "*repeat: shardcheck check *my_models.py:doubled --engine ddp*",
-            "cases: 2 agree with DDP, 2 DIVERGE, 1 diverge as the ledger says, 1 CRASH*",
+            "cases: 2 agree with DDP, 2 DIVERGE, 2 crash as the ledger says, 1 diverge*1 CRASH",
         ]
     )
 

@@ -25,7 +25,7 @@ from harness.workload.traits import ModelTraits
 class ColossalHybrid(BoosterEngine):
     name = "colossalai-hybrid"
     axes = options.AXES
-    mode_axes = ("parallel", "zero")
+    mode_axes = ("parallel", "zero", "zero_stage")
     pinned = (
         Case(
             model="llama",

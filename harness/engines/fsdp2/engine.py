@@ -28,6 +28,7 @@ class FSDP2(DistributedCheckpointLoop):
     name = "fsdp2"
     axes = options.AXES
     mode_axes = ("parallelism",)
+    smoke_variants = ({"parallelism": "fsdp", "reshard_after_forward": False},)
 
     model: Any  # this rank's module, which fully_shard has made an FSDPModule
 

@@ -1,0 +1,152 @@
+"""One ZeRO stage or sharding mode of one engine, as a space of rows."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from harness.case import CHECKS, OPTIMIZERS, PRECISIONS, Case, Options, UsageError
+from harness.engines.protocol import Engine, refusal_of
+from harness.matrix.cheapening import Costs
+from harness.matrix.covering import Space, cover
+from harness.matrix.goals import Axes, Row
+from harness.matrix.ledger import Bug, Condition, concerning
+from harness.matrix.ledger_file import built_in_files, read_ledgers
+from harness.workload.model import is_built_in
+from harness.workload.traits import ModelTraits
+
+COMMON_AXES: Axes = {
+    "check": CHECKS,
+    "precision": PRECISIONS,
+    "world_size": (2, 3, 4, 1),
+    "accumulate": (1, 2, 4),
+    "no_sync": (False, True),
+    "clip": (None, 1.0),
+    "recompute": (False, True),
+    "optimizer": OPTIMIZERS,
+    "two_groups": (False, True),
+    "schedule": (False, True),
+    "seed": (0, 1, 2),
+}
+# What a value multiplies a case's time by, fitted to a run of the full tier on two cores.
+COSTS: Costs = {
+    "check": {"numerics": 1.0, "overflow": 1.5, "checkpoint": 2.1},
+    "world_size": {2: 1.0, 3: 1.6, 4: 2.1, 8: 5.0},
+    "accumulate": {1: 1.0, 2: 1.3, 4: 1.8},
+    "recompute": {False: 1.0, True: 1.15},
+}
+LARGE_MODEL_ELEMENTS = 1000
+LARGE_MODEL_COST = 2.5
+# Clipping erases errors of scale, and one rank shards nothing. So a case with either vouches
+# only for the pairs that this value is part of.
+MASKS = {"clip": 1.0, "world_size": 1}
+
+
+@functools.cache
+def _ledger_of(engine: str) -> list[Bug]:
+    """The built-in entries of every release, so that the cases are the same under all."""
+    return [bug for bug in read_ledgers(built_in_files()) if engine in bug.engines]
+
+
+@dataclass(frozen=True)
+class Mode:
+    engine: type[Engine]
+    options: Options
+    models: Mapping[str, ModelTraits]
+
+    @property
+    def costs(self) -> Costs:
+        large = {name for name in self.models if self.models[name].elements > LARGE_MODEL_ELEMENTS}
+        models = {name: LARGE_MODEL_COST if name in large else 1.0 for name in self.models}
+        return {"model": models, **COSTS}
+
+    @property
+    def axes(self) -> Axes:
+        own = {name: v for name, v in self.engine.axes.items() if name not in self.options}
+        # The first that the mode accepts is the loose judge's, which must not become a user's.
+        by_size = sorted(
+            self.models, key=lambda n: (not is_built_in(n), self.models[n].elements, n)
+        )
+        return {"model": by_size, **COMMON_AXES, **own}
+
+    @functools.cached_property
+    def crashes(self) -> list[Bug]:
+        return [bug for bug in _ledger_of(self.engine.name) if bug.crash]
+
+    @functools.cached_property
+    def _own_defaults(self) -> list[tuple[str, Any]]:
+        return [(name, v[0]) for name, v in self.engine.axes.items() if name not in self.options]
+
+    def case(self, row: Row) -> Case:
+        changed = {name: row[name] for name, default in self._own_defaults if row[name] != default}
+        common = {name: row[name] for name in COMMON_AXES}
+        options = {**self.options, **changed}
+        return Case(model=row["model"], engine=self.engine.name, options=options, **common)
+
+    def refusal(self, row: Row, avoided: Sequence[Bug] = ()) -> str | None:
+        try:
+            case = self.case(row)
+            reason = refusal_of(self.engine, case, self.models[row["model"]])
+        except UsageError as error:
+            return str(error)
+        return reason or next((bug.id for bug in concerning(avoided, case, "gloo")), None)
+
+    def space(self, narrowed: Axes) -> Space:
+        return Space({**self.axes, **narrowed}, self.refusal)
+
+    def sound(self, space: Space) -> Space:
+        """The space without the cases that the built-in ledger knows to crash."""
+        return Space(space.axes, functools.partial(self.refusal, avoided=self.crashes))
+
+    def sighted(self, space: Space) -> Space:
+        """The sound space, less the cases in which the ledger would excuse any wrong gradient."""
+        ledger = _ledger_of(self.engine.name)
+        blinding = [bug for bug in ledger if "gradient" in bug.quantities and not bug.situations]
+        return Space(space.axes, functools.partial(self.refusal, avoided=self.crashes + blinding))
+
+    def witness(self, bug: Bug) -> Row | None:
+        """The plainest row that meets this crash and no other; one that must show it, if any."""
+        others = [other for other in self.crashes if other is not bug]
+
+        def refusal(strictly: bool, row: Row) -> str | None:
+            if reason := self.refusal(row, others):
+                return reason
+            meets = bug.must_show if strictly else bug.concerns
+            return None if meets(self.case(row), "gloo") else "it does not meet the bug"
+
+        narrowed = [axes for axes in map(self._axes_within, bug.when) if all(axes.values())]
+        spaces = (
+            Space(axes, functools.partial(refusal, strictly))
+            for strictly, axes in itertools.product((True, False), narrowed)
+        )
+        return next(filter(None, (space.first() for space in spaces)), None)
+
+    def _axes_within(self, condition: Condition) -> Axes:
+        def fits(axis: str, value: Any) -> bool:
+            facts = {**self.options, axis: value is not None if axis == "clip" else value}
+            if axis == "model":
+                facts |= vars(self.models[value])
+            return all(facts[key] in condition[key] for key in facts.keys() & condition.keys())
+
+        return {axis: [v for v in values if fits(axis, v)] for axis, values in self.axes.items()}
+
+    def cover(
+        self,
+        space: Space,
+        groups: Sequence[tuple[str, ...]],
+        given: list[Row],
+        masks: Row = MASKS,
+        costs: Costs | None = None,
+    ) -> list[Row]:
+        seed = f"{self.engine.name} {self.options}"
+        # Older releases reject the options that they lack, and can run only the rows without.
+        plain = self.engine.axes
+        return cover(space, groups, seed=seed, given=given, masks=masks, plain=plain, costs=costs)
+
+
+def modes_of(engine: type[Engine], models: Mapping[str, ModelTraits]) -> Iterator[Mode]:
+    for values in itertools.product(*(engine.axes[name] for name in engine.mode_axes)):
+        mode = Mode(engine, dict(zip(engine.mode_axes, values, strict=True)), models)
+        if mode.space({}).first() is not None:
+            yield mode
