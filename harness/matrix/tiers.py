@@ -28,8 +28,13 @@ def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str)
     """Each tier holds the one below it. Cases that can share warm ranks stand together."""
     modes = list(modes_of(engine, models))
     variants = [Mode(engine, options, models) for options in engine.smoke_variants]
-    cases = [case for mode in modes for case in _cases_of_mode(mode, tier)]
-    cases += [case for mode in variants for case in _cases_of_mode(mode, "smoke")]
+    rows = [_rows_of(mode, tier) for mode in modes]
+    if tier == "nightly":
+        _add_triples(modes, rows)
+    rows += [_rows_of(mode, "smoke") for mode in variants]
+    cases = []
+    for mode, own in zip([*modes, *variants], rows, strict=True):
+        cases += [_loose_case(mode), *map(mode.case, own)]
     if tier != "smoke":
         cases += [case for case in engine.pinned if case.model in models]
         cases += _witnesses(modes, cases)
@@ -42,10 +47,13 @@ def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str)
     return sorted(unique, key=place)  # a crash ends its ranks, so it comes last
 
 
-def _cases_of_mode(mode: Mode, tier: str) -> list[Case]:
-    defaults = _defaults_space(mode)
-    # Each takes over what the one before it cannot reach.
-    spaces = (mode.sighted(defaults), mode.sound(defaults), defaults)
+def _loose_case(mode: Mode) -> Case:
+    plainest = next(filter(None, (space.first() for space in _defaults_spaces(mode))))
+    return replace(mode.case(plainest), judge="loose")
+
+
+def _rows_of(mode: Mode, tier: str) -> list[Row]:
+    spaces = _defaults_spaces(mode)
     rows: list[Row] = []
     for space in spaces:
         rows = mode.cover(space, DEFAULTS_GROUPS, rows)
@@ -54,8 +62,7 @@ def _cases_of_mode(mode: Mode, tier: str) -> list[Case]:
         for space in spaces:
             rows = mode.cover(space, DEFAULTS_GROUPS, rows, costs=mode.costs)
         rows = _widen(mode, rows, tier)
-    plainest = next(filter(None, (space.first() for space in spaces)))
-    return [replace(mode.case(plainest), judge="loose"), *map(mode.case, rows)]
+    return rows
 
 
 def _smoke_rows(rows: list[Row]) -> list[Row]:
@@ -82,13 +89,27 @@ def _widen(mode: Mode, defaults: list[Row], tier: str) -> list[Row]:
     rows = mode.cover(full, pairs, rows, costs=mode.costs)
     if tier == "nightly":
         rows = mode.cover(mode.sound(mode.space(NIGHTLY_AXES)), pairs, rows, costs=mode.costs)
-        triples = list(itertools.combinations([a for a in mode.axes if a not in PAIRS_ONLY], 3))
-        rows = mode.cover(mode.sound(mode.space(TRIPLES_AXES)), triples, rows, costs=mode.costs)
         sighted = mode.sighted(mode.space(TRIPLES_AXES))
         seeing = [row for row in rows if not sighted.refusal(row)]
         options = [pair for pair in pairs if not set(pair) & set(PAIRS_ONLY)]
         rows += mode.cover(sighted, options, seeing, costs=mode.costs)[len(seeing) :]
     return [*defaults, *rows]
+
+
+def _add_triples(modes: Sequence[Mode], rows: Sequence[list[Row]]) -> None:
+    """Over the engine's axes. Those with a mode's own are the pairs within it, and are there."""
+    given = [
+        row
+        for mode, own in zip(modes, rows, strict=True)
+        for row in own
+        if not mode.refusal(row, mode.crashes)
+    ]
+    for mode, own in zip(modes, rows, strict=True):
+        triples = list(itertools.combinations([a for a in mode.axes if a not in PAIRS_ONLY], 3))
+        space = mode.sound(mode.space(TRIPLES_AXES))
+        added = mode.cover(space, triples, given, costs=mode.costs)[len(given) :]
+        own += added
+        given += added
 
 
 def _witnesses(modes: Sequence[Mode], cases: Sequence[Case]) -> list[Case]:
@@ -101,10 +122,14 @@ def _witnesses(modes: Sequence[Mode], cases: Sequence[Case]) -> list[Case]:
     return witnesses
 
 
-def _defaults_space(mode: Mode) -> Space:
-    """The engine's default options on two and three ranks, or as near as the mode allows."""
+def _defaults_spaces(mode: Mode) -> tuple[Space, ...]:
+    """The engine's default options on two and three ranks, or as near as the mode allows.
+
+    Each space takes over what the one before it cannot reach, because of known bugs.
+    """
     defaults = {name: values[:1] for name, values in mode.axes.items() if name in mode.engine.axes}
     small = {"accumulate": (1, 2), "seed": (0,)}
     narrowings = [{**defaults, "world_size": (2, 3)}, {**defaults, "world_size": (4,)}, {}]
     spaces = (mode.space({**narrowing, **small}) for narrowing in narrowings)
-    return next((space for space in spaces if space.first() is not None), mode.space({}))
+    space = next((space for space in spaces if space.first() is not None), mode.space({}))
+    return mode.sighted(space), mode.sound(space), space

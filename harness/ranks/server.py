@@ -6,6 +6,7 @@ later its exit code, and kills the rank as soon as the parent lets go of it.
 
 import faulthandler
 import gc
+import inspect
 import json
 import os
 import selectors
@@ -23,11 +24,7 @@ from harness.ranks import descendants, preloading, rank_main
 from harness.ranks.errors import PreloadFailed
 from harness.ranks.wire import Channel
 
-_BOOTSTRAP = (
-    "import json, os, sys; plan = json.loads(os.environ.pop('SHARDCHECK_FORKSERVER'));"
-    " sys.path[:] = plan.pop('path'); from harness.ranks.server import main; main(**plan)"
-)
-COMMAND = [sys.executable, "-c", _BOOTSTRAP]
+COMMAND = [sys.executable, os.path.join(os.path.dirname(__file__), "server_script.py")]
 #: The lifeline, the rank's channel, its stdout and stderr, and the pipe for its stack dumps.
 _DESCRIPTORS_PER_RANK = 5
 
@@ -57,6 +54,7 @@ def main(control_fd: int, parent: int, stages: list[list[str]], early: int) -> N
         os.execve(sys.executable, COMMAND, restart_environment)
     sys.stdout.flush()
     sys.stderr.flush()
+    inspect.stack()  # its first call indexes every module's file, which each rank would repeat
     gc.freeze()  # or the ranks' collector would copy every shared page
     server = _Server(control, parent, [name for stage in stages[early:] for name in stage])
     try:

@@ -16,6 +16,8 @@ from harness.workload.traits import ModelTraits
 class ColossalGemini(BoosterEngine):
     name = "colossalai-gemini"
     axes = options.AXES
+    # Auto placement imports the legacy package, which takes each rank a second.
+    preload = (*BoosterEngine.preload, "colossalai.legacy.zero")
     mode_axes = ("placement_policy", "shard_param_frac")
 
     @classmethod
