@@ -127,6 +127,15 @@ def save(boosted: Boosted) -> None:
         boosted.booster.save_optimizer(boosted.optimizer, f"{folder}/optimizer.pt")
 
 
+def resume(trained: Boosted, fresh: Boosted) -> None:
+    """On one rank, saves `trained` and loads it into `fresh`."""
+    with tempfile.TemporaryDirectory() as folder:
+        trained.booster.save_model(trained.model, f"{folder}/model.pt")
+        trained.booster.save_optimizer(trained.optimizer, f"{folder}/optimizer.pt")
+        fresh.booster.load_model(fresh.model, f"{folder}/model.pt")
+        fresh.booster.load_optimizer(fresh.optimizer, f"{folder}/optimizer.pt")
+
+
 def fails(action: Callable[[], object]) -> bool:
     """An error ends the waiting peers too, and the script with status 1."""
     try:
