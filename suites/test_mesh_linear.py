@@ -84,10 +84,12 @@ def test_colossalai(dist_env: DistEnv, layouts: LinearLayouts) -> None:
     bias = over(batch_axes + sequence_axes, sum_gradients, parts["bias"])
     output = over(in_axes, sum_values, linear(features, weight)) + bias
     output.backward(part_of(whole.output_gradient, layouts.output, dist_env.rank))
-    parts["output"] = d_tensor.init_as_dtensor(
-        output.detach(), mesh, colossalai_spec(layouts.output), whole.output_gradient.shape
+    # The output has no spec to check. It gathers to the whole only if the expected one fits it.
+    gathered = d_tensor.to_global(
+        d_tensor.init_as_dtensor(
+            output.detach(), mesh, colossalai_spec(layouts.output), whole.output_gradient.shape
+        )
     )
-    gathered = d_tensor.to_global(parts["output"])
 
     for name, part in parts.items():
         printed = str(d_tensor.get_sharding_spec(part).sharding_sequence)

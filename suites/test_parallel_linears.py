@@ -114,7 +114,9 @@ def run_colossalai(dist_env: DistEnv, layer: Layer, split: str) -> dict[str, Ten
     if module.use_zbv:  # the pipeline schedule's job: compute the weight gradients that it put off
         WeightGradStore.flush()
         WeightGradStore.pop()
-    if layer.kind == "row" and module.seq_parallel_mode:  # the hybrid plugin's job
+    # Each rank has this gradient for its part of the sequence only. The hybrid plugin never sums
+    # them, which is the ledger's colossalai-hybrid-sequence-parallel-row-bias.
+    if layer.kind == "row" and module.seq_parallel_mode:
         dist.all_reduce(module.bias.grad, group=module.process_group)
     return results_of(output, {"input": features, **dict(module.named_parameters())})
 
