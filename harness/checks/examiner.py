@@ -141,6 +141,9 @@ class Examiner:
             raise NothingMoreToLearn
 
         weight = self._steer(size)
+        if weight != 1:
+            weighted = {name: weight * value for name, value in truth.gradients.items()}
+            truth = dataclasses.replace(truth, gradients=weighted)
         self.baseline.load(before.masters, before.buffers)
         baseline, unreduced, peak = self.baseline.run(
             self.run.batches(moment.step), weight, before.loss_scale
@@ -148,16 +151,14 @@ class Examiner:
         dtypes = (recipe.compute, recipe.reduction, recipe.accumulation)
         summands = self.case.accumulate * self.case.world_size
         reference = calibrated.Reference(
-            truth=dataclasses.replace(
-                truth, gradients={name: weight * value for name, value in truth.gradients.items()}
-            ),
+            truth=truth,
             baseline=baseline,
             magnitudes={name: weight * norm(value) for name, value in absolute.items()},
             unreduced=unreduced,
             eps=max(torch.finfo(dtype).eps for dtype in dtypes),
             underflow=max(map(smallest_step, dtypes)) * summands / 2 / before.loss_scale,
             clip=self.case.clip,
-            shares={name: weight * value for name, value in self._truth.shares.items()},
+            shares=lambda name: weight * self._truth.shares(name),
         )
         fits = peak < min(torch.finfo(dtype).max for dtype in dtypes)
         return _Expectation(reference, weight, used, may_overflow=not fits)

@@ -1,6 +1,7 @@
 """Where a case begins on each rank."""
 
 import functools
+import gc
 import os
 import warnings
 from pathlib import Path
@@ -27,6 +28,9 @@ CHECK_FUNCTIONS = {
     "checkpoint": check_checkpoint,
 }
 
+# At Python's usual 700, the collector takes a twentieth of a tiny model's time.
+ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
+
 _model_of = functools.cache(Model)
 
 
@@ -45,6 +49,7 @@ def run_check(
 ) -> RankResult:
     if env.device.type == "cuda":
         _make_cuda_comparable()
+    gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     trace = Trace(env.rank)
     bench = Bench(case, env, engine, _model_of(model), traits, scratch, trace)
     with warnings.catch_warnings():

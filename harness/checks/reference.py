@@ -38,11 +38,12 @@ class _Replica:
         for buffer in self.module.buffers():
             buffer.data = cast_floats(buffer.data, buffers)
         self.trainable = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
+        self._parameters = dict(self.module.named_parameters())
         self.sizes = [parameter.numel() for parameter in self.trainable.values()]
 
     @torch.no_grad()
     def load(self, masters: Tensors, buffers: Tensors) -> None:
-        for name, parameter in self.module.named_parameters():
+        for name, parameter in self._parameters.items():
             parameter.copy_(masters[name].to(self.recipe.weights))
         for name, buffer in self.module.named_buffers():
             if name in buffers and buffers[name].shape == buffer.shape:
@@ -92,8 +93,11 @@ class Truth(_Replica):
         sampled = [end - n + sampled_positions(n) for end, n in zip(ends, self.sizes, strict=True)]
         self._sampled = torch.cat(sampled).to(bench.env.device)
         self._sample_sizes = list(map(len, sampled))
-        # Samples of the last run's terms, by tensor: (data-parallel ranks, micro-batches, samples).
-        self.shares: Tensors = {}
+        self._shares = torch.empty(0)
+
+    def shares(self, name: str) -> Tensor:
+        """Samples of the last run's terms: (data-parallel ranks, micro-batches, samples)."""
+        return self._shares.split(self._sample_sizes, dim=2)[list(self.trainable).index(name)]
 
     def run(self, batches: Sequence[Batch]) -> TruthResult:
         objective = self.bench.model.objective(self.bench.env.device, torch.float64)
@@ -114,8 +118,7 @@ class Truth(_Replica):
             uses += uses.new_tensor([p.grad is not None for p in self.trainable.values()])
         dist.all_reduce(sums)
         sums /= len(batches) * self.bench.env.world_size
-        by_tensor = shares.to("cpu", copy=True).split(self._sample_sizes, dim=2)
-        self.shares = dict(zip(self.trainable, by_tensor, strict=True))
+        self._shares = shares.to("cpu", copy=True)
         used = {name for name, share in zip(self.trainable, uses.tolist(), strict=True) if share}
         return TruthResult(
             self.finish(total, objective.take_losses()), self.by_name(absolute), used

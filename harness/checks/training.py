@@ -51,6 +51,8 @@ def copied(tensors: Tensors) -> Tensors:
 
 
 def _copy(tensor: Tensor) -> Tensor:
+    if type(tensor) is Tensor and not tensor.requires_grad and tensor.is_cpu:
+        return tensor.clone()
     with torch._C.DisableTorchFunctionSubclass():  # an engine's subclass may act on any use
         return tensor.detach().as_subclass(Tensor).to("cpu", copy=True)
 

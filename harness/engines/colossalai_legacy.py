@@ -41,8 +41,8 @@ class ColossalLegacy(Engine):
         "gradient_predivide_factor": (1.0, "auto"),
         "hybrid_adam": (False, True),
     }
-    mode_axes = ("shard_strategy",)
-    smoke_variants = ({"shard_strategy": "bucket", "shard_param": False},)
+    # The two strategies shard alike, and differ in how many tensors they gather at once.
+    smoke_variants = ({"shard_strategy": "tensor"}, {"shard_param": False})
 
     @classmethod
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:

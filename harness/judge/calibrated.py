@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -34,7 +34,7 @@ class Reference:
     eps: float  # of the coarsest dtype that a gradient passes through
     underflow: float  # what one element can lose to the dtypes' smallest step
     clip: float | None
-    shares: Tensors = field(default_factory=dict)  # as in `Evidence`
+    shares: Callable[[str], Tensor] | None = None  # by tensor, as in `Evidence`
 
     def floor(self, name: str) -> float:
         """The least noise. Without it, a gradient whose terms cancel raises a false alarm."""
@@ -90,7 +90,7 @@ def gradient_figures(
             clip_factor=factor,
             previous_truth=previous_truth,
             decay={} if decay is None else {name: decay(name) for name in wrong},
-            shares=reference.shares,
+            shares={} if reference.shares is None else {n: reference.shares(n) for n in wrong},
             magnitudes=reference.magnitudes,
             eps=reference.eps,
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.judge.tensors import Tensors, checksum, exact, holds, identical
+from harness.judge.tensors import Tensors, checksums, exact, holds, identical
 from harness.judge.trace import Figure
 
 
@@ -44,10 +44,10 @@ class Snapshot:
     def checksums(self) -> dict[tuple[str, str], int]:
         """Of the parts that every rank must hold alike."""
         return {
-            (part, name): checksum(tensor)
+            (part, name): value
             for part, tensors in self.parts().items()
             if part not in ("working weights", "buffers")
-            for name, tensor in tensors.items()
+            for name, value in checksums(tensors).items()
         }
 
 
@@ -87,7 +87,9 @@ def layout_faults(snapshot: Snapshot, layout: Layout) -> list[Figure]:
 
 def dtype_figures(quantity: str, tensors: Tensors, declared: torch.dtype) -> list[Figure]:
     return [
-        holds(quantity, name, tensor.dtype == declared, f"held in {tensor.dtype}, not {declared}")
+        Figure(quantity, name, 0.0)
+        if tensor.dtype == declared
+        else holds(quantity, name, False, f"held in {tensor.dtype}, not {declared}")
         for name, tensor in tensors.items()
     ]
 

@@ -1,9 +1,11 @@
 """Sizes of tensors and of their differences. What cannot be compared is infinitely far off."""
 
+import itertools
 import math
 import zlib
 from collections.abc import Iterable, Mapping
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -57,8 +59,24 @@ def holds(quantity: str, tensor: str, condition: bool, cause: str) -> Figure:
 
 
 def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(_canonical(tensor).tobytes())
+
+
+def checksums(tensors: Tensors) -> dict[str, int]:
+    """`checksum` of each tensor, with the small ones sharing its steps."""
+    small = {name: tensor for name, tensor in tensors.items() if tensor.numel() < 2**12}
+    sums = {name: checksum(tensor) for name, tensor in tensors.items() if name not in small}
+    if small:
+        values = _canonical(torch.cat([tensor.reshape(-1) for tensor in small.values()]))
+        edges = itertools.accumulate((tensor.numel() for tensor in small.values()), initial=0)
+        for name, (start, end) in zip(small, itertools.pairwise(edges), strict=True):
+            sums[name] = zlib.crc32(values[start:end].data)
+    return sums
+
+
+def _canonical(tensor: Tensor) -> numpy.ndarray:
     # NaNs differ in their payload bits, and adding zero makes -0.0 and 0.0 one value.
-    return zlib.crc32((tensor.double().nan_to_num(nan=math.pi) + 0.0).numpy().tobytes())
+    return (tensor.double().nan_to_num(nan=math.pi) + 0.0).numpy()
 
 
 def smallest_step(dtype: torch.dtype) -> float:

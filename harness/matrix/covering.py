@@ -12,7 +12,7 @@ from operator import itemgetter
 from typing import Any
 
 from harness.matrix.cheapening import Costs, cheapen
-from harness.matrix.goals import Axes, Goal, Goals, Row, goals_of
+from harness.matrix.goals import Axes, Goal, Goals, Row, Setting, goals_of
 
 # How many different refusals one search works through before it calls its goal impossible.
 REFUSALS_FOLLOWED = 24
@@ -59,6 +59,20 @@ class Space:
         }
         return Space({**self.axes, **fewer}, self.refusal)
 
+    def examples(self) -> dict[Setting, Row]:
+        """An accepted row for each value that has one."""
+        base = self.first()
+        return {
+            (axis, value): row
+            for axis, values in self.axes.items()
+            for value in values
+            if base is not None and (row := self.nearest(base, {axis: value})) is not None
+        }
+
+    def within(self, settings: Collection[Setting]) -> "Space":
+        axes = {a: [v for v in values if (a, v) in settings] for a, values in self.axes.items()}
+        return Space(axes, self.refusal)
+
     def clamp(self, row: Row) -> Row:
         return {axis: v if v in self.axes[axis] else self.axes[axis][0] for axis, v in row.items()}
 
@@ -86,18 +100,19 @@ def cover(
     masks: Row,
     plain: Collection[str] = (),
     costs: Costs | None = None,
+    left_out: Collection[Goal] = (),
 ) -> list[Row]:
     """Rows, after those given, that hold every accepted combination of each group of axes.
 
     A row with one of the values in `masks` counts only for the combinations with that value, and
     for those that exist only with it. Where its value is free, a `plain` axis takes its first,
-    and any other axis a random one of its cheapest.
+    and any other axis a random one of its cheapest. No row is made for the goals in `left_out`.
     """
     base = space.first()
     if base is None:
         return list(given)
-    search = _Search(space, base, random.Random(seed), plain, costs or {})
-    wanted = search.in_order(goals_of(search.space.axes, groups))
+    search = _Search(space, random.Random(seed), plain, costs or {})
+    wanted = search.in_order([g for g in goals_of(search.space.axes, groups) if g not in left_out])
     goals = Goals(wanted, masks)
     for row in given:
         goals.discard(goals.shown_by(row))
@@ -129,20 +144,11 @@ class _Search:
     """Finds rows for goals, from an example of each value that the space accepts."""
 
     def __init__(
-        self, space: Space, base: Row, draw: random.Random, plain: Collection[str], costs: Costs
+        self, space: Space, draw: random.Random, plain: Collection[str], costs: Costs
     ) -> None:
         self._draw, self._plain, self._costs = draw, plain, costs
-        self._examples = {
-            (axis, value): row
-            for axis, values in space.axes.items()
-            for value in values
-            if (row := space.nearest(base, {axis: value})) is not None
-        }
-        possible = {
-            axis: [value for value in values if (axis, value) in self._examples]
-            for axis, values in space.axes.items()
-        }
-        self.space = Space(possible, space.refusal)
+        self._examples = space.examples()
+        self.space = space.within(self._examples)
 
     def in_order(self, goals: list[Goal]) -> list[Goal]:
         """Pairs before triples, and those of the widest axes first: the rest fit in beside."""

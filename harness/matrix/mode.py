@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from harness.case import CHECKS, OPTIMIZERS, PRECISIONS, Case, Options, UsageErr
 from harness.engines.protocol import Engine, refusal_of
 from harness.matrix.cheapening import Costs
 from harness.matrix.covering import Space, cover
-from harness.matrix.goals import Axes, Row
+from harness.matrix.goals import Axes, Goal, Row
 from harness.matrix.ledger import Bug, Condition, concerning
 from harness.matrix.ledger_file import built_in_files, read_ledgers
 from harness.workload.model import is_built_in
@@ -55,10 +55,15 @@ class Mode:
     options: Options
     models: Mapping[str, ModelTraits]
 
+    def is_large(self, model: str) -> bool:
+        return self.models[model].elements > LARGE_MODEL_ELEMENTS
+
+    def groups(self, size: int, without: Collection[str] = ()) -> list[tuple[str, ...]]:
+        return list(itertools.combinations([a for a in self.axes if a not in without], size))
+
     @property
     def costs(self) -> Costs:
-        large = {name for name in self.models if self.models[name].elements > LARGE_MODEL_ELEMENTS}
-        models = {name: LARGE_MODEL_COST if name in large else 1.0 for name in self.models}
+        models = {name: LARGE_MODEL_COST if self.is_large(name) else 1.0 for name in self.models}
         return {"model": models, **COSTS}
 
     @property
@@ -69,6 +74,13 @@ class Mode:
             self.models, key=lambda n: (not is_built_in(n), self.models[n].elements, n)
         )
         return {"model": by_size, **COMMON_AXES, **own}
+
+    @functools.cached_property
+    def possible(self) -> Axes:
+        """The axes less the values that this mode always refuses, which each search would try."""
+        whole = Space(self.axes, self.refusal)
+        examples = whole.examples()
+        return whole.within(examples).axes if examples else self.axes
 
     @functools.cached_property
     def crashes(self) -> list[Bug]:
@@ -93,7 +105,7 @@ class Mode:
         return reason or next((bug.id for bug in concerning(avoided, case, "gloo")), None)
 
     def space(self, narrowed: Axes) -> Space:
-        return Space({**self.axes, **narrowed}, self.refusal)
+        return Space({**self.possible, **narrowed}, self.refusal)
 
     def sound(self, space: Space) -> Space:
         """The space without the cases that the built-in ledger knows to crash."""
@@ -129,7 +141,9 @@ class Mode:
                 facts |= vars(self.models[value])
             return all(facts[key] in condition[key] for key in facts.keys() & condition.keys())
 
-        return {axis: [v for v in values if fits(axis, v)] for axis, values in self.axes.items()}
+        return {
+            axis: [v for v in values if fits(axis, v)] for axis, values in self.possible.items()
+        }
 
     def cover(
         self,
@@ -138,11 +152,21 @@ class Mode:
         given: list[Row],
         masks: Row = MASKS,
         costs: Costs | None = None,
+        left_out: Collection[Goal] = (),
     ) -> list[Row]:
         seed = f"{self.engine.name} {self.options}"
         # Older releases reject the options that they lack, and can run only the rows without.
         plain = self.engine.axes
-        return cover(space, groups, seed=seed, given=given, masks=masks, plain=plain, costs=costs)
+        return cover(
+            space,
+            groups,
+            seed=seed,
+            given=given,
+            masks=masks,
+            plain=plain,
+            costs=costs,
+            left_out=left_out,
+        )
 
 
 def modes_of(engine: type[Engine], models: Mapping[str, ModelTraits]) -> Iterator[Mode]:

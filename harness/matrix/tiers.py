@@ -1,13 +1,14 @@
 """The cases of each tier: covering arrays within each ZeRO stage or sharding mode."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from harness.case import Case
 from harness.engines.protocol import Engine
 from harness.matrix.covering import Space, fewest
-from harness.matrix.goals import Axes, Row
+from harness.matrix.goals import Axes, Goal, Row
 from harness.matrix.ledger import concerning
 from harness.matrix.mode import COMMON_AXES, MASKS, Mode, modes_of
 from harness.workload.model import is_built_in
@@ -18,23 +19,48 @@ __all__ = ["COMMON_AXES", "MASKS", "Mode", "cases_of", "modes_of"]
 # What each mode runs with its default options. The smoke tier is a few of those rows.
 DEFAULTS_GROUPS = [("check", "precision"), ("world_size",), ("accumulate", "precision"), ("clip",)]
 SMOKE_AXES = ("check", "precision", "world_size", "accumulate", "clip")
+# These multiply the time of the registry's transformers, which is most of a tier's.
+SLOW_AXES = ("world_size", "accumulate", "no_sync", "clip")
 NIGHTLY_AXES: Axes = {"world_size": (2, 3, 4, 1, 8), "seed": tuple(range(6))}
 # Triples with the model, the seed, one rank or eight would take hours, so those stay at pairs.
 PAIRS_ONLY = ("model", "seed")
 TRIPLES_AXES: Axes = {**NIGHTLY_AXES, "world_size": (2, 3, 4)}
 
 
+class Array(NamedTuple):
+    mode: Mode
+    rows: list[Row]
+
+    @property
+    def sound_rows(self) -> list[Row]:
+        """A row that crashes covers nothing."""
+        return [row for row in self.rows if not self.mode.refusal(row, self.mode.crashes)]
+
+    def extend(
+        self,
+        space: Space,
+        groups: Sequence[tuple[str, ...]],
+        given: list[Row],
+        left_out: Collection[Goal] = (),
+    ) -> None:
+        rows = self.mode.cover(space, groups, given, costs=self.mode.costs, left_out=left_out)
+        self.rows.extend(rows[len(given) :])
+
+
 def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str) -> list[Case]:
     """Each tier holds the one below it. Cases that can share warm ranks stand together."""
     modes = list(modes_of(engine, models))
-    variants = [Mode(engine, options, models) for options in engine.smoke_variants]
-    rows = [_rows_of(mode, tier) for mode in modes]
+    arrays = [Array(mode, _smoke_rows(mode)) for mode in modes]
+    if tier != "smoke":
+        _widen_to_full(arrays)
     if tier == "nightly":
-        _add_triples(modes, rows)
-    rows += [_rows_of(mode, "smoke") for mode in variants]
+        _widen_to_nightly(arrays)
+    variants = (Mode(engine, options, models) for options in engine.smoke_variants)
+    arrays += [Array(mode, _smoke_rows(mode)) for mode in variants]
+
     cases = []
-    for mode, own in zip([*modes, *variants], rows, strict=True):
-        cases += [_loose_case(mode), *map(mode.case, own)]
+    for mode, rows in arrays:
+        cases += [_loose_case(mode), *map(mode.case, rows)]
     if tier != "smoke":
         cases += [case for case in engine.pinned if case.model in models]
         cases += _witnesses(modes, cases)
@@ -52,26 +78,17 @@ def _loose_case(mode: Mode) -> Case:
     return replace(mode.case(plainest), judge="loose")
 
 
-def _rows_of(mode: Mode, tier: str) -> list[Row]:
-    spaces = _defaults_spaces(mode)
-    rows: list[Row] = []
-    for space in spaces:
-        rows = mode.cover(space, DEFAULTS_GROUPS, rows)
-    rows = [*_smoke_rows(rows), *_users_rows(mode, spaces)]
-    if tier != "smoke":
-        for space in spaces:
-            rows = mode.cover(space, DEFAULTS_GROUPS, rows, costs=mode.costs)
-        rows = _widen(mode, rows, tier)
-    return rows
-
-
-def _smoke_rows(rows: list[Row]) -> list[Row]:
+def _smoke_rows(mode: Mode) -> list[Row]:
     def with_scaling(row: Row) -> Row:
         """Only an overflow in fp16 makes the loss scale back off and grow again."""
         return row | {"scaling": (row["check"], row["precision"]) == ("overflow", "fp16")}
 
+    spaces = _defaults_spaces(mode)
+    rows: list[Row] = []
+    for space in spaces:
+        rows = mode.cover(space, DEFAULTS_GROUPS, rows)
     kept = fewest(list(map(with_scaling, rows)), (*SMOKE_AXES, "scaling"), MASKS)
-    return [row for row in rows if with_scaling(row) in kept]
+    return [*(row for row in rows if with_scaling(row) in kept), *_users_rows(mode, spaces)]
 
 
 def _users_rows(mode: Mode, spaces: Sequence[Space]) -> Iterator[Row]:
@@ -82,34 +99,49 @@ def _users_rows(mode: Mode, spaces: Sequence[Space]) -> Iterator[Row]:
         yield from itertools.islice(filter(None, (space.first() for space in own)), 1)
 
 
-def _widen(mode: Mode, defaults: list[Row], tier: str) -> list[Row]:
-    pairs = list(itertools.combinations(mode.axes, 2))
-    full = mode.sound(mode.space({}))
-    rows = [row for row in defaults if not full.refusal(row)]  # one that crashes covers nothing
-    rows = mode.cover(full, pairs, rows, costs=mode.costs)
-    if tier == "nightly":
-        rows = mode.cover(mode.sound(mode.space(NIGHTLY_AXES)), pairs, rows, costs=mode.costs)
+def _widen_to_full(arrays: Sequence[Array]) -> None:
+    for number, array in enumerate(arrays):
+        mode = array.mode
+        for space in _defaults_spaces(mode):
+            array.extend(space, DEFAULTS_GROUPS, array.rows)
+        dealt = enumerate(_slow_pairs(mode))
+        others = {goal for turn, goal in dealt if turn % len(arrays) != number}
+        array.extend(mode.sound(mode.space({})), mode.groups(2), array.sound_rows, others)
+    _cover_together(arrays, {}, _pairs_with_the_model)  # what a mode was dealt, and refuses
+
+
+def _slow_pairs(mode: Mode) -> list[Goal]:
+    """The pairs that are dealt out among an engine's modes, and not run in each."""
+    large = [name for name in mode.axes["model"] if mode.is_large(name) and is_built_in(name)]
+    slow = [(axis, value) for axis in SLOW_AXES for value in COMMON_AXES[axis][1:]]
+    return [frozenset({("model", name), setting}) for name in large for setting in slow]
+
+
+def _pairs_with_the_model(mode: Mode) -> list[tuple[str, ...]]:
+    return [pair for pair in mode.groups(2) if "model" in pair]
+
+
+def _widen_to_nightly(arrays: Sequence[Array]) -> None:
+    for array in arrays:
+        mode = array.mode
+        array.extend(mode.sound(mode.space({})), mode.groups(2), array.sound_rows)
+        wider = mode.sound(mode.space(NIGHTLY_AXES))
+        array.extend(wider, mode.groups(2, without=["model"]), array.sound_rows)
         sighted = mode.sighted(mode.space(TRIPLES_AXES))
-        seeing = [row for row in rows if not sighted.refusal(row)]
-        options = [pair for pair in pairs if not set(pair) & set(PAIRS_ONLY)]
-        rows += mode.cover(sighted, options, seeing, costs=mode.costs)[len(seeing) :]
-    return [*defaults, *rows]
+        seeing = [row for row in array.rows if not sighted.refusal(row)]
+        array.extend(sighted, mode.groups(2, without=PAIRS_ONLY), seeing)
+    _cover_together(arrays, NIGHTLY_AXES, _pairs_with_the_model)
+    # The triples that have a mode's own axis are the pairs within it.
+    _cover_together(arrays, TRIPLES_AXES, lambda mode: mode.groups(3, without=PAIRS_ONLY))
 
 
-def _add_triples(modes: Sequence[Mode], rows: Sequence[list[Row]]) -> None:
-    """Over the engine's axes. Those with a mode's own are the pairs within it, and are there."""
-    given = [
-        row
-        for mode, own in zip(modes, rows, strict=True)
-        for row in own
-        if not mode.refusal(row, mode.crashes)
-    ]
-    for mode, own in zip(modes, rows, strict=True):
-        triples = list(itertools.combinations([a for a in mode.axes if a not in PAIRS_ONLY], 3))
-        space = mode.sound(mode.space(TRIPLES_AXES))
-        added = mode.cover(space, triples, given, costs=mode.costs)[len(given) :]
-        own += added
-        given += added
+def _cover_together(
+    arrays: Sequence[Array], axes: Axes, groups: Callable[[Mode], Sequence[tuple[str, ...]]]
+) -> None:
+    """Each combination in some mode of the engine."""
+    for array in arrays:
+        given = [row for each in arrays for row in each.sound_rows]
+        array.extend(array.mode.sound(array.mode.space(axes)), groups(array.mode), given)
 
 
 def _witnesses(modes: Sequence[Mode], cases: Sequence[Case]) -> list[Case]:

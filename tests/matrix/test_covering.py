@@ -14,6 +14,21 @@ from harness.matrix.covering import Space, cover, fewest
 from harness.matrix.tiers import cases_of, modes_of
 from harness.workload.traits import traits_of
 
+# Written out, so that an adapter which forgets to declare one of its modes fails.
+SHARDING = {
+    "fsdp": [{"sharding_strategy": s} for s in ("full_shard", "shard_grad_op", "hybrid_shard")]
+    + [{"hybrid_zero2": True}],
+    "fsdp2": [{"parallelism": name} for name in ("fsdp", "hsdp", "tp", "pp")]
+    + [{"reshard_after_forward": False}],
+    "colossalai-fsdp": [{"sharding_strategy": name} for name in ("full_shard", "shard_grad_op")],
+    "colossalai-zero": [{"stage": 1}, {"stage": 2}],
+    "colossalai-gemini": [{"shard_param_frac": 0.0}, {"placement_policy": "auto"}],
+    "colossalai-legacy": [{"shard_strategy": "tensor"}, {"shard_param": False}],
+    "colossalai-hybrid": [{"zero": True, "zero_stage": stage} for stage in (1, 2)],
+    "deepspeed": [{"stage": stage} for stage in range(4)] + [{"pipeline": True}],
+    "lightning": [{"strategy": name} for name in ("ddp", "model_parallel", "gemini")],
+}
+
 
 def combinations_in(rows, strength):
     return {group for row in rows for group in itertools.combinations(row.items(), strength)}
@@ -94,10 +109,29 @@ def test_the_smoke_tier_has_every_mode_under_each_check_and_the_loose_judge(name
     engine = engine_class(name)
     cases = cases_of(engine, models, "smoke")
     assert cases
-    for mode in modes_of(engine, models):
-        own = [case for case in cases if mode.options.items() <= case.options.items()]
-        assert {case.check for case in own if case.judge == "calibrated"} == set(CHECKS)
-        assert [case.judge for case in own].count("loose") == 1
+    for options in (*(mode.options for mode in modes_of(engine, models)), *SHARDING.get(name, ())):
+        own = [case for case in cases if options.items() <= engine.options_of(case).items()]
+        assert {case.check for case in own if case.judge == "calibrated"} == set(CHECKS), options
+        assert any(case.judge == "loose" for case in own), options
+        if any(case.precision == "fp16" for case in own):
+            assert ("overflow", "fp16") in {(case.check, case.precision) for case in own}, options
+
+
+def test_a_users_model_is_in_the_smoke_tier_of_every_mode(models, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from components_to_test.simple_net import components\ndef mine(): return components()"
+    )
+    mine = f"{tmp_path / 'mine.py'}:mine"
+    engine = engine_class("deepspeed")
+    cases = cases_of(engine, models | {mine: traits_of(mine)}, "smoke")
+    run_in = {tuple(case.options.items()) for case in cases if case.model == mine}
+    assert run_in >= {tuple(mode.options.items()) for mode in modes_of(engine, models)}
+
+
+def test_a_mode_is_found_behind_one_reason_for_two_conditions():
+    axes = {"a": (0, 1, 2), "b": (0, 1, 2), "c": (0, 1)}
+    space = Space(axes, lambda row: None if row["a"] == row["b"] == 2 else "needs a and b")
+    assert space.first() == {"a": 2, "b": 2, "c": 0}
 
 
 def test_the_smoke_tier_trains_every_model(models):

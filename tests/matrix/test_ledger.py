@@ -111,6 +111,12 @@ def test_a_mistake_is_named(read, old, new, message):
         read(LEDGER.replace(old, new))
 
 
+@pytest.mark.parametrize("condition", ['world_size = "1"', 'model = "gtp2"'])
+def test_a_condition_that_no_case_can_meet_is_pointed_out(read, condition):
+    with pytest.warns(UserWarning, match="no case has"):
+        read(LEDGER.replace("world_size = 1", condition))
+
+
 @pytest.mark.parametrize("bug", read_ledgers(built_in_files()), ids=lambda bug: bug.id)
 def test_a_built_in_entry_has_its_releases_its_evidence_and_a_case(bug, full_tier):
     assert bug.versions

@@ -18,7 +18,8 @@ class ColossalGemini(BoosterEngine):
     axes = options.AXES
     # Auto placement imports the legacy package, which takes each rank a second.
     preload = (*BoosterEngine.preload, "colossalai.legacy.zero")
-    mode_axes = ("placement_policy", "shard_param_frac")
+    mode_axes = ("shard_param_frac",)
+    smoke_variants = ({"placement_policy": "auto", "shard_param_frac": 1.0},)
 
     @classmethod
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
