@@ -7,7 +7,7 @@ import pytest
 
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import Case, UsageError
-from harness.engines.catalog import engine_class, engine_names
+from harness.engines.catalog import engine_names, matrix_engine
 from harness.matrix.tiers import cases_of
 from harness.workload.traits import traits_of
 
@@ -24,7 +24,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             tests.append(pytest.param(skipped, marks=pytest.mark.skip(reason)))
     for name in engine_names():
         try:
-            cases = cases_of(engine_class(name), models, metafunc.config.getoption("dist_tier"))
+            cases = cases_of(matrix_engine(name), models, metafunc.config.getoption("dist_tier"))
         except UsageError:
             cases = []
         # A broken adapter, or one that refuses everything, gets one test that fails with the cause.
@@ -34,4 +34,5 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.mark.dist
 def test_engine(case: Case, run_case: Callable[[Case], None]) -> None:
+    matrix_engine(case.engine)
     run_case(case)

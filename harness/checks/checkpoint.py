@@ -1,6 +1,7 @@
 """The checkpoint check: what an engine saves, and whether a new one goes on from it exactly."""
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ from harness.engines.protocol import Tensors
 from harness.judge.saved import any_rank_figures, saved_model_figures, state_figures
 from harness.judge.snapshot import Snapshot
 from harness.judge.tensors import exact, holds
-from harness.judge.trace import Figure, Moment
+from harness.judge.trace import Moment, Record, Trace
 
 SAVED_AFTER = 2
 STEPS = 4
@@ -20,26 +21,69 @@ STEPS = 4
 GROWTH_INTERVAL = 3
 
 
+class _Save(NamedTuple):
+    state: Snapshot
+    buffers_by_rank: list[Tensors]
+    kept: dict[str, Any]
+
+
 def check_checkpoint(bench: Bench) -> None:
+    """Two engines show that all is well. It takes a third to say whether saving is at fault."""
+    trial = dataclasses.replace(bench, trace=Trace(bench.env.rank), scratch=bench.scratch / "trial")
+    try:
+        _save_and_resume(trial)
+    except NothingMoreToLearn:
+        _hold_both_to_a_run_that_never_saves(bench)
+    else:
+        vars(bench.trace).update(vars(trial.trace))
+
+
+def _save_and_resume(bench: Bench) -> None:
+    """Gives up at the first sign that saving or resuming changed the course of training."""
+    bench.scratch.mkdir(exist_ok=True)
+    bench.trace.required.add(("resumed loss", ""))
+    with training(bench, growth_interval=GROWTH_INTERVAL) as run:
+        examiner = Examiner(run)
+        for _ in range(SAVED_AFTER):
+            examiner.step()
+        save = _save(run, examiner.state)
+        moment = Moment(SAVED_AFTER, "saving")
+        figures = state_figures("undisturbed", run.snapshot(moment), save.state, "")
+        bench.trace.figures.append((moment, figures))
+        if run.on_any_rank(any(figure.error for figure in figures)):
+            raise NothingMoreToLearn
+        later = [examiner.step() for _ in range(STEPS - SAVED_AFTER)]
+        examiner.finish()
+    if not _resumes_alike(bench, save, later):
+        raise NothingMoreToLearn
+
+
+def _hold_both_to_a_run_that_never_saves(bench: Bench) -> None:
     bench.trace.required.add(("resumed loss", ""))
     with training(bench, growth_interval=GROWTH_INTERVAL) as run:
         examiner = Examiner(run)
         uninterrupted = [examiner.step() for _ in range(STEPS)]
         examiner.finish()
-    saved = uninterrupted[SAVED_AFTER - 1].after
 
     with training(bench, growth_interval=GROWTH_INTERVAL) as run:
         _train_to_the_save(run, uninterrupted[:SAVED_AFTER])
-        kept = run.engine.set_aside()
-        run.engine.save(bench.scratch)
-        dist.barrier()
-        buffers_by_rank: list[Any] = [None] * bench.env.world_size
-        dist.all_gather_object(buffers_by_rank, saved.buffers)
-        if bench.env.rank == 0:
-            _examine_files(run, saved, buffers_by_rank)
+        save = _save(run, uninterrupted[SAVED_AFTER - 1].after)
         cause = "saving changed the run that saved"
         _goes_on_alike(run, uninterrupted[SAVED_AFTER : SAVED_AFTER + 1], "undisturbed", cause)
+    _resumes_alike(bench, save, uninterrupted[SAVED_AFTER:])
 
+
+def _save(run: Training, state: Snapshot) -> _Save:
+    kept = run.engine.set_aside()
+    run.engine.save(run.bench.scratch)
+    buffers_by_rank: list[Any] = [None] * run.bench.env.world_size
+    dist.all_gather_object(buffers_by_rank, state.buffers)  # which waits for every rank's files
+    if run.bench.env.rank == 0:
+        _examine_files(run, state, buffers_by_rank)
+    return _Save(state, buffers_by_rank, kept)
+
+
+def _resumes_alike(bench: Bench, save: _Save, later: list[ExaminedStep]) -> bool:
     # Nothing that the new engine starts with may pass for something that it loaded.
     with training(
         bench,
@@ -50,9 +94,9 @@ def check_checkpoint(bench: Bench) -> None:
         if run.recipe.rebuilds_buckets and bench.env.world_size > 2:
             _settle(run)
         run.engine.load(bench.scratch)
-        _restore_what_was_lost(run, saved, buffers_by_rank, kept)
+        _restore_what_was_lost(run, *save)
         cause = "the resumed run differs from the uninterrupted one, from the same visible state"
-        _goes_on_alike(run, uninterrupted[SAVED_AFTER:], "resumed", cause)
+        return not run.on_any_rank(not _goes_on_alike(run, later, "resumed", cause))
 
 
 def _train_to_the_save(run: Training, uninterrupted: list[ExaminedStep]) -> None:
@@ -127,13 +171,14 @@ def _restore_what_was_lost(
         raise NothingMoreToLearn
 
 
-def _goes_on_alike(run: Training, steps: list[ExaminedStep], label: str, cause: str) -> None:
-    trace = run.bench.trace
+def _goes_on_alike(run: Training, steps: list[ExaminedStep], label: str, cause: str) -> bool:
     situation = "resuming" if label == "resumed" else "saving"
+    record: Record = []
     for number, step in enumerate(steps, SAVED_AFTER + 1):
         moment = Moment(number, situation)
         losses = torch.tensor(run.step(number, step.loss_weight).losses)
         expected = torch.tensor(step.report.losses)
-        figures: list[Figure] = exact(f"{label} loss", {"": losses}, {"": expected}, cause)
-        trace.figures.append((moment, figures))
-    trace.figures.append((moment, state_figures(label, run.snapshot(moment), step.after, cause)))
+        record.append((moment, exact(f"{label} loss", {"": losses}, {"": expected}, cause)))
+    record.append((moment, state_figures(label, run.snapshot(moment), step.after, cause)))
+    run.bench.trace.figures += record
+    return not any(figure.error for _, figures in record for figure in figures)

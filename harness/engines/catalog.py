@@ -44,12 +44,17 @@ def engine_class(name: str) -> type[Engine]:
     require_known("engine", name, _locations())
     location = _locations()[name]
     try:
-        engine = pkgutil.resolve_name(location)
+        return pkgutil.resolve_name(location)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         raise UsageError(
             f"the engine {name} cannot be imported from {location}: {problem}"
         ) from error
+
+
+def matrix_engine(name: str) -> type[Engine]:
+    """The adapter, unless its cases in the matrix would not be the ones that it declares."""
+    engine, location = engine_class(name), _locations()[name]
     # With a name that it inherited, its cases would run the other engine.
     if getattr(engine, "name", None) != name:
         raise UsageError(f"{location} is the engine {name}, so it must set name = {name!r}")

@@ -129,6 +129,14 @@ class SavingStepsTheSchedule(FSDP2):
         self.scheduler.step()
 
 
+class SavingChangesTheRate(FSDP2):
+    """The file gets the new rate too, so the run that saved and the resumed one stay together."""
+
+    def save(self, directory):
+        self.optimizer.param_groups[0]["lr"] *= 1.001
+        super().save(directory)
+
+
 class NeverReduces(DDP):
     def accumulate(self, micro_batches):
         with self.no_sync():

@@ -46,6 +46,7 @@ FAULTS = [
     (faults.LoadsNoMoments, CHECKPOINT, "restored moments", "lost the moments"),
     (faults.LoadsAnotherRate, CHECKPOINT, "resumed masters", ""),
     (faults.SavingStepsTheSchedule, CHECKPOINT | {"schedule": True}, "undisturbed masters", ""),
+    (faults.SavingChangesTheRate, CHECKPOINT, "update", "another learning rate"),
     (faults.SavesUnderAPrefix, CHECKPOINT, "saved names", ""),
 ]
 

@@ -123,5 +123,31 @@ def test_the_docs_engine_plugs_in_through_an_entry_point(tmp_path):
     assert int(re.search(r"cases: (\d+) agree with DDP\n", done.stdout)[1]) >= 4
 
 
+def test_a_broken_adapter_fails_a_test_of_its_own(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from harness.engines.ddp import DDP\n"
+        "class Unnamed(DDP): pass\n"
+        "class Clashing(DDP): name, axes = 'mine-clashing', {'optimizer': ('a', 'b')}\n"
+        "class Refusing(DDP): name, refusal = 'mine-refusing', lambda *_: 'never'\n"
+    )
+    metadata = tmp_path / "mine-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    kinds = ("Unnamed", "Clashing", "Refusing", "Absent")
+    entries = "".join(f"mine-{kind.lower()} = mine:{kind}\n" for kind in kinds)
+    (metadata / "entry_points.txt").write_text(f"[shardcheck.engines]\n{entries}")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "suites/test_matrix.py", "-k", "mine-"],
+        cwd=DOCS.parent,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert "dist tests: 4 failed" in done.stdout
+    causes = ("must set name", "own settings: optimizer", "this case: never", "cannot be imported")
+    assert [cause for cause in causes if cause not in done.stdout] == []
+
+
 def test_the_coverage_page_is_up_to_date():
     assert page() == (DOCS / "coverage.md").read_text(encoding="utf-8"), "run: make docs"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from harness.judge.decide import decide
 from harness.judge.loose import TOLERANCES, loose_close, loose_figures
 from harness.judge.loss_scale import LossScaleRule
-from harness.judge.tensors import checksum, distance, exact
+from harness.judge.tensors import checksum, checksums, distance, exact
 from harness.judge.trace import Figure, Moment, Trace
 from harness.judge.verdict import Outcome
 
@@ -84,6 +84,18 @@ def test_ranks_must_hold_the_same_state():
         trace.checksums.append((Moment(1, "training"), sums))
     (finding,) = decide(traces).findings
     assert (finding.quantity, finding.ranks) == ("replicas", (2,))
+
+
+def test_checksums_taken_together_are_those_taken_alone():
+    draw = torch.Generator().manual_seed(0)
+    tensors = {
+        "scalar": torch.tensor(-0.0),
+        "empty": torch.ones(0, 3),
+        "transposed": torch.randn(3, 5, generator=draw).bfloat16().T,
+        "broken": torch.tensor([math.nan, 1.0]).half(),
+        "large": torch.randn(5000, generator=draw),
+    }
+    assert checksums(tensors) == {name: checksum(tensor) for name, tensor in tensors.items()}
 
 
 def test_the_loose_comparison_is_shown_and_does_not_decide():

@@ -11,9 +11,10 @@ from harness.cli.check import case_from_words
 from harness.engines.catalog import engine_class, engine_names
 from harness.matrix.cheapening import cost_of
 from harness.matrix.covering import Space, cover, fewest
-from harness.matrix.tiers import cases_of, modes_of
+from harness.matrix.tiers import SLOW_AXES, cases_of, modes_of
 from harness.workload.traits import traits_of
 
+TRANSFORMERS = ("albert", "beit", "bert", "gpt2", "llama")
 # Written out, so that an adapter which forgets to declare one of its modes fails.
 SHARDING = {
     "fsdp": [{"sharding_strategy": s} for s in ("full_shard", "shard_grad_op", "hybrid_shard")]
@@ -147,20 +148,32 @@ def test_the_full_tier_has_every_pair_that_a_random_walk_reaches(name, models):
     values_run = {pair for case in cases for pair in engine.options_of(case).items()}
     assert values_run >= {(axis, v) for axis, values in engine.axes.items() for v in values}
 
+    def pairs_in(cases, axes):
+        facts = [vars(case) | engine.options_of(case) for case in cases]
+        return combinations_in([{axis: row[axis] for axis in axes} for row in facts], 2)
+
+    def is_dealt_out(pair):
+        (first_axis, model), (second_axis, _) = pair
+        return first_axis == "model" and model in TRANSFORMERS and second_axis in SLOW_AXES
+
     draw = random.Random(0)
     for mode in modes_of(engine, models):
         axes = mode.axes
         own = [case for case in cases if mode.options.items() <= case.options.items()]
-        facts = [vars(case) | engine.options_of(case) for case in own]
-        covered = combinations_in([{axis: row[axis] for axis in axes} for row in facts], 2)
         space = mode.sound(mode.space({}))
         row, reached = space.first(), []
         for _ in range(1000):
             moved = row | {axis: draw.choice(axes[axis]) for axis in draw.sample(list(axes), 3)}
             if space.refusal(moved) is None:
                 reached.append(row := moved)
-        sharded = [row for row in reached if row["world_size"] > 1]
-        assert combinations_in(sharded, 2) - covered == set()
+        missing = combinations_in(reached, 2) - pairs_in(own, axes)
+        assert missing == set(filter(is_dealt_out, pairs_in(cases, axes) & missing))
+
+
+def test_a_pair_behind_many_refusals_is_found(models):
+    cases = cases_of(engine_class("colossalai-hybrid"), models, "full")
+    wanted = {"parallel": "tp_pp", "sequence_parallelism_mode": "ring"}.items()
+    assert {case.check for case in cases if wanted <= case.options.items()} == set(CHECKS)
 
 
 def test_the_nightly_tier_holds_the_others_with_every_triple_and_eight_ranks(models):

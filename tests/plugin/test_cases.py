@@ -125,6 +125,13 @@ def test_a_file_that_registers_nothing_stops_the_run(pytester):
     result.stderr.fnmatch_lines(["*empty.py registers no model*"])
 
 
+def test_a_model_that_does_not_train_stops_the_run_by_name(pytester):
+    pytester.makepyfile(broken=MODELS.replace("Linear(7, 3)", "Linear(8, 3)"))
+    result = pytester.runpytest_subprocess("--dist-models=broken.py", timeout=300)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*my_mlp does not train alone*shapes cannot be multiplied*"])
+
+
 def test_a_missing_engine_skips_with_its_install_command_and_fails_when_required(pytester):
     pytester.makepyfile(
         """
