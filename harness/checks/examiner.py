@@ -11,6 +11,7 @@ import torch
 
 from harness.checks.bench import NothingMoreToLearn
 from harness.checks.reference import Baseline, Truth
+from harness.checks.team import Team
 from harness.checks.training import StepReport, Training
 from harness.judge import calibrated
 from harness.judge.loss_scale import LossScaleRule
@@ -54,8 +55,9 @@ class Examiner:
         self.case, self.trace = run.bench.case, run.bench.trace
         self.steps_taken = 0
         self._schedule_position = 0
-        self._truth = Truth(run.bench, run.recipe, run.engine.placement)
-        self.baseline = Baseline(run.bench, run.recipe)
+        team = Team.of(run.bench, run.engine.placement)
+        self._truth = Truth(run.bench, run.recipe, team)
+        self.baseline = Baseline(run.bench, run.recipe, team)
         self.last_baseline: calibrated.Pass | None = None
         self._previous_truth: Tensors = {}
         self._scale_rule = LossScaleRule(run.loss_scaling.growth_interval)

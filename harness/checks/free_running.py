@@ -39,7 +39,7 @@ class FreeRunningDDP:
         if ddp is None:
             self._baseline.load(self._masters, {})
             ddp = self._baseline.run(run.batches(number), loss_weight, self._loss_scale).result
-        if all_finite(ddp.gradients.values()):
+        if self._baseline.team.computes and all_finite(ddp.gradients.values()):
             self._update(ddp.gradients)
 
         dtype, figures = run.recipe.compute, []
