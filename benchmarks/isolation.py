@@ -15,9 +15,6 @@ from pathlib import Path
 import pytest
 
 FORMAT = 1
-# Cases of one engine and world size come in stretches of this many. Dealt out one by one, nearly
-# every case would get new ranks, and nothing could leak.
-STRETCH = 12
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,20 +31,21 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _ranks_of(item: pytest.Item) -> str:
     case = getattr(getattr(item, "callspec", None), "params", {}).get("case")
-    return "" if case is None else f"{case.engine} {case.world_size}"
+    return item.path.name if case is None else f"{case.engine} {case.world_size}"
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if count := config.getoption("sample"):
-        items[:] = random.Random(0).sample(list(filter(_ranks_of, items)), count)
+        items[:] = random.Random(0).sample(
+            [item for item in items if item.path.name == "test_matrix.py"], count
+        )
     if (seed := config.getoption("shuffle")) is not None:
         draw = random.Random(seed)
         draw.shuffle(items)
-        stretches = []
-        for _, group in itertools.groupby(sorted(items, key=_ranks_of), _ranks_of):
-            while stretch := list(itertools.islice(group, STRETCH)):
-                stretches.append(stretch)
+        # Dealt out one by one, nearly every case would get new ranks, and nothing could leak.
+        by_ranks = itertools.groupby(sorted(items, key=_ranks_of), _ranks_of)
+        stretches = [list(group) for _, group in by_ranks]
         draw.shuffle(stretches)
         items[:] = itertools.chain.from_iterable(stretches)
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -26,7 +26,7 @@ class BoosterEngine(Engine):
 
     library = "colossalai"
     install_command = "pip install colossalai==0.5.0"
-    preload = ("colossalai.booster.plugin",)
+    preload: ClassVar[tuple[str, ...]] = ("colossalai.booster.plugin",)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -112,7 +112,9 @@ def _widen_to_full(arrays: Sequence[Array]) -> None:
 
 def _slow_pairs(mode: Mode) -> list[Goal]:
     """The pairs that are dealt out among an engine's modes, and not run in each."""
-    large = [name for name in mode.axes["model"] if mode.is_large(name) and is_built_in(name)]
+    large = [
+        name for name in map(str, mode.axes["model"]) if mode.is_large(name) and is_built_in(name)
+    ]
     slow = [(axis, value) for axis in SLOW_AXES for value in COMMON_AXES[axis][1:]]
     return [frozenset({("model", name), setting}) for name in large for setting in slow]
 

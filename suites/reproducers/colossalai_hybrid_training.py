@@ -55,7 +55,7 @@ def batch_for(model: Any, micro_batches: int) -> dict[str, Tensor]:
     return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": labels}
 
 
-def boost(model: Any, groups: list[dict[str, Any]] | None = None, **options: Any) -> Boosted:
+def boost(model: Any, groups: Any = None, **options: Any) -> Boosted:
     from colossalai.accelerator import get_accelerator
     from colossalai.booster import Booster
     from colossalai.booster.plugin import HybridParallelPlugin
