@@ -82,9 +82,13 @@ class Mode:
         examples = whole.examples()
         return whole.within(examples).axes if examples else self.axes
 
+    @property
+    def bugs(self) -> list[Bug]:
+        return _ledger_of(self.engine.name)
+
     @functools.cached_property
     def crashes(self) -> list[Bug]:
-        return [bug for bug in _ledger_of(self.engine.name) if bug.crash]
+        return [bug for bug in self.bugs if bug.crash]
 
     @functools.cached_property
     def _own_defaults(self) -> list[tuple[str, Any]]:
@@ -113,12 +117,11 @@ class Mode:
 
     def sighted(self, space: Space) -> Space:
         """The sound space, less the cases in which the ledger would excuse any wrong gradient."""
-        ledger = _ledger_of(self.engine.name)
-        blinding = [bug for bug in ledger if "gradient" in bug.quantities and not bug.situations]
+        blinding = [bug for bug in self.bugs if "gradient" in bug.quantities and not bug.situations]
         return Space(space.axes, functools.partial(self.refusal, avoided=self.crashes + blinding))
 
     def witness(self, bug: Bug) -> Row | None:
-        """The plainest row that meets this crash and no other; one that must show it, if any."""
+        """The plainest row that meets this bug and no other crash, and if possible must show it."""
         others = [other for other in self.crashes if other is not bug]
 
         def refusal(strictly: bool, row: Row) -> str | None:

@@ -147,12 +147,17 @@ def _cover_together(
 
 
 def _witnesses(modes: Sequence[Mode], cases: Sequence[Case]) -> list[Case]:
-    """A case for each known crash that has none yet, so that its fix shows."""
+    """A case for each known bug that the arrays do not reach, so that its fix shows."""
+    if not modes:
+        return []
+    sound = [case for case in cases if not concerning(modes[0].crashes, case, "gloo")]
     witnesses = []
-    for bug in modes[0].crashes if modes else ():
-        if not any(bug.must_show(case, "gloo") for case in cases):
+    for bug in modes[0].bugs:
+        met = [case for case in (cases if bug.crash else sound) if bug.concerns(case, "gloo")]
+        if not any(bug.must_show(case, "gloo") for case in met):
             found = [mode.case(row) for mode in modes if (row := mode.witness(bug))]
-            witnesses += sorted(found, key=lambda case: not bug.must_show(case, "gloo"))[:1]
+            strict = [case for case in found if bug.must_show(case, "gloo")]
+            witnesses += (strict or met or found)[:1]
     return witnesses
 
 

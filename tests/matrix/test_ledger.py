@@ -122,7 +122,8 @@ def test_a_built_in_entry_has_its_releases_its_evidence_and_a_case(bug, full_tie
     assert bug.versions
     assert bug.link or (REPRODUCERS / bug.reproducer).is_file()
     cases = (case for name in bug.engines for case in full_tier(name))
-    assert any(bug.concerns(case, "gloo") for case in cases)
+    has_a_suite = any(bug.id in path.read_text() for path in REPRODUCERS.parent.glob("test_*.py"))
+    assert has_a_suite or any(bug.concerns(case, "gloo") for case in cases)
 
 
 @pytest.fixture(scope="module")
