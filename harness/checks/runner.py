@@ -21,12 +21,13 @@ MODEL_IMPORTS = "harness.checks.preloaded_models"
 
 
 def preload_of(engine_imports: tuple[str, ...], models: bool = True) -> tuple[str, ...]:
-    """What ranks import ahead. A run of many models wants one answer for all of them."""
-    return (*engine_imports, run_check.__module__, *([MODEL_IMPORTS] if models else []))
+    """What ranks import ahead. What all engines share comes first, to be imported only once."""
+    return (run_check.__module__, *([MODEL_IMPORTS] if models else []), *engine_imports)
 
 
 def start_imports(cases: Iterable[Case]) -> None:
     """Starts the forkservers that these cases will need, without waiting for them."""
+    prestart(preload_of(()))
     examples = {}
     for case in cases:
         with contextlib.suppress(UsageError):  # a broken adapter fails its own cases only
@@ -58,6 +59,8 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
     backend = resolve_backend(case.world_size)
     engine.prepare(case, backend)
     models = not alone or traits.class_name.startswith("transformers.")
+    if not alone:
+        prestart(preload_of(()))
     with tempfile.TemporaryDirectory(prefix="shardcheck-") as scratch:
         ranks = run_on_ranks(
             run_check,

@@ -58,14 +58,13 @@ def _try_users_models() -> None:
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     """Imports all the run's engines side by side, where one after another would idle the cores."""
-    # Each xdist worker sees every test, and will run only some.
-    if session.config.getoption("collectonly") or hasattr(session.config, "workerinput"):
-        return
     users = [item for item in session.items if "run_case" in getattr(item, "fixturenames", ())]
-    if users:
+    if users and not session.config.getoption("collectonly"):
         from harness.case import Case
         from harness.checks.runner import start_imports
 
+        if hasattr(session.config, "workerinput"):  # which sees every test, and will run only some
+            users = []
         cases = (item.callspec.params.get("case") for item in users if hasattr(item, "callspec"))
         start_imports(case for case in cases if isinstance(case, Case))
 

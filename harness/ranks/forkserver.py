@@ -1,6 +1,7 @@
 """The parent's handle on one forkserver."""
 
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from contextlib import suppress
 
 from harness.ranks import server
 from harness.ranks.errors import PreloadFailed, RankDied
+from harness.ranks.rank_state import current_context
 from harness.ranks.wire import Channel
 
 #: Generous, since a cold import of an engine on a network disk takes minutes.
@@ -30,52 +32,77 @@ class Forkserver:
     """Starts at once and imports in the background; the first ``fork`` waits for that."""
 
     def __init__(self, preload: Sequence[str]) -> None:
-        common = ["torch", "torch._dynamo"]  # every optimizer imports the second
-        if "pytest" in sys.modules:
-            common.append("pytest")
-        stages = [common, list(preload)] if preload else [common]
+        self.stages = self._stages_for(list(preload))
         self._control, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
         self._ready = False
         self._failure = ""
         self._lock = threading.Lock()
-        plan = server.plan_variable(theirs.fileno(), os.getpid(), stages, early=len(stages))
         with theirs:
-            # In a session of its own, Ctrl-C reaches only the parent, which then cleans up.
-            self._process = subprocess.Popen(
-                server.COMMAND,
-                env={**os.environ, **_SERVER_VARIABLES, **plan},
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+            self._start(theirs.fileno())
 
     @property
     def lost(self) -> bool:
         """It served and then died. One whose imports failed is kept, to repeat its error."""
-        return self._ready and self._process.poll() is not None
+        return self._ready and self._hangs_up_within(0)
 
     def fork(self, fds: Sequence[int]) -> None:
+        self.wait_until_ready()
+        self.request(server.RANK, fds)
+
+    def wait_until_ready(self) -> None:
         with self._lock:
             if not self._ready and not self._failure:
                 self._failure = self._wait_for_imports()
                 self._ready = not self._failure
-            if self._failure:
-                raise PreloadFailed(self._failure)
-            try:
-                socket.send_fds(self._control, [b"f"], fds)
-            except OSError as error:
-                raise RankDied(f"the forkserver is gone:\n{self._output()}") from error
+        if self._failure:
+            raise PreloadFailed(self._failure)
+
+    def request(self, kind: bytes, fds: Sequence[int]) -> None:
+        try:
+            socket.send_fds(self._control, [kind], fds)
+        except OSError as error:
+            raise RankDied(f"the forkserver is gone:\n{self._output()}") from error
 
     def close(self) -> None:
-        self._control.close()
         if self._ready:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(5)
+            with suppress(OSError):
+                self._control.shutdown(socket.SHUT_WR)
+            self._hangs_up_within(5)
+        self._control.close()
         self._kill()
         self._log.close()
+
+    def _stages_for(self, preload: list[str]) -> list[list[str]]:
+        common = ["torch", "torch._dynamo"]  # every optimizer imports the second
+        if "pytest" in sys.modules:
+            common.append("pytest")
+        return [common, preload] if preload else [common]
+
+    def _start(self, control_fd: int) -> None:
+        plan = server.plan_variable(control_fd, os.getpid(), self.stages, early=len(self.stages))
+        # In a session of its own, Ctrl-C reaches only the parent, which then cleans up.
+        self._process = subprocess.Popen(
+            server.COMMAND,
+            env={**os.environ, **_SERVER_VARIABLES, **plan},
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[control_fd],
+            start_new_session=True,
+        )
+
+    def _kill(self) -> None:
+        if self._process.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def _hangs_up_within(self, seconds: float) -> bool:
+        """A server that is ready sends nothing more, so whatever can be read is the end."""
+        poll = select.poll()
+        poll.register(self._control, select.POLLIN)
+        return bool(poll.poll(1000 * seconds))
 
     def _wait_for_imports(self) -> str:
         self._control.settimeout(START_TIMEOUT)
@@ -88,12 +115,30 @@ class Forkserver:
         self._kill()
         return f"the forkserver {problem}:\n{self._output()}"
 
-    def _kill(self) -> None:
-        if self._process.poll() is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-
     def _output(self) -> str:
         self._log.seek(0)
         return self._log.read()[-8000:].decode(errors="replace")
+
+
+class Branch(Forkserver):
+    """A fork of another server, which has only the `further` modules left to import."""
+
+    def __init__(self, origin: Forkserver, further: Sequence[str]) -> None:
+        self._origin = origin
+        super().__init__(further)
+
+    def wait_until_ready(self) -> None:
+        self._origin.wait_until_ready()  # or its failed import would read as a bare death
+        super().wait_until_ready()
+
+    def _stages_for(self, preload: list[str]) -> list[list[str]]:
+        return [*self._origin.stages, preload]
+
+    def _start(self, control_fd: int) -> None:
+        self._lifeline, theirs = socket.socketpair()
+        with theirs, suppress(RankDied):  # then the first fork says why the origin is gone
+            self._origin.request(server.BRANCH, [theirs.fileno(), control_fd, self._log.fileno()])
+            Channel(self._control).send((current_context(), _SERVER_VARIABLES, self.stages))
+
+    def _kill(self) -> None:
+        self._lifeline.close()

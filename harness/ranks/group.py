@@ -1,18 +1,16 @@
 """A set of ranks that start, answer and end together."""
 
-import os
 import selectors
-import sys
 import time
 from collections.abc import Callable, Sequence
 
 from harness.ranks import diagnosis
-from harness.ranks.config import settings
 from harness.ranks.forkserver import START_TIMEOUT, Forkserver
 from harness.ranks.pickling import Parcel
 from harness.ranks.ports import reserve_port
 from harness.ranks.rank_process import RankProcess
-from harness.ranks.wire import Call, Context, Reply, Start, Stop, encode
+from harness.ranks.rank_state import current_context
+from harness.ranks.wire import Call, Reply, Start, Stop, encode
 
 __tracebackhide__ = True
 
@@ -38,7 +36,7 @@ class RankGroup:
         try:
             for rank in range(world_size):
                 self._ranks.append(RankProcess(rank, server, self._selector))
-            context = _current_context()
+            context = current_context()
         except BaseException:
             self.kill()
             raise
@@ -46,7 +44,7 @@ class RankGroup:
         self._exchange([encode(start) for start in starts], "starting", START_TIMEOUT)
 
     def call(self, work: Parcel, timeout: float) -> list[Reply]:
-        message = encode(Call(_current_context(), work))
+        message = encode(Call(current_context(), work))
         return self._exchange([message] * len(self._ranks), "the call", timeout)
 
     def stop(self, timeout: float = TEARDOWN_TIMEOUT) -> None:
@@ -142,7 +140,3 @@ class RankGroup:
             except EOFError:
                 self._selector.unregister(key.fd)
         return bool(ready)
-
-
-def _current_context() -> Context:
-    return Context(dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv), settings)

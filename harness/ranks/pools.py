@@ -5,7 +5,7 @@ import threading
 import warnings
 from typing import NamedTuple
 
-from harness.ranks.forkserver import Forkserver
+from harness.ranks.forkserver import Branch, Forkserver
 from harness.ranks.group import RankGroup
 
 #: Idle groups cost memory, on a GPU too, and a new one costs a fork and a rendezvous.
@@ -29,11 +29,17 @@ class Pools:
 
     def server(self, preload: tuple[str, ...]) -> Forkserver:
         with self._lock:
-            if preload in self._servers and self._servers[preload].lost:
-                self._servers.pop(preload).close()
+            for lost in [key for key, server in self._servers.items() if server.lost]:
+                self._servers.pop(lost).close()
             if preload not in self._servers:
-                self._servers[preload] = Forkserver(preload)
+                self._servers[preload] = self._new_server(preload)
             return self._servers[preload]
+
+    def _new_server(self, preload: tuple[str, ...]) -> Forkserver:
+        for shared in range(len(preload) - 1, 0, -1):
+            if origin := self._servers.get(preload[:shared]):
+                return Branch(origin, preload[shared:])
+        return Forkserver(preload)
 
     def take(self, key: GroupKey) -> RankGroup | None:
         """A warm group, which is the caller's alone until it is given back."""
@@ -61,7 +67,7 @@ class Pools:
             for group in groups.values():
                 _retire(group)
         finally:
-            for server in servers.values():
+            for server in reversed(servers.values()):  # a branch ends before its origin
                 server.close()
 
     def _forget(self) -> None:

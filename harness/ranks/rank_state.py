@@ -1,5 +1,6 @@
 """Gives each call on a rank the same start, whatever the call before it changed."""
 
+import gc
 import os
 import random
 import sys
@@ -34,6 +35,10 @@ class ImportEffects:
 import_effects = ImportEffects()
 
 
+def current_context() -> Context:
+    return Context(dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv), settings)
+
+
 def inherit(context: Context, rank_variables: dict[str, str]) -> None:
     wanted = {**import_effects.environment, **context.environment, **rank_variables}
     # Under torchrun this would send ranks looking for the agent's store on our port.
@@ -62,7 +67,7 @@ def seed_generators(seed: int) -> None:
 
 
 class TorchFlags:
-    """torch's process-wide switches, as they were when this was made."""
+    """The process-wide switches of torch and of the collector, as they were when this was made."""
 
     def __init__(self) -> None:
         self._saved = [(read, write, read()) for read, write in _switches()]
@@ -80,6 +85,7 @@ def _switches() -> list[_Switch]:
         return partial(getattr, owner, name), partial(setattr, owner, name)
 
     switches: list[_Switch] = [
+        (gc.get_threshold, lambda thresholds: gc.set_threshold(*thresholds)),
         (torch.get_num_threads, torch.set_num_threads),
         (torch.get_default_dtype, torch.set_default_dtype),
         # None removes the mode that set_default_device installs, where "cpu" would keep it.

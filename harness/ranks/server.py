@@ -1,7 +1,8 @@
 """The forkserver process: imports once, forks ranks on request, and outlives none of them.
 
 Each rank comes with a *lifeline*, a socket to the parent. The server writes the rank's pid to it,
-later its exit code, and kills the rank as soon as the parent lets go of it.
+later its exit code, and kills the rank as soon as the parent lets go of it. A *branch* is another
+server, forked like a rank, that adds imports of its own.
 """
 
 import faulthandler
@@ -20,11 +21,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from harness.ranks import descendants, preloading, rank_main
+from harness.ranks import descendants, preloading, rank_main, rank_state
 from harness.ranks.errors import PreloadFailed
 from harness.ranks.wire import Channel
 
 COMMAND = [sys.executable, os.path.join(os.path.dirname(__file__), "server_script.py")]
+RANK, BRANCH = b"r", b"b"
 #: The lifeline, the rank's channel, its stdout and stderr, and the pipe for its stack dumps.
 _DESCRIPTORS_PER_RANK = 5
 
@@ -65,6 +67,16 @@ def main(control_fd: int, parent: int, stages: list[list[str]], early: int) -> N
     finally:
         server.kill_everything()
         os._exit(0)
+
+
+def _branch(control_fd: int, log: int) -> NoReturn:
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    control = socket.socket(fileno=control_fd)
+    context, variables, stages = Channel(control).receive()
+    rank_state.inherit(context, variables)
+    main(control.detach(), os.getppid(), stages, early=len(stages))
 
 
 @contextmanager
@@ -112,7 +124,7 @@ class _Server:
                     request, fds, _, _ = socket.recv_fds(self._control, 1, _DESCRIPTORS_PER_RANK)
                     if not request:
                         return
-                    self._fork_rank(fds)
+                    self._fork(request, fds)
                 elif key.fileobj is self._signals:
                     self._signals.recv(4096)
                     self._reap()
@@ -127,13 +139,15 @@ class _Server:
                     _kill(pid)
                 self._lifelines.pop(os.wait()[0], None)
 
-    def _fork_rank(self, fds: list[int]) -> None:
+    def _fork(self, request: bytes, fds: list[int]) -> None:
         lifeline = socket.socket(fileno=fds[0])
         pid = os.fork()
         if pid == 0:
             try:
                 lifeline.close()
                 self._shed_server_state()
+                if request == BRANCH:
+                    _branch(*fds[1:])
                 rank_main.main(fds[1], fds[2], fds[3], fds[4], self._late_imports)
             except BaseException:
                 traceback.print_exc()

@@ -245,6 +245,32 @@ def test_preloading(tmp_path, monkeypatch):
             run_on_ranks(pid, world_size=1, preload=["broken"])
 
 
+def importing_processes(dist_env, modules):
+    return [sys.modules[module].PID for module in modules] + [os.getpid()]
+
+
+def test_a_longer_preload_imports_only_the_rest(tmp_path, monkeypatch):
+    plain = "import os\nPID = os.getpid()\n"
+    thread = "import threading\nthreading.Thread(target=threading.Event().wait, daemon=1).start()"
+    sources = {"common": plain, "one": plain, "other": plain, "unsafe": plain + thread}
+    for name, source in (sources | {"faulty": "1 / 0"}).items():
+        (tmp_path / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def importers(*modules):
+        return run_on_ranks(importing_processes, modules, world_size=1, preload=modules)[0]
+
+    prestart(["common"])
+    first, second = importers("common", "one"), importers("common", "other")
+    assert first[0] == second[0]
+    assert len({*first, *second}) == 5
+    _, unsafe, rank = importers("common", "unsafe")
+    assert unsafe == rank
+    for modules in (["common", "faulty"], ["common", "faulty", "one"]):
+        with pytest.raises(PreloadFailed, match="ZeroDivisionError"):
+            importers(*modules)
+
+
 @pytest.mark.parametrize(
     ("wanted", "gpus", "chosen"), [("auto", 0, "gloo"), ("auto", 2, "nccl"), ("gloo", 1, "gloo")]
 )
