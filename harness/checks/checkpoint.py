@@ -19,6 +19,7 @@ SAVED_AFTER = 2
 STEPS = 4
 # The scale grows only after the save, so a lost count of clean steps shows.
 GROWTH_INTERVAL = 3
+SAVING_DISTURBS = "saving changed the run that saved"
 
 
 class _Save(NamedTuple):
@@ -33,6 +34,9 @@ def check_checkpoint(bench: Bench) -> None:
     try:
         _save_and_resume(trial)
     except NothingMoreToLearn:
+        # A fault that does not come back is a fault all the same, so this is no second chance.
+        trial.trace.doubts.append("the run could not go on to its end")
+        bench.trace.earlier = trial.trace
         _hold_both_to_a_run_that_never_saves(bench)
     else:
         vars(bench.trace).update(vars(trial.trace))
@@ -48,7 +52,7 @@ def _save_and_resume(bench: Bench) -> None:
             examiner.step()
         save = _save(run, examiner.state)
         moment = Moment(SAVED_AFTER, "saving")
-        figures = state_figures("undisturbed", run.snapshot(moment), save.state, "")
+        figures = state_figures("undisturbed", run.snapshot(moment), save.state, SAVING_DISTURBS)
         bench.trace.figures.append((moment, figures))
         if run.on_any_rank(any(figure.error for figure in figures)):
             raise NothingMoreToLearn
@@ -68,8 +72,8 @@ def _hold_both_to_a_run_that_never_saves(bench: Bench) -> None:
     with training(bench, growth_interval=GROWTH_INTERVAL) as run:
         _train_to_the_save(run, uninterrupted[:SAVED_AFTER])
         save = _save(run, uninterrupted[SAVED_AFTER - 1].after)
-        cause = "saving changed the run that saved"
-        _goes_on_alike(run, uninterrupted[SAVED_AFTER : SAVED_AFTER + 1], "undisturbed", cause)
+        next_step = uninterrupted[SAVED_AFTER : SAVED_AFTER + 1]
+        _goes_on_alike(run, next_step, "undisturbed", SAVING_DISTURBS)
     _resumes_alike(bench, save, uninterrupted[SAVED_AFTER:])
 
 

@@ -4,6 +4,7 @@ from harness.checks.bench import Bench
 from harness.checks.examiner import Examiner, start_figures
 from harness.checks.free_running import FreeRunningDDP
 from harness.checks.reference import Baseline
+from harness.checks.team import Team
 from harness.checks.training import Training, training
 from harness.judge.snapshot import was_skipped
 from harness.judge.tensors import holds
@@ -37,7 +38,8 @@ def _judge_loosely(run: Training) -> None:
     trace.required |= {("loss", ""), *(("masters", name) for name in run.layout.shapes)}
     start = run.snapshot(moment)
     trace.figures.append((moment, start_figures(run, start, scales_loss=False)))
-    ddp = FreeRunningDDP(run, start, Baseline(run.bench, run.recipe))
+    team = Team.of(run.bench, run.engine.placement)
+    ddp = FreeRunningDDP(run, start, Baseline(run.bench, run.recipe, team))
     for number in range(1, STEPS + 1):
         moment, report = Moment(number, "training"), run.step(number)
         after = run.snapshot(moment)

@@ -28,7 +28,7 @@ CHECK_FUNCTIONS = {
     "checkpoint": check_checkpoint,
 }
 
-# At Python's usual 700, the collector takes a twentieth of a tiny model's time.
+# At Python's usual 700, the collector takes 2 to 4% of a tiny model's time.
 ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 
 _model_of = functools.cache(Model)

@@ -1,12 +1,13 @@
 """Turns the ranks' traces into a verdict."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from harness.judge.trace import Figure, Moment, Record, Trace
-from harness.judge.verdict import Finding, Verdict, shortlist
+from harness.judge.verdict import Finding, Outcome, Verdict, shortlist
 
 NOISE_MARGIN = 4.0
 
@@ -28,6 +29,15 @@ class _Bounded(NamedTuple):
 
 
 def decide(traces: Sequence[Trace]) -> Verdict:
+    verdict = _decide_one_run(traces)
+    earlier = [trace.earlier for trace in traces if trace.earlier]
+    if verdict.outcome is not Outcome.AGREES or not earlier:
+        return verdict
+    first = decide(earlier)
+    return dataclasses.replace(first, notes=(*first.notes, "a second run did not show this"))
+
+
+def _decide_one_run(traces: Sequence[Trace]) -> Verdict:
     judged = _with_bounds((trace.rank, trace.figures) for trace in traces)
     premises = _with_bounds((trace.rank, trace.premises) for trace in traces)
     baseline = _findings(_with_bounds((trace.rank, trace.baseline) for trace in traces))

@@ -1,5 +1,6 @@
 """Real engines, each with one fault planted in it."""
 
+import itertools
 from unittest import mock
 
 import torch
@@ -121,6 +122,17 @@ class LoadsAnotherRate(FSDP2):
     def load(self, directory):
         super().load(directory)
         self.optimizer.param_groups[0]["lr"] *= 1.001
+
+
+class LoadsAnotherRateOnce(FSDP2):
+    """As a race would: the check's second attempt finds nothing."""
+
+    loads = itertools.count()
+
+    def load(self, directory):
+        super().load(directory)
+        if next(self.loads) == 0:
+            self.optimizer.param_groups[0]["lr"] *= 1.001
 
 
 class SavingStepsTheSchedule(FSDP2):

@@ -45,6 +45,7 @@ FAULTS = [
     (faults.OverlooksOverflow, OVERFLOW, "overflow", "was not skipped"),
     (faults.LoadsNoMoments, CHECKPOINT, "restored moments", "lost the moments"),
     (faults.LoadsAnotherRate, CHECKPOINT, "resumed masters", ""),
+    (faults.LoadsAnotherRateOnce, CHECKPOINT, "resumed masters", ""),
     (faults.SavingStepsTheSchedule, CHECKPOINT | {"schedule": True}, "undisturbed masters", ""),
     (faults.SavingChangesTheRate, CHECKPOINT, "update", "another learning rate"),
     (faults.SavesUnderAPrefix, CHECKPOINT, "saved names", ""),
