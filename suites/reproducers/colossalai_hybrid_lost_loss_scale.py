@@ -1,7 +1,7 @@
 """The hybrid plugin resumes from its initial loss scale, not from the one that it had reached."""
 
-from colossalai_hybrid_training import boost, resume, tiny_model, train_step
-from colossalai_on_cpu import run
+from colossalai_hybrid_training import boost, tiny_model, train_step
+from colossalai_on_cpu import resume, run
 
 
 def bug_shows(rank: int, world_size: int) -> bool:

@@ -1,7 +1,7 @@
 """The hybrid plugin resumes from master weights that were rounded to half precision."""
 
-from colossalai_hybrid_training import boost, resume, tiny_model, train_step
-from colossalai_on_cpu import run
+from colossalai_hybrid_training import boost, tiny_model, train_step
+from colossalai_on_cpu import resume, run
 
 
 def bug_shows(rank: int, world_size: int) -> bool:

@@ -6,24 +6,18 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import Mock
 
 import torch
 import torch.distributed as dist
-from colossalai_on_cpu import end_with_bug
+from colossalai_on_cpu import Boosted, end_with_bug
 from torch import Tensor
 
 SEQUENCE_LENGTH = 8
 BATCH_SIZE = 2
 HUNG_AFTER_SECONDS = 10
 TIMEOUT_SECONDS = 120
-
-
-class Boosted(NamedTuple):
-    booster: Any
-    model: Any
-    optimizer: Any
 
 
 def tiny_model(family: str, vocabulary: int = 128, layers: int = 4) -> Any:
@@ -125,15 +119,6 @@ def save(boosted: Boosted) -> None:
     with tempfile.TemporaryDirectory() as folder:
         boosted.booster.save_model(boosted.model, f"{folder}/model.pt")
         boosted.booster.save_optimizer(boosted.optimizer, f"{folder}/optimizer.pt")
-
-
-def resume(trained: Boosted, fresh: Boosted) -> None:
-    """On one rank, saves `trained` and loads it into `fresh`."""
-    with tempfile.TemporaryDirectory() as folder:
-        trained.booster.save_model(trained.model, f"{folder}/model.pt")
-        trained.booster.save_optimizer(trained.optimizer, f"{folder}/optimizer.pt")
-        fresh.booster.load_model(fresh.model, f"{folder}/model.pt")
-        fresh.booster.load_optimizer(fresh.optimizer, f"{folder}/optimizer.pt")
 
 
 def fails(action: Callable[[], object]) -> bool:

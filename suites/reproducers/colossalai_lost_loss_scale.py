@@ -1,7 +1,7 @@
 """ZeRO resumes from its initial loss scale, not from the one that it had reached."""
 
-from colossalai_on_cpu import run
-from colossalai_zero_setup import boost, ones, resume, train_step
+from colossalai_on_cpu import resume, run
+from colossalai_zero_setup import boost, ones, train_step
 
 
 def bug_shows(rank: int, world_size: int) -> bool:

@@ -1,7 +1,7 @@
 """ZeRO resumes from master weights that were rounded to half precision."""
 
-from colossalai_on_cpu import run
-from colossalai_zero_setup import boost, ones, resume, train_step
+from colossalai_on_cpu import resume, run
+from colossalai_zero_setup import boost, ones, train_step
 
 
 def bug_shows(rank: int, world_size: int) -> bool:

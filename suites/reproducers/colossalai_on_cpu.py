@@ -6,7 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 from unittest.mock import Mock
 
 import torch
@@ -16,6 +16,21 @@ from torch.multiprocessing.spawn import ProcessException
 Reproducer = Callable[[int, int], bool]
 
 BUG_FILE_VARIABLE = "REPRODUCER_BUG_FILE"
+
+
+class Boosted(NamedTuple):
+    booster: Any
+    model: Any
+    optimizer: Any
+
+
+def resume(trained: Boosted, fresh: Boosted) -> None:
+    """On one rank, saves `trained` and loads it into `fresh`."""
+    with tempfile.TemporaryDirectory() as folder:
+        trained.booster.save_model(trained.model, f"{folder}/model.pt")
+        trained.booster.save_optimizer(trained.optimizer, f"{folder}/optimizer.pt")
+        fresh.booster.load_model(fresh.model, f"{folder}/model.pt")
+        fresh.booster.load_optimizer(fresh.optimizer, f"{folder}/optimizer.pt")
 
 
 def use_cpu_as_accelerator() -> None:

@@ -1,16 +1,10 @@
 """What the reproducers of ColossalAI's ZeRO plugin share."""
 
-import tempfile
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from colossalai_on_cpu import Boosted
 from torch import Tensor, nn
-
-
-class Boosted(NamedTuple):
-    booster: Any
-    model: Any
-    optimizer: Any
 
 
 def ones(features: int = 2) -> nn.Linear:
@@ -38,12 +32,3 @@ def train_step(model: nn.Module, optimizer: Any) -> None:
     optimizer.backward(model(input_of(model)).sum())
     optimizer.step()
     optimizer.zero_grad()
-
-
-def resume(trained: Boosted, fresh: Boosted) -> None:
-    """On one rank, saves `trained` and loads it into `fresh`."""
-    with tempfile.TemporaryDirectory() as folder:
-        trained.booster.save_model(trained.model, f"{folder}/model.pt")
-        trained.booster.save_optimizer(trained.optimizer, f"{folder}/optimizer.pt")
-        fresh.booster.load_model(fresh.model, f"{folder}/model.pt")
-        fresh.booster.load_optimizer(fresh.optimizer, f"{folder}/optimizer.pt")

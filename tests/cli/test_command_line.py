@@ -103,22 +103,26 @@ def test_list_names_models_engines_and_options(shardcheck):
     assert re.search(r"colossalai-zero .*\n +stage=1\|2", output)
 
 
-def test_the_docs_engine_plugs_in_through_an_entry_point(tmp_path):
-    (tmp_path / "compressed_ddp.py").write_text(code_block("adding-an-engine.md", "python"))
-    # What installing the package would write.
-    metadata = tmp_path / "compressed_ddp-1.dist-info"
+def run_matrix_with_plugin(folder, entry_points, selection):
+    # What installing a package from this folder would write.
+    metadata = folder / "mine-1.dist-info"
     metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: compressed-ddp\nVersion: 1\n")
-    entry_points = code_block("adding-an-engine.md", "toml").replace("project.entry-points.", "")
-    (metadata / "entry_points.txt").write_text(entry_points.replace('"', ""))
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "suites/test_matrix.py", "-k", "compressed-ddp"],
+    (metadata / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(entry_points)
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", "suites/test_matrix.py", "-k", selection],
         cwd=DOCS.parent,
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        env=os.environ | {"PYTHONPATH": str(folder)},
         capture_output=True,
         text=True,
         timeout=600,
     )
+
+
+def test_the_docs_engine_plugs_in_through_an_entry_point(tmp_path):
+    (tmp_path / "compressed_ddp.py").write_text(code_block("adding-an-engine.md", "python"))
+    entry_points = code_block("adding-an-engine.md", "toml").replace("project.entry-points.", "")
+    done = run_matrix_with_plugin(tmp_path, entry_points.replace('"', ""), "compressed-ddp")
     assert done.returncode == 0, done.stdout
     assert int(re.search(r"cases: (\d+) agree with DDP\n", done.stdout)[1]) >= 4
 
@@ -130,20 +134,9 @@ def test_a_broken_adapter_fails_a_test_of_its_own(tmp_path):
         "class Clashing(DDP): name, axes = 'mine-clashing', {'optimizer': ('a', 'b')}\n"
         "class Refusing(DDP): name, refusal = 'mine-refusing', lambda *_: 'never'\n"
     )
-    metadata = tmp_path / "mine-1.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Name: mine\nVersion: 1\n")
     kinds = ("Unnamed", "Clashing", "Refusing", "Absent")
     entries = "".join(f"mine-{kind.lower()} = mine:{kind}\n" for kind in kinds)
-    (metadata / "entry_points.txt").write_text(f"[shardcheck.engines]\n{entries}")
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "suites/test_matrix.py", "-k", "mine-"],
-        cwd=DOCS.parent,
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
+    done = run_matrix_with_plugin(tmp_path, f"[shardcheck.engines]\n{entries}", "mine-")
     assert "dist tests: 4 failed" in done.stdout
     causes = ("must set name", "own settings: optimizer", "this case: never", "cannot be imported")
     assert [cause for cause in causes if cause not in done.stdout] == []
