@@ -2,6 +2,7 @@
 
 from components_to_test import (
     albert,
+    alternating_branches,
     awkward_shapes,
     beit,
     bert,
@@ -19,6 +20,7 @@ from components_to_test import (
 
 __all__ = [
     "albert",
+    "alternating_branches",
     "awkward_shapes",
     "beit",
     "bert",

@@ -13,6 +13,8 @@ CHECKS = ("numerics", "overflow", "checkpoint")
 PRECISIONS = ("fp32", "fp16", "bf16")  # most precise first
 OPTIMIZERS = ("adamw", "adam", "sgd")
 JUDGES = ("calibrated", "loose")
+CHECKPOINT_FORMS = ("own", "full", "sharded", "safetensors", "sharded_safetensors")
+RESUMES = ("new", "used", "after_skip", "torch", "weights")
 
 
 class UsageError(ValueError):
@@ -51,13 +53,22 @@ class Case:
     schedule: bool = False
     seed: int = 0
     judge: str = "calibrated"
+    # The checkpoint check's route.
+    checkpoint_form: str = "own"  # what the engine saves unless told otherwise
+    resume: str = "new"
+    resume_world_size: int | None = None
 
     def __post_init__(self) -> None:
         require_known("check", self.check, CHECKS)
         require_known("precision", self.precision, PRECISIONS)
         require_known("optimizer", self.optimizer, OPTIMIZERS)
         require_known("judge", self.judge, JUDGES)
-        for name, least in (("world_size", 1), ("accumulate", 1), ("seed", 0)):
+        require_known("checkpoint form", self.checkpoint_form, CHECKPOINT_FORMS)
+        require_known("way to resume", self.resume, RESUMES)
+        counts = [("world_size", 1), ("accumulate", 1), ("seed", 0)]
+        if self.resume_world_size is not None:
+            counts.append(("resume_world_size", 1))
+        for name, least in counts:
             value = getattr(self, name)
             if not isinstance(value, int) or value < least:
                 raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}")
@@ -67,6 +78,26 @@ class Case:
             raise UsageError("no_sync needs accumulation over two or more micro-batches")
         if self.judge == "loose" and self.check != "numerics":
             raise UsageError("the loose judge decides only the numerics check")
+        if self.has_route and self.check != "checkpoint":
+            raise UsageError("a checkpoint form or a way to resume needs the checkpoint check")
+        if self.resume_world_size == self.world_size:
+            raise UsageError("resume_world_size must differ from world_size")
+
+    @property
+    def has_route(self) -> bool:
+        return (self.checkpoint_form, self.resume, self.resume_world_size) != ("own", "new", None)
+
+    @property
+    def most_ranks(self) -> int:
+        return max(self.world_size, self.resume_world_size or 0)
+
+    @property
+    def transferred(self) -> "Case | None":
+        """The run that takes over this one's checkpoint in another way than by resuming."""
+        if self.resume not in ("torch", "weights") and self.resume_world_size is None:
+            return None
+        world_size = self.resume_world_size or self.world_size
+        return dataclasses.replace(self, world_size=world_size, resume_world_size=None)
 
     @property
     def id(self) -> str:

@@ -181,6 +181,7 @@ def test_only_the_intended_parameters_go_without_a_gradient(name):
     subject = Subject(name)
     model = subject.build()
     intended = {
+        "alternating_branches": {"branches.0.weight", "branches.0.bias"},
         "hanging_param_model": {"unused.weight"},
         "lora": {f"{block}.0.base.{kind}" for block in "01" for kind in ("weight", "bias")},
     }

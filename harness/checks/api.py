@@ -16,7 +16,7 @@ def check(model: str, engine: str, *, options: Options | None = None, **settings
 
     `options` are the engine's own, such as ``{"stage": 2}``. `settings` are those of
     `shardcheck check`: check, precision, world_size, accumulate, no_sync, clip, recompute,
-    optimizer, two_groups, schedule, seed and judge.
+    optimizer, two_groups, schedule, seed, judge, checkpoint_form, resume and resume_world_size.
     """
     __tracebackhide__ = True
     result = run_case(make_case(model, engine, options or {}, **settings))

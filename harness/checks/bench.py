@@ -20,6 +20,7 @@ class Bench:
     traits: ModelTraits
     scratch: Path  # an empty folder that all ranks share
     trace: Trace
+    reshards: bool = False  # the checkpoint in `scratch` is from another number of ranks
 
 
 class NothingMoreToLearn(Exception):

@@ -15,6 +15,7 @@ from harness.checks.team import Team
 from harness.checks.training import StepReport, Training
 from harness.judge import calibrated
 from harness.judge.loss_scale import LossScaleRule
+from harness.judge.saved import state_figures
 from harness.judge.snapshot import Snapshot, dtype_figures, was_left_alone, was_skipped
 from harness.judge.tensors import (
     Tensors,
@@ -50,7 +51,8 @@ class _Expectation(NamedTuple):
 
 
 class Examiner:
-    def __init__(self, run: Training) -> None:
+    def __init__(self, run: Training, loaded: tuple[int, Snapshot] | None = None) -> None:
+        """`loaded` is the step and the state of a run that took over another's checkpoint."""
         self.run = run
         self.case, self.trace = run.bench.case, run.bench.trace
         self.steps_taken = 0
@@ -68,9 +70,15 @@ class Examiner:
         self.trace.required |= {("working weights", name) for name in run.layout.shapes}
         self.trace.required |= {("buffers", name) for name in run.initial_buffers}
         self.trace.required.add(("loss", ""))
-        moment = Moment(0, "start")
-        self.state = self._first = run.snapshot(moment)
-        self.trace.figures.append((moment, start_figures(run, self.state, self._scales_loss)))
+        if loaded is None:
+            moment = Moment(0, "start")
+            self.state = run.snapshot(moment)
+            self.trace.figures.append((moment, start_figures(run, self.state, self._scales_loss)))
+        else:
+            self.steps_taken, self.state = loaded
+            self._schedule_position = self.state.schedule_position
+            self._scales_loss = False  # when the scale is next due to grow is not known
+        self._first = self.state
 
     def step(self, situation: str = "training") -> ExaminedStep:
         before, number = self.state, self.steps_taken + 1
@@ -98,6 +106,17 @@ class Examiner:
         self.trace.figures.append((moment, figures))
         self.advance(moment, after, skipped)
         return ExaminedStep(expected.loss_weight, report, after)
+
+    def evaluate(self) -> None:
+        """An evaluation pass, which must change nothing."""
+        if not self.run.evaluate(self.steps_taken + 1):
+            return
+        moment = Moment(self.steps_taken, "evaluating")
+        before, self.state = self.state, self.run.snapshot(moment)
+        if self.run.recipe.broadcasts_buffers and self.run.bench.env.rank > 0:
+            before = dataclasses.replace(before, buffers={})  # any pass brings it rank 0's
+        cause = "an evaluation pass changed it"
+        self.trace.figures.append((moment, state_figures("undisturbed", self.state, before, cause)))
 
     def advance(self, moment: Moment, after: Snapshot, overflowed: bool) -> None:
         """Closes a step. A check that took the step itself calls this."""
@@ -204,7 +223,7 @@ class Examiner:
         if stepped := tuple(name for name in unused if name not in resting):
             self.trace.notes.append(
                 "unlike DDP, the engine steps a parameter that no rank used, with a zero gradient"
-                + ("" if self.run.bench.traits.routed else f": {shortlist(stepped)}")
+                + ("" if self.run.bench.traits.varies else f": {shortlist(stepped)}")
             )
 
         moving = [name for name in layout.trainable if name not in resting]

@@ -16,6 +16,7 @@ class FreeRunningDDP:
         self._run = run
         self._baseline = baseline
         self._loss_scale = start.loss_scale
+        self._buffers = start.buffers
         self._masters = {
             name: weight.clone().requires_grad_(name in run.layout.trainable)
             for name, weight in start.masters.items()
@@ -37,8 +38,9 @@ class FreeRunningDDP:
         """
         run = self._run
         if ddp is None:
-            self._baseline.load(self._masters, {})
+            self._baseline.load(self._masters, self._buffers)
             ddp = self._baseline.run(run.batches(number), loss_weight, self._loss_scale).result
+        self._buffers = ddp.buffers
         if self._baseline.team.computes and all_finite(ddp.gradients.values()):
             self._update(ddp.gradients)
 

@@ -1,4 +1,4 @@
-"""The numerics check: a few plain steps, under either judge."""
+"""The numerics check: a few plain steps and an evaluation pass, under either judge."""
 
 from harness.checks.bench import Bench
 from harness.checks.examiner import Examiner, start_figures
@@ -13,6 +13,7 @@ from harness.judge.trace import Moment
 # The first step makes the optimizer's state, and many engines rebuild their buckets or start
 # to prefetch in the second. The third is the first that runs as all later ones do.
 STEPS = 3
+EVALUATED_BEFORE = 2
 
 
 def check_numerics(bench: Bench) -> None:
@@ -27,7 +28,9 @@ def _judge_calibrated(run: Training) -> None:
     examiner = Examiner(run)
     ddp = FreeRunningDDP(run, examiner.state, examiner.baseline)
     for number in range(1, STEPS + 1):
-        step = examiner.step()
+        if number == EVALUATED_BEFORE:
+            examiner.evaluate()
+        step = examiner.step("after evaluating" if number == EVALUATED_BEFORE else "training")
         figures = ddp.step(number, *step, examiner.last_baseline if number == 1 else None)
         run.bench.trace.loose.append((Moment(number, "training"), figures))
     examiner.finish()

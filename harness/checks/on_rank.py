@@ -15,6 +15,7 @@ from harness.checks.bench import Bench, NothingMoreToLearn
 from harness.checks.checkpoint import check_checkpoint
 from harness.checks.numerics import check_numerics
 from harness.checks.overflow import check_overflow
+from harness.checks.transfer import check_transfer
 from harness.engines import standins
 from harness.engines.protocol import Engine
 from harness.judge.trace import Trace
@@ -46,19 +47,22 @@ def run_check(
     model: ComponentsFunction,
     traits: ModelTraits,
     scratch: Path,
+    saved_by: Case | None = None,
 ) -> RankResult:
+    """`saved_by` is the case whose checkpoint, in `scratch`, this one is to take over."""
     if env.device.type == "cuda":
         _make_cuda_comparable()
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     trace = Trace(env.rank)
-    bench = Bench(case, env, engine, _model_of(model), traits, scratch, trace)
+    reshards = saved_by is not None and saved_by.world_size != case.world_size
+    bench = Bench(case, env, engine, _model_of(model), traits, scratch, trace, reshards)
     with warnings.catch_warnings():
         # A skipped first step looks to torch like a scheduler stepped out of turn.
         warnings.filterwarnings("ignore", r".*`(lr_scheduler|optimizer)\.step\(\)`")
         # Engines call what torch has deprecated, which would bury the verdict once for each rank.
         warnings.simplefilter("ignore", FutureWarning)
         try:
-            CHECK_FUNCTIONS[case.check](bench)
+            (check_transfer if saved_by else CHECK_FUNCTIONS[case.check])(bench)
         except NothingMoreToLearn:
             trace.doubts.append("the run could not go on to its end")
     if bench.model.had_dropout:

@@ -4,7 +4,7 @@ import math
 import random
 
 from harness.checks.bench import Bench
-from harness.checks.examiner import Examiner
+from harness.checks.examiner import ExaminedStep, Examiner
 from harness.checks.poison import Poison, Trap
 from harness.checks.training import Training, training
 from harness.judge.snapshot import Snapshot, unchanged_figures, was_skipped
@@ -55,9 +55,7 @@ def _skips_and_recovers(examiner: Examiner, poisons: list[Poison]) -> None:
         else:
             examiner.step("after overflow")
 
-    last_replica = run.engine.placement.data_rank == run.engine.placement.data_size - 1
-    run.step(examiner.steps_taken + 1, math.nan if last_replica else 1.0)
-    _must_have_skipped(examiner, "a NaN loss on the last replica")
+    skip_a_nan_loss(examiner)
     if examiner.case.precision == "fp16":
         run.step(examiner.steps_taken + 1, OVERFLOWING_LOSS_WEIGHT)
         _must_have_skipped(examiner, "gradients too large for fp16")
@@ -65,6 +63,14 @@ def _skips_and_recovers(examiner: Examiner, poisons: list[Poison]) -> None:
     for _ in range(GROWTH_INTERVAL + 1):
         examiner.step("after overflow")
     examiner.finish()
+
+
+def skip_a_nan_loss(examiner: Examiner) -> ExaminedStep:
+    placement = examiner.run.engine.placement
+    loss_weight = math.nan if placement.data_rank == placement.data_size - 1 else 1.0
+    report = examiner.run.step(examiner.steps_taken + 1, loss_weight)
+    _must_have_skipped(examiner, "a NaN loss on the last replica")
+    return ExaminedStep(loss_weight, report, examiner.state)
 
 
 def _must_have_skipped(examiner: Examiner, description: str) -> None:

@@ -6,6 +6,7 @@ So the value comes out of autograd as a real overflow would, before any engine's
 
 import functools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,11 +16,16 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from harness.checks.training import Training
+from harness.engines.all_ranks import from_all_ranks
+from harness.engines.protocol import ShardEnds
 
 
 @dataclass(frozen=True)
 class Poison:
-    """Places are shares, from 0 for the first to 1 for the last."""
+    """Places are shares, from 0 for the first to 1 for the last.
+
+    The first and the last element are those of a shard, where an engine's checks tend to slip.
+    """
 
     value: float
     rank: float
@@ -30,6 +36,7 @@ class Poison:
 
 class _Target(NamedTuple):
     name: str
+    element: int | None  # if it is a shard's end inside the tensor
     data_rank: int
     earlier_calls: int  # of its owner, in the micro-batches before the chosen one
     # Its owner's other parameters in use. They get a second use too: torch's zero-bubble
@@ -53,9 +60,10 @@ class Trap:
         self._run = run
         self._poison = poison
         self._rank = at_share(poison.rank, run.bench.env.world_size)
+        ends = from_all_ranks(run.engine.shard_ends()) if poison.element in (0, 1) else []
         chosen: list[Any] = [None]
         if run.bench.env.rank == self._rank:
-            chosen = [_choose(run, step, poison)]
+            chosen = [_choose(run, step, poison, ends)]
         dist.broadcast_object_list(chosen, self._rank)
         self._target: _Target = chosen[0]
         self.name = self._target.name
@@ -93,7 +101,10 @@ class Trap:
         same_replica = engine.placement.data_rank == self._target.data_rank
         elements = local.numel() - engine.padding(self.name)
         if elements and (self._run.bench.env.rank == self._rank or (whole and same_replica)):
-            local.view(-1)[at_share(self._poison.element, elements)] = self._poison.value
+            element = self._target.element
+            if element is None or element >= elements:
+                element = at_share(self._poison.element, elements)
+            local.view(-1)[element] = self._poison.value
             self._fired = True
 
 
@@ -114,7 +125,7 @@ class _Tap(torch.autograd.Function):
         return gradients[0], None, *context.gradients
 
 
-def _choose(run: Training, step: int, poison: Poison) -> _Target:
+def _choose(run: Training, step: int, poison: Poison, ends: Sequence[ShardEnds]) -> _Target:
     """Runs the plain model to see which parameters the chosen micro-batch reaches here."""
     bench, engine = run.bench, run.engine
     model = bench.model.build(0).to(bench.env.device, run.recipe.weights)
@@ -122,6 +133,10 @@ def _choose(run: Training, step: int, poison: Poison) -> _Target:
     for path, module in model.named_modules():
         module.register_forward_hook(functools.partial(_count, calls, path))
     objective = bench.model.objective(bench.env.device)
+    for earlier_step in range(1, step) if bench.traits.alternating else ():
+        for batch in run.batches(earlier_step):
+            objective(model, batch)
+    calls.clear()
     for batch in run.batches(step)[: at_share(poison.micro_batch, bench.case.accumulate) + 1]:
         earlier = calls.copy()
         loss = objective(model, batch)
@@ -138,11 +153,28 @@ def _choose(run: Training, step: int, poison: Poison) -> _Target:
     names = list(filter(reached, run.layout.trainable))
     if not names:
         raise LookupError("no module with a trainable parameter returns a tensor on this rank")
-    name = names[at_share(poison.tensor, len(names))]
+    places = _places({name: run.layout.shapes[name].numel() for name in names}, poison, ends)
+    name, element = places[at_share(poison.tensor, len(places))]
     owner = name.rpartition(".")[0]
     others = (other.rpartition(".") for other in names if other != name)
     siblings = tuple(attribute for path, _, attribute in others if path == owner)
-    return _Target(name, engine.placement.data_rank, earlier[owner], siblings)
+    return _Target(name, element, engine.placement.data_rank, earlier[owner], siblings)
+
+
+def _places(
+    sizes: dict[str, int], poison: Poison, ends: Sequence[ShardEnds]
+) -> list[tuple[str, int | None]]:
+    """Where shards begin or end inside tensors, and the model's own first or last element."""
+    at_last = poison.element == 1
+    cuts: dict[tuple[str, int | None], None] = {}
+    for name, size in sizes.items():
+        for first, last in sorted(own[name] for own in ends if name in own):
+            if last < size - 1 if at_last else 0 < first < size:
+                cuts[name, last if at_last else first] = None
+    whole: list[tuple[str, int | None]] = [(name, None) for name in sizes]
+    if not cuts:
+        return whole
+    return [*cuts, whole[-1]] if at_last else [whole[0], *cuts]
 
 
 def _count(calls: Counter[str], path: str, module: nn.Module, inputs: Any, output: Any) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from harness.case import Case, UsageError
-from harness.checks.on_rank import run_check
+from harness.checks.on_rank import RankResult, run_check
 from harness.checks.result import Result
+from harness.checks.transfer import handed_over
 from harness.engines.catalog import engine_class, library_version, why_unavailable
 from harness.engines.protocol import Engine, refusal_of
 from harness.judge.decide import decide
@@ -56,22 +57,31 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
         raise CannotJudge(reason)
     if not traits.repeatable:
         raise CannotJudge(f"{case.model} gives two losses for one batch, even with dropout off")
-    backend = resolve_backend(case.world_size)
+    backend = resolve_backend(case.most_ranks)
     engine.prepare(case, backend)
     models = not alone or traits.class_name.startswith("transformers.")
     if not alone:
         prestart(preload_of(()))
-    with tempfile.TemporaryDirectory(prefix="shardcheck-") as scratch:
-        ranks = run_on_ranks(
+
+    def run(leg: Case, scratch: Path, saved_by: Case | None = None) -> list[RankResult]:
+        __tracebackhide__ = True
+        return run_on_ranks(
             run_check,
-            *(case, engine, find_model(case.model).function, traits, Path(scratch)),
-            world_size=case.world_size,
+            *(leg, engine, find_model(case.model).function, traits, scratch, saved_by),
+            world_size=leg.world_size,
             pool=case.engine,
             preload=preload_of(engine.preload_for(case), models),
         )
+
+    with tempfile.TemporaryDirectory(prefix="shardcheck-") as scratch:
+        ranks = run(case, Path(scratch))
+        verdict = decide([rank.trace for rank in ranks])
+        if case.transferred and (folder := handed_over(case, Path(scratch))):
+            later = run(case.transferred, folder, saved_by=case)
+            verdict = verdict.followed_by(decide([rank.trace for rank in later]))
     return Result(
         case=case,
-        verdict=decide([rank.trace for rank in ranks]),
+        verdict=verdict,
         backend=backend,
         versions=versions_of(engine, case),
         stand_ins=tuple(dict.fromkeys(name for rank in ranks for name in rank.stand_ins)),

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from harness.case import Case
 from harness.checks.bench import Bench, NothingMoreToLearn
+from harness.checks.unwritten_memory import unwritten_memory_as_nan
 from harness.engines.protocol import Job, LossScaling, OptimizerState, Tensors
 from harness.engines.recipe import DTYPES
 from harness.judge.snapshot import Layout, Snapshot, dtype_figures, layout_faults, working_figures
@@ -69,9 +70,9 @@ class Training:
         masters = torch.float32 if bench.engine.keeps_masters(case) else DTYPES[case.precision]
         self.plan = plan_optimizer(case, model, masters)
         self.objective = bench.model.objective(bench.env.device)
-        self.engine = bench.engine(
-            Job(case, bench.env, model, bench.traits, self.objective, self.plan, loss_scaling)
-        )
+        job = Job(case, bench.env, model, bench.traits, self.objective, self.plan, loss_scaling)
+        with unwritten_memory_as_nan():
+            self.engine = bench.engine(dataclasses.replace(job, reshards=bench.reshards))
         self.recipe = self.engine.recipe
 
     def batches(self, step: int) -> list[Batch]:
@@ -86,8 +87,24 @@ class Training:
 
     def step(self, step: int, loss_weight: float = 1.0) -> StepReport:
         self.objective.weight = loss_weight
-        norm = self.engine.step(self.batches(step))
+        batches = self.batches(step)
+        with unwritten_memory_as_nan():
+            norm = self.engine.step(batches)
         return StepReport(self.objective.take_losses(), None if norm is None else float(norm))
+
+    def evaluate(self, step: int) -> bool:
+        """An evaluation pass over a step's batches, if the engine has one."""
+        batches = self.batches(step)
+        with unwritten_memory_as_nan():
+            evaluated = self.engine.evaluate(batches)
+        losses = self.objective.take_losses()
+        if evaluated and self.engine.placement.holds_loss and not losses:
+            raise RuntimeError("the adapter's evaluation pass computed no loss")
+        if not evaluated:
+            self.bench.trace.notes.append(
+                "no evaluation pass was made: the engine cannot, in this case"
+            )
+        return evaluated
 
     def snapshot(self, moment: Moment) -> Snapshot:
         """Copies the engine's state, and records what must hold of it at any moment."""

@@ -4,7 +4,16 @@ import argparse
 import dataclasses
 from collections.abc import Sequence
 
-from harness.case import CHECKS, JUDGES, OPTIMIZERS, PRECISIONS, Case, UsageError
+from harness.case import (
+    CHECKPOINT_FORMS,
+    CHECKS,
+    JUDGES,
+    OPTIMIZERS,
+    PRECISIONS,
+    RESUMES,
+    Case,
+    UsageError,
+)
 from harness.cli.status import Status
 from harness.judge.verdict import CannotJudge, Outcome
 
@@ -34,6 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--schedule", action="store_true", help="decay the learning rate at every step")
     add("--seed", type=int, metavar="N", help="of weights, data and overflows (default: 0)")
     add("--judge", choices=JUDGES, help="default: calibrated")
+    add("--checkpoint-form", choices=CHECKPOINT_FORMS, help="default: the engine's own")
+    add(
+        "--resume",
+        choices=RESUMES,
+        help="into a new engine (the default) or a used one, straight after a skipped step, "
+        "or also through plain torch, or from the weights alone",
+    )
+    add("--resume-world-size", type=int, metavar="N", help="also load the checkpoint on N ranks")
     add("--timeout", type=float, metavar="SECONDS", help="after which the ranks count as hung")
 
 

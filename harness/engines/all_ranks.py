@@ -21,7 +21,8 @@ class _ValuePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return NotImplemented
-        elements = value.detach().cpu().contiguous().view(-1)
+        # A copy, because a storage that NumPy has seen can never be resized again.
+        elements = value.detach().to("cpu", copy=True).contiguous().view(-1)
         data = bytearray(elements.view(torch.uint8).numpy().tobytes() if value.numel() else b"")
         return _tensor, (data, value.dtype, tuple(value.shape))
 

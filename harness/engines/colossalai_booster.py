@@ -7,10 +7,16 @@ from typing import Any, ClassVar
 
 import torch
 
+from harness.case import Case
+from harness.engines.checkpoint_files import read_file_or_shards
 from harness.engines.optimizer_names import optimizer_order, state_by_name
-from harness.engines.protocol import Checkpoint, Engine, Job, LossScaling
+from harness.engines.protocol import Checkpoint, Engine, Job, LossScaling, evaluating
+from harness.engines.recipe import CheckpointOffer
 from harness.engines.standins import colossalai_accelerator
 from harness.workload.objective import Batch
+from harness.workload.traits import ModelTraits
+
+SHARD_MB = 2**-11  # so that even the smallest model fills several files
 
 
 def scaler_arguments(scaling: LossScaling) -> dict[str, Any]:
@@ -27,6 +33,20 @@ class BoosterEngine(Engine):
     library = "colossalai"
     install_command = "pip install colossalai==0.5.0"
     preload: ClassVar[tuple[str, ...]] = ("colossalai.booster.plugin",)
+
+    loads_strictly = True
+
+    @classmethod
+    def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
+        # safetensors refuses to put two names of one tensor into one file.
+        whole = () if traits.tied else ("safetensors",)
+        return CheckpointOffer(
+            forms=("sharded", *whole, "sharded_safetensors"),
+            after_skip=case.precision == "fp16",
+            from_torch=True,
+            weights_alone=True,
+            other_world_size=True,
+        )
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -68,19 +88,50 @@ class BoosterEngine(Engine):
         self.optimizer.step()
         return self.optimizer.get_grad_norm()
 
+    def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
+        with evaluating(self.model):
+            self.job.objective(self.model, micro_batches[0])
+        return True
+
+    def _paths(self, directory: Path) -> tuple[Path, Path]:
+        """Of the model and of the optimizer."""
+        form = self.job.case.checkpoint_form
+        if "sharded" in form:
+            return directory / "model", directory / "optimizer"
+        suffix = "safetensors" if form == "safetensors" else "pt"
+        return directory / f"model.{suffix}", directory / "optimizer.pt"
+
     def save(self, directory: Path) -> None:
-        self.booster.save_model(self.model, str(directory / "model.pt"))
-        self.booster.save_optimizer(self.optimizer, str(directory / "optimizer.pt"))
+        model, optimizer = map(str, self._paths(directory))
+        form = self.job.case.checkpoint_form
+        shards = {"shard": True, "size_per_shard": SHARD_MB} if "sharded" in form else {}
+        self.booster.save_model(self.model, model, use_safetensors="safetensors" in form, **shards)
+        self.booster.save_optimizer(self.optimizer, optimizer, **shards)
         if self.scheduler is not None:
             self.booster.save_lr_scheduler(self.scheduler, str(directory / "scheduler.pt"))
 
     def load(self, directory: Path) -> None:
-        self.booster.load_model(self.model, str(directory / "model.pt"))
-        self.booster.load_optimizer(self.optimizer, str(directory / "optimizer.pt"))
+        self._load(*self._paths(directory))
         if self.scheduler is not None:
             self.booster.load_lr_scheduler(self.scheduler, str(directory / "scheduler.pt"))
 
+    def load_weights(self, directory: Path) -> None:
+        model, _ = self._paths(directory)
+        self.booster.load_model(self.model, str(model), strict=self.loads_strictly)
+
+    def load_plain(self, file: Path) -> None:
+        paths = {}
+        for part, state in torch.load(file, "cpu", weights_only=True).items():
+            paths[part] = file.with_name(f"plain_{part}_{self.job.env.rank}.pt")
+            torch.save(state, paths[part])
+        self._load(**paths)
+
+    def _load(self, model: Path, optimizer: Path) -> None:
+        self.booster.load_model(self.model, str(model), strict=self.loads_strictly)
+        self.booster.load_optimizer(self.optimizer, str(optimizer))
+
     def read_checkpoint(self, directory: Path) -> Checkpoint:
-        model = torch.load(directory / "model.pt", "cpu", weights_only=True)
-        optimizer = torch.load(directory / "optimizer.pt", "cpu", weights_only=True)
+        model, optimizer = map(read_file_or_shards, self._paths(directory))
+        if "sharded" in self.job.case.checkpoint_form:
+            optimizer = {"state": optimizer}
         return Checkpoint(model, state_by_name(optimizer, self.order))

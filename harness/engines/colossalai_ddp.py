@@ -6,6 +6,7 @@ import torch
 
 from harness.case import Case
 from harness.engines.colossalai_booster import BoosterEngine
+from harness.engines.ddp import reentrant_refusal
 from harness.engines.optimizer_names import state_by_name
 from harness.engines.protocol import Job, OptimizerState, Tensors
 from harness.engines.recipe import DTYPES, Recipe
@@ -28,9 +29,9 @@ class ColossalDDP(BoosterEngine):
             return "Booster implements only fp16: its BF16MixedPrecision is an empty class"
         if traits.running_stats:
             return "the plugin converts to SyncBatchNorm, whose statistics are not DDP's"
-        if traits.routed and cls.options_of(case)["static_graph"]:
+        if traits.varies and cls.options_of(case)["static_graph"]:
             return "static_graph needs the same parameters used in every pass"
-        return None
+        return reentrant_refusal(case, traits)
 
     def __init__(self, job: Job) -> None:
         from colossalai.booster.mixed_precision import FP16TorchMixedPrecision

@@ -1,5 +1,6 @@
 """torch's first FSDP through ColossalAI's Booster and TorchFSDPPlugin."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -7,8 +8,8 @@ import torch
 from harness.case import Case
 from harness.engines import fsdp_state, wrap_units
 from harness.engines.colossalai_booster import BoosterEngine
-from harness.engines.protocol import Job, OptimizerState, Tensors
-from harness.engines.recipe import DTYPES, Recipe
+from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors
+from harness.engines.recipe import DTYPES, CheckpointOffer, Recipe
 from harness.engines.standins import colossalai_fsdp_device, torch_offload
 from harness.workload.traits import ModelTraits
 
@@ -42,9 +43,17 @@ class ColossalFSDP(BoosterEngine):
             return "every rank must run the same units, so a model that routes needs wrap=root"
         if traits.frozen and options["wrap"] != "layers":
             return "without use_orig_params, frozen weights need their own units: wrap=layers"
-        if options["cpu_offload"] and case.accumulate > 1:
+        in_parts = case.recompute and traits.reentrant
+        if options["cpu_offload"] and (in_parts or case.accumulate > 1):
             return "with CPU offload, FSDP accumulates gradients only under no_sync"
         return None
+
+    @classmethod
+    def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
+        # The plugin numbers parameters unit by unit, which is torch's order only in a single unit.
+        from_torch = cls.options_of(case)["wrap"] == "root"
+        offer = super().checkpoint_offer(case, traits)
+        return dataclasses.replace(offer, after_skip=False, from_torch=from_torch)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -103,6 +112,9 @@ class ColossalFSDP(BoosterEngine):
 
     def optimizer_state(self) -> OptimizerState:
         return fsdp_state.optimizer_state(self._fsdp, self.optimizer.unwrap())
+
+    def shard_ends(self) -> ShardEnds:
+        return fsdp_state.shard_ends(self._fsdp)
 
     def working_weights(self) -> Tensors:
         return fsdp_state.working_weights(self._fsdp)

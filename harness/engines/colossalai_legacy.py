@@ -17,8 +17,16 @@ from harness.engines.colossalai_legacy_context import (
     module_class_restored,
 )
 from harness.engines.colossalai_zero_state import Parts, gather_flat, join_state
-from harness.engines.protocol import Checkpoint, Engine, Job, OptimizerState, Tensors
-from harness.engines.recipe import DTYPES, Recipe
+from harness.engines.protocol import (
+    Checkpoint,
+    Engine,
+    Job,
+    OptimizerState,
+    ShardEnds,
+    Tensors,
+    evaluating,
+)
+from harness.engines.recipe import DTYPES, CheckpointOffer, Recipe
 from harness.engines.standins import colossalai_cpu_adam
 from harness.workload.objective import Batch
 from harness.workload.traits import ModelTraits
@@ -64,6 +72,10 @@ class ColossalLegacy(Engine):
         if traits.routed and case.world_size > 1:
             return "each module gathers its weights when called, so all ranks must call the same"
         return None
+
+    @classmethod
+    def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
+        return CheckpointOffer(after_skip=case.precision == "fp16")
 
     @classmethod
     def prepare(cls, case: Case, backend: str) -> None:
@@ -143,6 +155,11 @@ class ColossalLegacy(Engine):
             self.scheduler.step()
         return None
 
+    def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
+        with evaluating(self.model):
+            self.job.objective(self.model, micro_batches[0])
+        return True
+
     def _join(self, shards: Parts) -> Parts:
         whole = {}
         for key, flat in gather_flat(shards, dist.group.WORLD).items():
@@ -181,6 +198,13 @@ class ColossalLegacy(Engine):
         return {
             name: weights[first_name[parameter]]
             for name, parameter in self.job.model.named_parameters(remove_duplicate=False)
+        }
+
+    def shard_ends(self) -> ShardEnds:
+        rank = self.job.env.rank
+        return {
+            name: (rank * shard.numel(), (rank + 1) * shard.numel() - 1)
+            for name, shard in self._master_shards().items()
         }
 
     def loss_scale(self) -> float:

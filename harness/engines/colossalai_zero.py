@@ -9,7 +9,7 @@ from harness.case import Case
 from harness.engines.colossalai_adam import hybrid_adam
 from harness.engines.colossalai_booster import BoosterEngine
 from harness.engines.colossalai_zero_state import ZeroState
-from harness.engines.protocol import Job, OptimizerState, Tensors
+from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors
 from harness.engines.recipe import DTYPES, Recipe
 from harness.engines.standins import colossalai_cpu_adam
 from harness.workload.traits import ModelTraits
@@ -108,6 +108,9 @@ class ColossalZero(BoosterEngine):
         self._state.await_weights()
         parameters = self.job.model.named_parameters(remove_duplicate=False)
         return {name: parameter.data for name, parameter in parameters}
+
+    def shard_ends(self) -> ShardEnds:
+        return self._state.shard_ends()
 
     def loss_scale(self) -> float:
         return self._state.loss_scale()

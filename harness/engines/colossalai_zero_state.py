@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.engines.protocol import OptimizerState, Tensors
+from harness.engines.protocol import OptimizerState, ShardEnds, Tensors
 
 # By a parameter's name, and by what the tensor holds of it: "master", "exp_avg" and so on.
 Parts = dict[tuple[str, str], Tensor]
@@ -103,6 +103,13 @@ class ZeroState:
                 parameter = self._parameters[key[0]].data
                 whole[key] = flat[: parameter.numel()].view(parameter.shape)
         return whole
+
+    def shard_ends(self) -> ShardEnds:
+        ends = {}
+        for name, shard in self._master_shards.items():
+            rank = int(self._optimizer.pid_to_bucket_store[id(self._parameters[name])].local_rank)
+            ends[name] = (rank * len(shard), (rank + 1) * len(shard) - 1)
+        return ends
 
     def await_weights(self) -> None:
         """Lets `overlap_allgather`'s transfers land, and leaves the engine its handles."""

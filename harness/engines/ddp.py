@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from harness.case import Case
 from harness.engines.optimizer_names import optimizer_order, state_by_name
 from harness.engines.protocol import Checkpoint, Job, OptimizerState, Tensors
-from harness.engines.recipe import DTYPES, Recipe
+from harness.engines.recipe import DTYPES, CheckpointOffer, Recipe
 from harness.engines.torch_loop import TorchLoop
 from harness.workload.traits import ModelTraits
 
@@ -18,6 +18,13 @@ from harness.workload.traits import ModelTraits
 BUCKET_BYTES = (256, 25 * 2**20)
 # Passed only when on, so that releases from before them can run every other case.
 RECENT_FLAGS = ("skip_all_reduce_unused_params", "batched_grad_copy")
+
+
+def reentrant_refusal(case: Case, traits: ModelTraits, searches: bool = False) -> str | None:
+    """From DistributedDataParallel's docs, for any engine that wraps a model in it."""
+    if case.recompute and traits.reentrant and (searches or traits.unused or traits.reused):
+        return "DDP takes reentrant checkpointing only if every parameter is used exactly once"
+    return None
 
 
 class DDP(TorchLoop):
@@ -40,11 +47,17 @@ class DDP(TorchLoop):
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
         options = cls.options_of(case)
         for name in ("static_graph", "skip_all_reduce_unused_params"):
-            if options[name] and traits.routed:
+            if options[name] and traits.varies:
                 return f"{name} needs every batch to use the same parameters"
-        if not options["set_to_none"] and traits.routed:
+        if not options["set_to_none"] and traits.varies:
             return "zeroed gradients step an unused parameter only if it was used before"
-        return None
+        searches = bool(options["find_unused_parameters"])
+        return None if options["static_graph"] else reentrant_refusal(case, traits, searches)
+
+    @classmethod
+    def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
+        skips = case.precision == "fp16"
+        return CheckpointOffer(after_skip=skips, from_torch=True, other_world_size=True)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -107,10 +120,13 @@ class DDP(TorchLoop):
             torch.save(state | self.loop_state(), directory / "state.pt")
 
     def load(self, directory: Path) -> None:
-        state = torch.load(directory / "state.pt", "cpu", weights_only=True)
+        self.load_plain(directory / "state.pt")
+        self.load_loop_state(torch.load(directory / "state.pt", "cpu", weights_only=True))
+
+    def load_plain(self, file: Path) -> None:
+        state = torch.load(file, "cpu", weights_only=True)
         self.job.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
-        self.load_loop_state(state)
 
     def read_checkpoint(self, directory: Path) -> Checkpoint:
         state = torch.load(directory / "state.pt", "cpu", weights_only=True)

@@ -1,15 +1,22 @@
 """The training loop of both FSDPs, which save through torch.distributed.checkpoint."""
 
+import contextlib
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from harness.engines.protocol import Checkpoint, OptimizerState
+from harness.case import Case
+from harness.engines.checkpoint_files import read_files
+from harness.engines.optimizer_names import keyed_by_name, optimizer_order
+from harness.engines.protocol import Checkpoint, Job, OptimizerState
+from harness.engines.recipe import CheckpointOffer
 from harness.engines.torch_loop import TorchLoop
+from harness.workload.traits import ModelTraits
 
-SHARDS = "shards"
+SHARDS, SAFETENSORS, FULL, LOOP = "shards", "safetensors", "full.pt", "loop.pt"
 
 
 def _unflatten(flat: dict[str, Any]) -> OptimizerState:
@@ -30,53 +37,106 @@ def read_shards(directory: Path) -> dict[str, Any]:
         return torch.load(Path(scratch) / "whole.pt", "cpu", weights_only=True)
 
 
+@contextlib.contextmanager
+def _raising_ordinary_errors() -> Iterator[None]:
+    from torch.distributed.checkpoint.api import CheckpointException
+
+    try:
+        yield
+    except CheckpointException as error:  # a BaseException, which callers would let through
+        raise RuntimeError(str(error)) from error
+
+
 class DistributedCheckpointLoop(TorchLoop):
+    """Its own form is sharded. As safetensors, the model is saved apart from the optimizer."""
+
     # Pipeline stages number their parameter groups alike, so they must key them by parameter.
     flatten_optimizer_state = False
 
-    def _state_dict_options(self) -> Any:
+    @classmethod
+    def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
+        return CheckpointOffer(
+            # safetensors refuses to put two names of one tensor into one file.
+            forms=("full",) if traits.tied else ("full", "safetensors"),
+            after_skip=case.precision == "fp16",
+            from_torch=True,
+            other_world_size=True,
+        )
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._form = job.case.checkpoint_form
+        self._order = optimizer_order(job.optimizer, job.model)
+
+    def _options(self, full: bool) -> Any:
         from torch.distributed.checkpoint.state_dict import StateDictOptions
 
-        return StateDictOptions(flatten_optimizer_state_dict=self.flatten_optimizer_state)
+        flatten = self.flatten_optimizer_state
+        return StateDictOptions(full_state_dict=full, flatten_optimizer_state_dict=flatten)
 
-    def _sharded_state(self) -> dict[str, Any]:
+    def _state(self, full: bool = False) -> dict[str, Any]:
         from torch.distributed.checkpoint.state_dict import get_state_dict
 
-        model, optimizer = get_state_dict(
-            self.model, self.optimizer, options=self._state_dict_options()
-        )
+        model, optimizer = get_state_dict(self.model, self.optimizer, options=self._options(full))
         return {"model": model, "optimizer": optimizer}
 
-    def _loop_file(self, directory: Path) -> Path:
-        return directory / f"loop_{self.job.env.rank}.pt"
-
-    def save(self, directory: Path) -> None:
-        from torch.distributed.checkpoint.state_dict_saver import save
-
-        save(self._sharded_state(), checkpoint_id=directory / SHARDS)
-        torch.save(self.loop_state(), self._loop_file(directory))
-
-    def load(self, directory: Path) -> None:
-        from torch.distributed.checkpoint.api import CheckpointException
+    def _set_state(self, state: dict[str, Any], full: bool = False) -> None:
         from torch.distributed.checkpoint.state_dict import set_state_dict
-        from torch.distributed.checkpoint.state_dict_loader import load
 
-        state = self._sharded_state()
-        try:
-            load(state, checkpoint_id=directory / SHARDS)
-        except CheckpointException as error:  # a BaseException, which callers would let through
-            raise RuntimeError(str(error)) from error
         set_state_dict(
             self.model,
             self.optimizer,
             model_state_dict=state["model"],
             optim_state_dict=state["optimizer"],
-            options=self._state_dict_options(),
+            options=self._options(full),
         )
-        self.load_loop_state(torch.load(self._loop_file(directory), weights_only=True))
+
+    @_raising_ordinary_errors()
+    def save(self, directory: Path) -> None:
+        checkpoint: Any = torch.distributed.checkpoint
+        state = self._state(full=self._form == "full")
+        if self._form == "safetensors":
+            writer = checkpoint.HuggingFaceStorageWriter(
+                str(directory / SAFETENSORS), save_distributed=True, enable_consolidation=True
+            )
+            checkpoint.save(state.pop("model"), storage_writer=writer)
+        if self._form != "full":
+            checkpoint.save(state, checkpoint_id=directory / SHARDS)
+        elif self.job.env.rank == 0:
+            torch.save(state, directory / FULL)
+        if self.job.env.rank == 0:
+            torch.save(self.loop_state(), directory / LOOP)
+
+    @_raising_ordinary_errors()
+    def load(self, directory: Path) -> None:
+        if self._form == "full":
+            self._set_state(torch.load(directory / FULL, "cpu", weights_only=True), full=True)
+        else:
+            self._set_state(self._load_shards(directory))
+        self.load_loop_state(torch.load(directory / LOOP, weights_only=True))
+
+    def _load_shards(self, directory: Path) -> dict[str, Any]:
+        checkpoint: Any = torch.distributed.checkpoint
+        state, apart = self._state(), {}
+        if self._form == "safetensors":
+            apart["model"] = state.pop("model")
+            reader = checkpoint.HuggingFaceStorageReader(str(directory / SAFETENSORS))
+            checkpoint.load(apart["model"], storage_reader=reader)
+        checkpoint.load(state, checkpoint_id=directory / SHARDS)
+        return state | apart
+
+    def load_plain(self, file: Path) -> None:
+        state = torch.load(file, "cpu", weights_only=True)
+        state["optimizer"] = keyed_by_name(state["optimizer"], self._order)
+        self._set_state(state, full=True)
 
     def read_checkpoint(self, directory: Path) -> Checkpoint:
-        state = read_shards(directory / SHARDS)
+        if self._form == "full":
+            state = torch.load(directory / FULL, "cpu", weights_only=True)
+        else:
+            state = read_shards(directory / SHARDS)
+        if self._form == "safetensors":
+            state["model"] = read_files((directory / SAFETENSORS).glob("*.safetensors"))
         saved = state["optimizer"]
         by_name = _unflatten(saved) if self.flatten_optimizer_state else saved.get("state", {})
         return Checkpoint(state["model"], by_name)

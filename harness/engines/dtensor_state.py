@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from harness.engines.all_ranks import from_all_ranks
-from harness.engines.protocol import OptimizerState, Tensors
+from harness.engines.protocol import OptimizerState, ShardEnds, Tensors
 
 Key = TypeVar("Key")
 
@@ -87,6 +87,22 @@ def _fsdp_parameters(model: nn.Module) -> Iterator[Any]:
                 yield from group.fsdp_params if group else ()
 
 
+def shard_ends(model: nn.Module, parameters: Mapping[str, Tensor]) -> ShardEnds:
+    """`parameters` names the sharded ones."""
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    ends = {}
+    for parameter in _fsdp_parameters(model):
+        size = parameter._orig_size
+        dim = parameter.fsdp_placement.dim if hasattr(parameter, "fsdp_placement") else 0
+        before = parameter.mesh_info.shard_mesh_rank * parameter.padded_sharded_param_size[dim]
+        after = size[dim] - before - parameter.sharded_size[dim]
+        if parameter.sharded_size.numel():
+            stride = size[dim + 1 :].numel()
+            name = names[id(parameter.sharded_param)]
+            ends[name] = (before * stride, size.numel() - 1 - after * stride)
+    return ends
+
+
 def working_weights(model: nn.Module) -> Tensors:
     """What the next forward pass will read, without running FSDP2's own all-gather.
 
@@ -94,11 +110,24 @@ def working_weights(model: nn.Module) -> Tensors:
     that FSDP2 gathers from, which ought to share its memory with the optimizer's shard.
     """
     managed = {id(parameter.sharded_param): parameter for parameter in _fsdp_parameters(model)}
+    resharded = {
+        id(parameter._sharded_post_forward_param): parameter
+        for parameter in managed.values()
+        if parameter.sharded_state.name == "SHARDED_POST_FORWARD"
+    }
     held: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
+    flat_sizes = {}
     for name, registered in held.items():
-        if (parameter := managed.get(id(registered))) is not None:
+        if (parameter := resharded.get(id(registered))) is not None:
+            # After an evaluation pass: even parts of the padded flat tensor, on fewer ranks.
+            group = parameter.post_forward_mesh_info.shard_process_group
+            cut = (0, dist.get_process_group_ranks(group))
+            held[name] = _Shard(parameter._sharded_post_forward_param_data, (cut,))
+            flat_sizes[name] = parameter._orig_size
+        elif (parameter := managed.get(id(registered))) is not None:
             padded = parameter._sharded_param_data.view(parameter.padded_sharded_param_size)
             values = padded[tuple(map(slice, parameter.sharded_size))]
             dtype = parameter.mp_policy.param_dtype or values.dtype
             held[name] = _shard_of(registered, values.to(dtype))
-    return whole(held)
+    weights = whole(held)
+    return weights | {name: weights[name][: s.numel()].view(s) for name, s in flat_sizes.items()}

@@ -10,7 +10,7 @@ from harness.case import Case, Options
 from harness.engines import fsdp_state, wrap_units
 from harness.engines.device_meshes import device_mesh, hybrid_shape
 from harness.engines.distributed_checkpoint import DistributedCheckpointLoop
-from harness.engines.protocol import Job, OptimizerState, Tensors
+from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors
 from harness.engines.recipe import DTYPES, Recipe
 from harness.engines.standins import torch_offload
 from harness.workload.traits import ModelTraits
@@ -79,7 +79,8 @@ class FSDP(DistributedCheckpointLoop):
         # The rest are from the Limitations of FullyShardedDataParallel's docs.
         if traits.tied and options["wrap"] == "size":
             return "the size-based policy may part tied weights, which must share a unit"
-        if options["cpu_offload"] and case.accumulate > 1 and not case.no_sync:
+        in_parts = case.recompute and traits.reentrant
+        if options["cpu_offload"] and (in_parts or (case.accumulate > 1 and not case.no_sync)):
             return "with CPU offload, FSDP accumulates gradients only under no_sync"
         if not options["use_orig_params"]:
             if case.two_groups:
@@ -177,6 +178,9 @@ class FSDP(DistributedCheckpointLoop):
 
     def optimizer_state(self) -> OptimizerState:
         return fsdp_state.optimizer_state(self.model, self.optimizer)
+
+    def shard_ends(self) -> ShardEnds:
+        return fsdp_state.shard_ends(self.model)
 
     def working_weights(self) -> Tensors:
         return fsdp_state.working_weights(self.model)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from harness.engines.all_ranks import from_all_ranks
-from harness.engines.protocol import OptimizerState, Tensors
+from harness.engines.protocol import OptimizerState, ShardEnds, Tensors
 
 
 def plain_name(name: str) -> str:
@@ -31,6 +31,7 @@ class _Slot:
     handle: Any
     in_shard: slice  # empty if this rank holds none of it
     in_whole: slice
+    start: int  # of this rank's part, in the parameter
     original: Tensor | None  # what the optimizer holds under use_orig_params
     holders: list[int]
 
@@ -67,9 +68,18 @@ def _slots(model: nn.Module) -> Iterator[_Slot]:
                 handle=handle,
                 in_shard=slice(start, start + (place.numel_in_shard or 0)),
                 in_whole=in_whole[index],
+                start=place.intra_param_start_idx or 0,
                 original=flat._params[index] if flat._params else None,
                 holders=holders,
             )
+
+
+def shard_ends(model: nn.Module) -> ShardEnds:
+    return {
+        slot.names[0]: (slot.start, slot.start + length - 1)
+        for slot in _slots(model)
+        if (length := slot.in_shard.stop - slot.in_shard.start)
+    }
 
 
 def _join(parts: list[Tensor], shape: torch.Size) -> Tensor:

@@ -17,3 +17,12 @@ def optimizer_order(plan: OptimizerPlan, model: nn.Module) -> list[str]:
 
 def state_by_name(state_dict: Mapping[str, Any], order: list[str]) -> OptimizerState:
     return {order[index]: dict(state) for index, state in state_dict["state"].items() if state}
+
+
+def keyed_by_name(state_dict: Mapping[str, Any], order: list[str]) -> dict[str, Any]:
+    """The whole state dict, in the form that torch.distributed.checkpoint takes."""
+    groups = [
+        group | {"params": [order[index] for index in group["params"]]}
+        for group in state_dict["param_groups"]
+    ]
+    return {"state": state_by_name(state_dict, order), "param_groups": groups}

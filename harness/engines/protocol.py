@@ -4,17 +4,19 @@ An adapter's module must import without its library, because the matrix is built
 alone: import the library inside methods, and name it in `preload`.
 """
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from harness.case import Case, Options, OptionValue
-from harness.engines.recipe import Placement, Recipe
+from harness.engines.recipe import CheckpointOffer, Placement, Recipe
 from harness.ranks import DistEnv
 from harness.workload.objective import Batch, Objective
 from harness.workload.optimizer import OptimizerPlan
@@ -24,6 +26,8 @@ from harness.workload.traits import ModelTraits
 Tensors = dict[str, Tensor]
 # For each parameter, torch's keys: step, exp_avg and exp_avg_sq, or momentum_buffer.
 OptimizerState = dict[str, dict[str, Tensor | int | float]]
+# For each parameter, the places of the first and the last element of a rank's shard.
+ShardEnds = dict[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Job:
     objective: Objective
     optimizer: OptimizerPlan
     loss_scaling: LossScaling
+    reshards: bool = False  # it will load what another number of ranks saved
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,10 @@ class Engine(ABC):
         """Why the engine refuses this case by design, if it does. A bug is no refusal."""
         return None
 
+    @classmethod
+    def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
+        return CheckpointOffer()
+
     @classmethod  # noqa: B027 - most engines need nothing
     def prepare(cls, case: Case, backend: str) -> None:
         """Slow one-off work, such as compiling a kernel. Runs before the ranks' clock starts."""
@@ -119,6 +128,10 @@ class Engine(ABC):
 
         Returns the unscaled gradient norm before clipping, if the engine reports one.
         """
+
+    def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
+        """Computes `job.objective` of one or more of these, under `evaluating`, if it can."""
+        return False
 
     @abstractmethod
     def masters(self) -> Tensors:
@@ -144,17 +157,32 @@ class Engine(ABC):
         """How many elements, at the end of what this rank's module holds, the engine added."""
         return 0
 
+    def shard_ends(self) -> ShardEnds:
+        """Of what this rank steps, in the flattened tensors that its modules compute with.
+
+        Overflows are planted there. An end may lie in padding, past the tensor's own.
+        """
+        return {}
+
     def loss_scale(self) -> float:
         """What the next step's loss will be multiplied by."""
         return 1.0
 
     @abstractmethod
     def save(self, directory: Path) -> None:
-        """Saves all that a user would, by the engine's own means, into a folder that exists."""
+        """Saves all that a user would, in the case's form, into a folder that exists."""
 
     @abstractmethod
     def load(self, directory: Path) -> None:
         """Resumes from `save`'s folder, by the engine's own means."""
+
+    def load_weights(self, directory: Path) -> None:
+        """Loads only the model from `save`'s folder, as for fine-tuning."""
+        raise NotImplementedError
+
+    def load_plain(self, file: Path) -> None:
+        """Loads a plain torch run's {"model": state dict, "optimizer": state dict}."""
+        raise NotImplementedError
 
     @abstractmethod
     def read_checkpoint(self, directory: Path) -> Checkpoint:
@@ -175,6 +203,14 @@ class Engine(ABC):
         """Undoes what would reach the next engine in this process: hooks, globals, groups."""
 
 
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    model.eval()
+    with torch.no_grad():
+        yield
+    model.train()
+
+
 @functools.cache
 def _defaults_of(engine: type[Engine]) -> Options:
     return {name: values[0] for name, values in engine.axes.items()}
@@ -184,4 +220,22 @@ def refusal_of(engine: type[Engine], case: Case, traits: ModelTraits) -> str | N
     """Why the case cannot run, whether because of the model or of the engine."""
     if case.recompute and not traits.can_recompute:
         return "the model's builder takes no `checkpoint` argument"
-    return engine.refusal(case, traits)
+    reason = engine.refusal(case, traits)
+    return _route_refusal(engine, case, traits) if case.has_route and not reason else reason
+
+
+def _route_refusal(engine: type[Engine], case: Case, traits: ModelTraits) -> str | None:
+    offer = engine.checkpoint_offer(case, traits)
+    forms = ("own", *offer.forms)
+    if case.checkpoint_form not in forms:
+        return f"its checkpoint forms for this case are: {', '.join(forms)}"
+    if case.resume == "after_skip" and not offer.after_skip:
+        return "it skips no step in this precision"
+    if case.resume == "torch" and not offer.from_torch:
+        return "it does not load plain torch's optimizer state"
+    if case.resume == "weights" and not offer.weights_alone:
+        return "it has no way of its own to load the weights alone"
+    if case.resume_world_size and not offer.other_world_size:
+        return "it does not load into another world size"
+    transferred = case.transferred
+    return None if transferred is None else engine.refusal(transferred, traits)

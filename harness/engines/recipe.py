@@ -38,6 +38,17 @@ class Recipe:
         return torch.float32 if self.autocast else self.compute
 
 
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOffer:
+    """What the engine's checkpoints can do, beside resuming from their own form."""
+
+    forms: tuple[str, ...] = ()
+    after_skip: bool = False  # it skips non-finite steps, so a save can follow one
+    from_torch: bool = False  # the adapter has `load_plain`, and reads the optimizer whole
+    weights_alone: bool = False  # the adapter has `load_weights`
+    other_world_size: bool = False
+
+
 @dataclass(frozen=True)
 class Placement:
     """A rank's place in the engine's layout. Ranks of one `data_rank` get the same batches."""

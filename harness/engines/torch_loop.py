@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from harness.engines.protocol import Engine, Job
+from harness.engines.protocol import Engine, Job, evaluating
 from harness.workload.objective import Batch
 
 
@@ -64,14 +64,16 @@ class TorchLoop(Engine):
     def zero_grad(self) -> None:
         self.optimizer.zero_grad()
 
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.job.env.device.type, self.recipe.compute, self.recipe.autocast)
+
     def accumulate(self, micro_batches: Sequence[Batch]) -> None:
-        device_type = self.job.env.device.type
         for number, batch in enumerate(micro_batches, 1):
             last = number == len(micro_batches)
             self.before_micro_batch(last)
             held_back = self.job.case.no_sync and not last
             with self.no_sync() if held_back else contextlib.nullcontext():
-                with torch.autocast(device_type, self.recipe.compute, self.recipe.autocast):
+                with self.autocast():
                     loss = self.job.objective(self.model, batch)
                 self.scaler.scale(loss / len(micro_batches)).backward()
 
@@ -87,6 +89,11 @@ class TorchLoop(Engine):
         if self.scheduler is not None:
             self.scheduler.step()
         return norm
+
+    def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
+        with evaluating(self.model), self.autocast():
+            self.job.objective(self.model, micro_batches[0])
+        return True
 
     def loss_scale(self) -> float:
         return self.scaler.get_scale()

@@ -73,6 +73,18 @@ class Verdict:
             return Outcome.DIVERGES
         return Outcome.CANNOT_JUDGE if self.doubts else Outcome.AGREES
 
+    def followed_by(self, later: "Verdict") -> "Verdict":
+        """Of two runs that must both agree."""
+        return Verdict(
+            findings=self.findings + later.findings,
+            doubts=tuple(dict.fromkeys(self.doubts + later.doubts)),
+            comparisons=self.comparisons + later.comparisons,
+            closest=max(self.closest, later.closest),
+            loose_close=self.loose_close,
+            notes=tuple(dict.fromkeys(self.notes + later.notes)),
+            baseline_holds=self.baseline_holds and later.baseline_holds,
+        )
+
     def lines(self) -> list[str]:
         if self.findings:
             first, *others = self.findings

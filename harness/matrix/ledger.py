@@ -14,6 +14,8 @@ from harness.judge.verdict import Finding, Verdict
 from harness.workload.traits import traits_of
 
 Condition = Mapping[str, Any]
+# A condition asks only whether these are on.
+SWITCHED_AXES = ("clip", "resume_world_size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +74,7 @@ def _facts(case: Case, backend: str) -> dict[str, Any]:
         **engine_class(case.engine).options_of(case),
         **vars(case),
         "clip": case.clip is not None,
+        "resume_world_size": case.resume_world_size is not None,
         "backend": backend,
     }
 

@@ -14,10 +14,12 @@ from packaging.specifiers import SpecifierSet
 
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import (
+    CHECKPOINT_FORMS,
     CHECKS,
     JUDGES,
     OPTIMIZERS,
     PRECISIONS,
+    RESUMES,
     Case,
     OptionValue,
     UsageError,
@@ -141,6 +143,9 @@ def _valid_conditions(engines: Iterable[str]) -> dict[str, list[OptionValue] | N
         "precision": [*PRECISIONS],
         "optimizer": [*OPTIMIZERS],
         "judge": [*JUDGES],
+        "checkpoint_form": [*CHECKPOINT_FORMS],
+        "resume": [*RESUMES],
+        "resume_world_size": [False, True],
         "clip": [False, True],
         "backend": ["gloo", "nccl"],
     }

@@ -6,12 +6,21 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from harness.case import CHECKS, OPTIMIZERS, PRECISIONS, Case, Options, UsageError
+from harness.case import (
+    CHECKPOINT_FORMS,
+    CHECKS,
+    OPTIMIZERS,
+    PRECISIONS,
+    RESUMES,
+    Case,
+    Options,
+    UsageError,
+)
 from harness.engines.protocol import Engine, refusal_of
 from harness.matrix.cheapening import Costs
 from harness.matrix.covering import Space, cover
 from harness.matrix.goals import Axes, Goal, Row
-from harness.matrix.ledger import Bug, Condition, concerning
+from harness.matrix.ledger import SWITCHED_AXES, Bug, Condition, concerning
 from harness.matrix.ledger_file import built_in_files, read_ledgers
 from harness.workload.model import is_built_in
 from harness.workload.traits import ModelTraits
@@ -28,6 +37,12 @@ COMMON_AXES: Axes = {
     "two_groups": (False, True),
     "schedule": (False, True),
     "seed": (0, 1, 2),
+}
+# The checkpoint check's own. They are in no array, and a row without them has the first values.
+ROUTE_AXES: Axes = {
+    "checkpoint_form": CHECKPOINT_FORMS,
+    "resume": RESUMES,
+    "resume_world_size": (None, 3, 2),
 }
 # What a value multiplies a case's time by, fitted to a run of the full tier on two cores.
 COSTS: Costs = {
@@ -96,7 +111,7 @@ class Mode:
 
     def case(self, row: Row) -> Case:
         changed = {name: row[name] for name, default in self._own_defaults if row[name] != default}
-        common = {name: row[name] for name in COMMON_AXES}
+        common = {name: row[name] for name in (*COMMON_AXES, *ROUTE_AXES) if name in row}
         options = {**self.options, **changed}
         return Case(model=row["model"], engine=self.engine.name, options=options, **common)
 
@@ -139,14 +154,15 @@ class Mode:
 
     def _axes_within(self, condition: Condition) -> Axes:
         def fits(axis: str, value: Any) -> bool:
-            facts = {**self.options, axis: value is not None if axis == "clip" else value}
+            facts = {**self.options, axis: value is not None if axis in SWITCHED_AXES else value}
             if axis == "model":
                 facts |= vars(self.models[value])
             return all(facts[key] in condition[key] for key in facts.keys() & condition.keys())
 
-        return {
-            axis: [v for v in values if fits(axis, v)] for axis, values in self.possible.items()
-        }
+        axes = {**self.possible, **{a: v for a, v in ROUTE_AXES.items() if a in condition}}
+        if len(axes) > len(self.possible):
+            axes["check"] = ("checkpoint",)
+        return {axis: [v for v in values if fits(axis, v)] for axis, values in axes.items()}
 
     def cover(
         self,

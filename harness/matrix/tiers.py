@@ -11,6 +11,7 @@ from harness.matrix.covering import Space, fewest
 from harness.matrix.goals import Axes, Goal, Row
 from harness.matrix.ledger import concerning
 from harness.matrix.mode import COMMON_AXES, MASKS, Mode, modes_of
+from harness.matrix.routes import Dealer
 from harness.workload.model import is_built_in
 from harness.workload.traits import ModelTraits
 
@@ -51,10 +52,7 @@ def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str)
     """Each tier holds the one below it. Cases that can share warm ranks stand together."""
     modes = list(modes_of(engine, models))
     arrays = [Array(mode, _smoke_rows(mode)) for mode in modes]
-    if tier != "smoke":
-        _widen_to_full(arrays)
-    if tier == "nightly":
-        _widen_to_nightly(arrays)
+    arrays = _widened(arrays, tier)
     variants = (Mode(engine, options, models) for options in engine.smoke_variants)
     arrays += [Array(mode, _smoke_rows(mode)) for mode in variants]
 
@@ -71,6 +69,19 @@ def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str)
         return engine.preload_for(case), case.world_size, bool(concerning(crashes, case, "gloo"))
 
     return sorted(unique, key=place)  # a crash ends its ranks, so it comes last
+
+
+def _widened(arrays: list[Array], tier: str) -> list[Array]:
+    """The arrays grow without routes, so that those change no other value of any row."""
+    routed = [Array(mode, list(rows)) for mode, rows in arrays]
+    dealer = Dealer()
+    for widen in {"smoke": (), "full": WIDENINGS[:1], "nightly": WIDENINGS}[tier]:
+        sizes = [len(array.rows) for array in arrays]
+        widen(arrays)
+        for (mode, rows), size, result in zip(arrays, sizes, routed, strict=True):
+            result.rows.extend(dealer.deal(mode, rows[size:], thorough=widen is WIDENINGS[1]))
+            result.rows.extend(dealer.remainder(mode, rows))
+    return routed
 
 
 def _loose_case(mode: Mode) -> Case:
@@ -135,6 +146,9 @@ def _widen_to_nightly(arrays: Sequence[Array]) -> None:
     _cover_together(arrays, NIGHTLY_AXES, _pairs_with_the_model)
     # The triples that have a mode's own axis are the pairs within it.
     _cover_together(arrays, TRIPLES_AXES, lambda mode: mode.groups(3, without=PAIRS_ONLY))
+
+
+WIDENINGS = (_widen_to_full, _widen_to_nightly)
 
 
 def _cover_together(

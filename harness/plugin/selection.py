@@ -29,5 +29,7 @@ def _world_size(item: pytest.Item) -> int:
     except MarkerError:
         return 0
     given = parameters(item)
-    size = marked or getattr(given.get("case"), "world_size", None) or given.get("world_size")
+    case = given.get("case")
+    of_case = getattr(case, "most_ranks", getattr(case, "world_size", None))
+    size = marked or of_case or given.get("world_size")
     return size if isinstance(size, int) else 0

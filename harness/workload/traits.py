@@ -3,11 +3,13 @@
 import copy
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
-from harness.workload.model import find_model
+from harness.workload.model import Model, find_model
+from harness.workload.objective import Batch
 
 # Enough for a model that routes by its data to take more than one route.
 BATCHES_PROBED = 8
@@ -27,6 +29,13 @@ class ModelTraits:
     running_stats: bool  # a forward pass changes some buffer, as batch norm does
     can_recompute: bool  # its builder takes `checkpoint`
     repeatable: bool  # two passes over one batch give the same loss
+    alternating: bool = False  # which parameters get a gradient changes from pass to pass
+    reentrant: bool = False  # it recomputes with use_reentrant=True
+
+    @property
+    def varies(self) -> bool:
+        """Not every pass uses the same parameters."""
+        return self.routed or self.alternating
 
 
 @functools.cache
@@ -42,14 +51,24 @@ def traits_of(model_name: str) -> ModelTraits:
             layer.register_forward_pre_hook(lambda called, _: calls.append(called))
 
     objective = model.objective(torch.device("cpu"))
-    used_sets, reused = set(), False
-    for batch in copy.deepcopy(model.batches(range(BATCHES_PROBED))):
+    reused = False
+
+    def used_by(batch: Batch) -> frozenset[str]:
+        nonlocal reused
         calls.clear()
         module.zero_grad()
-        loss = objective(module, batch)
+        loss = objective(module, copy.deepcopy(batch))
         reused |= len(calls) > len(set(calls))
         loss.backward()
-        used_sets.add(frozenset(name for name in trainable if parameters[name].grad is not None))
+        return frozenset(name for name in trainable if parameters[name].grad is not None)
+
+    batches, used_sets = model.batches(range(BATCHES_PROBED)), set()
+    for batch in batches:
+        for name, buffer in module.named_buffers():  # so that only the batch differs
+            if name in first_buffers and first_buffers[name].shape == buffer.shape:
+                buffer.copy_(first_buffers[name])
+        used_sets.add(used_by(batch))
+    alternating = used_by(batches[-1]) not in used_sets
 
     twins = [copy.deepcopy(model.batches([0])[0]) for _ in range(2)]
     first, second = (objective(model.build(seed=0), batch) for batch in twins)
@@ -60,7 +79,7 @@ def traits_of(model_name: str) -> ModelTraits:
         frozen=len(trainable) < len(parameters),
         tied=len(list(module.named_parameters(remove_duplicate=False))) > len(parameters),
         scalar=any(parameter.ndim == 0 for parameter in parameters.values()),
-        unused=used_sets != {frozenset(trainable)},
+        unused=alternating or used_sets != {frozenset(trainable)},
         routed=len(used_sets) > 1,
         reused=reused,
         can_recompute=model.can_recompute,
@@ -70,4 +89,17 @@ def traits_of(model_name: str) -> ModelTraits:
             for name, buffer in module.named_buffers()
             if name in first_buffers
         ),
+        alternating=alternating,
+        reentrant=model.can_recompute and _recomputes_reentrantly(model),
     )
+
+
+def _recomputes_reentrantly(model: Model) -> bool:
+    module, batch = model.build(seed=0, recompute=True), copy.deepcopy(model.batches([0])[0])
+    nodes: list[Any] = [model.objective(torch.device("cpu"))(module, batch).grad_fn]
+    seen = set(nodes)
+    for node in nodes:  # which grows on the way
+        further = {child for child, _ in node.next_functions if child is not None} - seen
+        seen |= further
+        nodes += further
+    return any(node.name() == "CheckpointFunctionBackward" for node in nodes)

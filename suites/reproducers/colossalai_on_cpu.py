@@ -53,6 +53,16 @@ def end_with_bug() -> NoReturn:
     os._exit(1)
 
 
+def raises(action: Callable[[], object], kind: type[Exception]) -> bool:
+    try:
+        action()
+    except kind as error:
+        print(f"expected no error, actual {error!r}")
+        return True
+    print("expected no error, actual none")
+    return False
+
+
 def _rank(rank: int, world_size: int, function: Reproducer, folder: Path) -> None:
     on_gpus = torch.cuda.device_count() >= world_size
     if on_gpus:

@@ -15,6 +15,7 @@ from torch import nn
 Reproducer = Callable[[int], bool]
 
 FP16 = {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}
+LOAD_UNIVERSAL = {"load_universal": True}
 FP16_AUTOCAST = {"enabled": True, "dtype": "float16"}
 
 
@@ -39,6 +40,32 @@ def engine_for(model: nn.Module, optimizer: Any = None, **config: Any) -> Any:
         config["zero_optimization"].setdefault("reduce_bucket_size", 1000)
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=1.0)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=defaults | config)[0]
+
+
+def make_universal(engine: Any, folder: str) -> None:
+    """Saves, and converts the checkpoint to one with the tag "universal"."""
+    from deepspeed.checkpoint import ds_to_universal
+
+    engine.save_checkpoint(folder, "saved")
+    if dist.get_rank() == 0:
+        folders = [f"--input_folder={folder}/saved", f"--output_folder={folder}/universal"]
+        sys.argv[1:] = [*folders, "--inject_missing_state"]
+        ds_to_universal.main(ds_to_universal.parse_arguments())
+    dist.barrier()
+
+
+def through_universal(saving: Any, loading: Any) -> None:
+    with tempfile.TemporaryDirectory() as own_folder:
+        folders = [own_folder]
+        dist.broadcast_object_list(folders)
+        make_universal(saving, folders[0])
+        loading.load_checkpoint(folders[0], "universal")
+        dist.barrier()
+
+
+def train_step(engine: Any) -> None:
+    engine.backward(engine(torch.ones(4)).sum())
+    engine.step()
 
 
 def differs(what: str, expected: float, actual: float) -> bool:

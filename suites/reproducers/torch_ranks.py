@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 Reproducer = Callable[[int, Path], bool]
 
@@ -21,6 +22,24 @@ class WithSpareLayer(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.used(features)
+
+
+class TwoLayers(nn.Module):
+    """Each multiplies by one weight, which starts at 1. A pass calls those that `route` names."""
+
+    def __init__(self, reentrant: bool = False) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(2))
+        for weight in self.parameters():
+            nn.init.ones_(weight)
+        self.reentrant = reentrant
+
+    def forward(self, value: float, route: list[int]) -> Tensor:
+        hidden = torch.full((1, 1), value, requires_grad=True)
+        for layer in (self.layers[index] for index in route):
+            reentrant = self.reentrant
+            hidden = checkpoint(layer, hidden, use_reentrant=True) if reentrant else layer(hidden)
+        return hidden.sum()
 
 
 def raises(what: str, action: Callable[[], object]) -> bool:

@@ -1,8 +1,8 @@
 """Each check can fail: a fault in a real engine diverges, in a case that the engine passes."""
 
-import planted_faults as faults
 import pytest
 
+from benchmarks import planted_faults as faults
 from harness.checks.api import make_case
 from harness.checks.runner import run_case
 from harness.engines.catalog import why_unavailable
@@ -10,6 +10,9 @@ from harness.judge.verdict import Outcome
 
 OVERFLOW = {"check": "overflow", "precision": "fp16"}
 CHECKPOINT = {"check": "checkpoint"}
+AFTER_SKIP = CHECKPOINT | {"resume": "after_skip", "precision": "fp16"}
+RESHARDED = CHECKPOINT | {"resume_world_size": 3}
+FINE_TUNED = CHECKPOINT | {"resume": "weights", "precision": "bf16"}
 
 # The fault, the case, the quantity that must be found wrong, and words of the likely cause.
 FAULTS = [
@@ -49,6 +52,18 @@ FAULTS = [
     (faults.SavingStepsTheSchedule, CHECKPOINT | {"schedule": True}, "undisturbed masters", ""),
     (faults.SavingChangesTheRate, CHECKPOINT, "update", "another learning rate"),
     (faults.SavesUnderAPrefix, CHECKPOINT, "saved names", ""),
+    (faults.EvaluatesInTrainingMode, {"model": "resnet"}, "undisturbed buffers", "evaluation"),
+    (faults.EvaluationLeavesAGradient, {}, "gradient", "2.00x"),
+    (faults.ReadsItsPadding, {}, "gradient", ""),
+    (faults.ReadsAResizedBuffer, {}, "gradient", ""),
+    (faults.OverlooksAShardsFirstElement, OVERFLOW, "overflow", "was not skipped"),
+    (faults.OverlooksAShardsLastElement, OVERFLOW, "overflow", "was not skipped"),
+    (faults.KeepsAnUnusedLayersGradient, {"model": "alternating_branches"}, "unused parameter", ""),
+    (faults.SavesTheScaleBeforeBackOff, AFTER_SKIP, "restored loss scale", ""),
+    (faults.LoadsOnlyMissingState, CHECKPOINT | {"resume": "used"}, "restored moments", ""),
+    (faults.ReshardsMomentsAsZeros, RESHARDED, "transferred moments", "on 3 ranks"),
+    (faults.ForgetsPlainTorchsSteps, CHECKPOINT | {"resume": "torch"}, "transferred step", "plain"),
+    (faults.LoadsWeightsWithoutMasters, FINE_TUNED, "transferred masters", "weights alone"),
 ]
 
 
@@ -65,12 +80,6 @@ def test_a_planted_fault_is_found(faulty, settings, quantity, cause):
 
     result = run_case(case, faulty)
     assert result.verdict.outcome is Outcome.DIVERGES
-    causes = {finding.quantity: finding.cause for finding in result.verdict.findings}
+    causes = {finding.quantity: finding.cause for finding in reversed(result.verdict.findings)}
     assert cause in causes[quantity]
     assert len(str(result).splitlines()) <= 10
-
-
-def test_a_broken_baseline_does_not_widen_the_noise():
-    result = run_case(make_case("simple_net", "ddp", {}), faults.WithABrokenBaseline)
-    assert result.verdict.outcome is Outcome.CANNOT_JUDGE
-    assert "DDP baseline" in result.verdict.doubts[0]

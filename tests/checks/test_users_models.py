@@ -1,11 +1,11 @@
 """Models as users write them."""
 
-import planted_faults as faults
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks import planted_faults as faults
 from harness import check
 from harness.case import UsageError
 from harness.checks.api import make_case

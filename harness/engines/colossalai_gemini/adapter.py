@@ -1,6 +1,6 @@
 """Gemini through GeminiPlugin and the Booster."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from harness.case import Case
@@ -9,7 +9,8 @@ from harness.engines.colossalai_booster import BoosterEngine
 from harness.engines.colossalai_gemini import options, process
 from harness.engines.colossalai_gemini.state import GeminiState
 from harness.engines.colossalai_gemini.tight_memory import tighten
-from harness.engines.protocol import Job, OptimizerState, Tensors
+from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors
+from harness.workload.objective import Batch
 from harness.workload.traits import ModelTraits
 
 
@@ -35,11 +36,17 @@ class ColossalGemini(BoosterEngine):
         super().__init__(job)
         process.install_stand_ins(job.env.device, self.options)
         self.recipe = options.recipe(job.case, self.options)
+        # GeminiDDP.state_dict says to load a model with shared parameters non-strictly.
+        self.loads_strictly = not job.traits.tied
         plugin = GeminiPlugin(**options.plugin_arguments(job, self.options))
         self.boost(plugin, hybrid_adam(job, job.model.named_parameters()))
         if self.options["tight_memory"]:
             tighten(self.model, job.env.device)
         self._state = GeminiState(self.model, self.optimizer, job.env.device)
+
+    def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
+        # Under prefetching that frees chunks while they are gathered, and corrupts the process.
+        return not self.options["max_prefetch"] and super().evaluate(micro_batches)
 
     def masters(self) -> Tensors:
         return self._state.masters()
@@ -50,16 +57,11 @@ class ColossalGemini(BoosterEngine):
     def working_weights(self) -> Tensors:
         return self._state.working_weights()
 
+    def shard_ends(self) -> ShardEnds:
+        return self._state.shard_ends()
+
     def loss_scale(self) -> float:
         return self._state.loss_scale()
-
-    def load(self, directory: Path) -> None:
-        # GeminiDDP.state_dict says to load a model with shared parameters non-strictly.
-        strict = not self.job.traits.tied
-        self.booster.load_model(self.model, str(directory / "model.pt"), strict=strict)
-        self.booster.load_optimizer(self.optimizer, str(directory / "optimizer.pt"))
-        if self.scheduler is not None:
-            self.booster.load_lr_scheduler(self.scheduler, str(directory / "scheduler.pt"))
 
     def set_aside(self) -> dict[str, Any]:
         return self._state.set_aside()

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.engines.protocol import OptimizerState, Tensors
+from harness.engines.protocol import OptimizerState, ShardEnds, Tensors
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -59,6 +59,16 @@ class GeminiState:
             name: {"step": step, **{key: moments[key][name].to(dtype) for key in MOMENTS}}
             for name, (step, dtype) in known.items()
         }
+
+    def shard_ends(self) -> ShardEnds:
+        ends = {}
+        for name, piece in self._pieces.items():
+            chunk = self._optimizer.param_to_chunk16[piece]
+            begin, end = self._optimizer.param_to_range[piece]
+            offset = chunk.tensors_info[self._model.name2param[name]].offset
+            offset -= 0 if chunk.keep_gathered else chunk.shard_begin
+            ends[name] = (begin - offset, end - offset - 1)
+        return ends
 
     def loss_scale(self) -> float:
         return getattr(self._optimizer.mix_precision_mixin, "loss_scale", 1.0)

@@ -15,7 +15,7 @@ from harness.engines.colossalai_hybrid import options
 from harness.engines.colossalai_hybrid.plugin import build_plugin
 from harness.engines.colossalai_hybrid.state import Assembly, PlainNames, ReplicatedState
 from harness.engines.colossalai_zero_state import ZeroState
-from harness.engines.protocol import Job, OptimizerState, Tensors
+from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors, evaluating
 from harness.engines.recipe import DTYPES, Placement, Recipe
 from harness.engines.standins import colossalai_shardformer, gloo_transfer_handles
 from harness.workload.objective import Batch
@@ -117,6 +117,19 @@ class ColossalHybrid(BoosterEngine):
                     output = self.model(**self._inputs(batches[0]))
                     self.booster.backward(self._loss(output, batches[0]) / runs, self.optimizer)
 
+    def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
+        if self.options["mend_evaluation"] and self.options["pp_style"] == "zbv":
+            return False  # that schedule crashes in any pass without gradients
+        with evaluating(self.model), contextlib.ExitStack() as stack:
+            if self._plugin.enable_pipeline_parallelism:
+                if self.options["mend_evaluation"]:  # without which tied weights crash
+                    stack.enter_context(self.booster.no_sync(self.model, self.optimizer))
+                runs = options.pipeline_runs(self.job.case)
+                self._run_pipeline(micro_batches[: len(micro_batches) // runs], runs)
+            else:
+                self._loss(self.model(**self._inputs(micro_batches[0])), micro_batches[0])
+        return True
+
     def _run_pipeline(self, batches: Sequence[Batch], runs: int) -> None:
         inputs = [self._inputs(batch) for batch in batches]
         joined = {key: torch.cat([each[key] for each in inputs]) for key in inputs[0]}
@@ -173,6 +186,9 @@ class ColossalHybrid(BoosterEngine):
 
     def padding(self, name: str) -> int:
         return self._assembly.padding.get(name, 0)
+
+    def shard_ends(self) -> ShardEnds:
+        return self._state.shard_ends()
 
     def loss_scale(self) -> float:
         return self._state.loss_scale()

@@ -20,6 +20,7 @@ AXES: Mapping[str, tuple[OptionValue, ...]] = {
     "enable_metadata_cache": (True, False),
     "overlap_p2p": (True, False),
     "dp_outside": (True, False),
+    "mend_evaluation": (True, False),
     "gradient_as_bucket_view": (False, True),
     "zero_stage": (1, 2),
     "overlap_communication": (True, False),
@@ -39,6 +40,7 @@ PIPELINE_OPTIONS = (
     "pp_style",
     "enable_metadata_cache",
     "dp_outside",
+    "mend_evaluation",
     "enable_sequence_parallelism",
 )
 

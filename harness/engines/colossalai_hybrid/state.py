@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from harness.engines.colossalai_zero_state import Parts, gather_flat
-from harness.engines.protocol import OptimizerState, Tensors
+from harness.engines.protocol import OptimizerState, ShardEnds, Tensors
 
 
 class ReplicatedState:
@@ -27,6 +27,9 @@ class ReplicatedState:
     def optimizer_state(self) -> OptimizerState:
         live = self._optimizer.unwrap().state
         return {name: live[master] for name, master in self._masters.items() if live.get(master)}
+
+    def shard_ends(self) -> ShardEnds:
+        return {}
 
     def await_weights(self) -> None:
         """No transfer outlasts a step."""

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from harness.case import Case
+from harness.engines.deepspeed import checkpoints
 from harness.engines.deepspeed.config import build_config
 from harness.engines.deepspeed.loop import train_step
 from harness.engines.deepspeed.options import AXES, recipe_of
@@ -19,13 +20,20 @@ from harness.engines.deepspeed.pipeline import Pipeline
 from harness.engines.deepspeed.process_state import ProcessState
 from harness.engines.deepspeed.refusals import refusals
 from harness.engines.deepspeed.state import StateReader
-from harness.engines.optimizer_names import optimizer_order, state_by_name
-from harness.engines.protocol import Checkpoint, Engine, Job, OptimizerState, Tensors
+from harness.engines.optimizer_names import optimizer_order
+from harness.engines.protocol import (
+    Checkpoint,
+    Engine,
+    Job,
+    OptimizerState,
+    ShardEnds,
+    Tensors,
+    evaluating,
+)
+from harness.engines.recipe import CheckpointOffer
 from harness.engines.standins import deepspeed_accelerator
 from harness.workload.objective import Batch
 from harness.workload.traits import ModelTraits
-
-TAG = "step"
 
 
 class DeepSpeed(Engine):
@@ -49,6 +57,10 @@ class DeepSpeed(Engine):
     @classmethod
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
         return next(refusals(case, cls.options_of(case), traits), None)
+
+    @classmethod
+    def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
+        return checkpoints.offer(case, cls.options_of(case))
 
     def __init__(self, job: Job) -> None:
         import deepspeed
@@ -75,13 +87,17 @@ class DeepSpeed(Engine):
                 deepspeed.utils.set_z3_leaf_module(leaf, True)
 
         optimizer = job.optimizer.build(local.named_parameters())
+        config = build_config(job.case, self.options, job.loss_scaling, job.traits.elements)
+        self._loads_universal = job.reshards and self.options["stage"] != 0
+        if self._loads_universal:
+            config["checkpoint"] = {"load_universal": True}
         self._process_state = ProcessState()
         with self._process_state.in_place():
             self.engine, _, _, self.scheduler = deepspeed.initialize(
                 model=model,
                 optimizer=optimizer,
                 lr_scheduler=job.optimizer.scheduler(optimizer),
-                config=build_config(job.case, self.options, job.loss_scaling, job.traits.elements),
+                config=config,
             )
         self._grad_scaler = self._configure_grad_scaler()
         self._state = StateReader(
@@ -112,7 +128,8 @@ class DeepSpeed(Engine):
         return self._share(self.job.objective.of_output(output, label))
 
     def _loss_of_batch(self, batch: Batch) -> Tensor:
-        return self._share(self.job.objective(self.engine, batch))
+        model = self.engine if self.options["forward"] == "engine" else self.engine.module
+        return self._share(self.job.objective(model, batch))
 
     def step(self, micro_batches: Sequence[Batch]) -> float | None:
         with self._process_state.in_place():
@@ -124,6 +141,14 @@ class DeepSpeed(Engine):
         norm = self.engine.get_global_grad_norm()
         return None if norm is None else float(norm)
 
+    def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
+        with self._process_state.in_place(), evaluating(self.engine):
+            if self._pipeline:
+                self.engine.eval_batch(iter(micro_batches))
+            else:
+                self._loss_of_batch(micro_batches[0])
+        return True
+
     def masters(self) -> Tensors:
         return self._state.masters()
 
@@ -133,6 +158,9 @@ class DeepSpeed(Engine):
     def working_weights(self) -> Tensors:
         return self._state.working_weights()
 
+    def shard_ends(self) -> ShardEnds:
+        return self._state.shard_ends()
+
     def loss_scale(self) -> float:
         if self._grad_scaler:
             return self._grad_scaler.get_scale()
@@ -140,29 +168,33 @@ class DeepSpeed(Engine):
 
     def save(self, directory: Path) -> None:
         with self._process_state.in_place():
-            self.engine.save_checkpoint(str(directory), TAG)
+            self.engine.save_checkpoint(str(directory), checkpoints.TAG)
+            if self.job.case.checkpoint_form == "full":
+                self.engine.save_16bit_model(str(directory), checkpoints.FULL_FILE)
 
     def load(self, directory: Path) -> None:
+        self._load(directory)
+
+    def load_weights(self, directory: Path) -> None:
+        self._load(directory, load_module_only=True)
+
+    def _load(self, directory: Path, **arguments: Any) -> None:
+        tag = checkpoints.TAG
+        if self._loads_universal:
+            if self.job.env.rank == 0:
+                checkpoints.make_universal(directory)
+            dist.barrier()
+            tag = checkpoints.UNIVERSAL_TAG
         with self._process_state.in_place():
-            path, _ = self.engine.load_checkpoint(str(directory), TAG)
+            path, _ = self.engine.load_checkpoint(str(directory), tag, **arguments)
         if path is None:
             raise FileNotFoundError(f"DeepSpeed found no checkpoint in {directory}")
 
     def read_checkpoint(self, directory: Path) -> Checkpoint:
-        from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-
         if self._pipeline:
-            return Checkpoint(self._pipeline.read_layers(directory / TAG), None)
-        if self.options["stage"] == 3:
-            return Checkpoint(get_fp32_state_dict_from_zero_checkpoint(str(directory), TAG), None)
-        # The file, which this run wrote, holds DeepSpeed's own objects beside the tensors.
-        saved = torch.load(
-            directory / TAG / "mp_rank_00_model_states.pt", "cpu", weights_only=False
-        )
-        if self.options["stage"] > 0:  # type: ignore[operator]
-            return Checkpoint(saved["module"], None)
-        optimizer = saved["optimizer"].get("optimizer_state_dict", saved["optimizer"])
-        return Checkpoint(saved["module"], state_by_name(optimizer, self._order))
+            return Checkpoint(self._pipeline.read_layers(directory / checkpoints.TAG), None)
+        form = self.job.case.checkpoint_form
+        return checkpoints.read(directory, form, self.options["stage"], self._order)
 
     def set_aside(self) -> dict[str, Any]:
         if self._grad_scaler:

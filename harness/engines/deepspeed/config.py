@@ -34,6 +34,8 @@ def build_config(case: Case, options: Options, scaling: LossScaling, elements: i
         "zero_force_ds_cpu_optimizer": False,
         **_precision_sections(case, options, scaling),
     }
+    if case.checkpoint_form == "full" and options["stage"] == 3:
+        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     if options["gradient_allreduce_op"] != "mean":
         config["gradient_allreduce_op"] = options["gradient_allreduce_op"]
     if options["boundary"] == "unmanaged":

@@ -1,7 +1,7 @@
 """The documented ways to drive a step of DeepSpeedEngine."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +12,8 @@ from harness.workload.objective import Batch
 
 def configured_accumulation(case: Case, options: Options) -> int:
     """Inside no_sync and coalesce_grad_reduction the engine counts no micro-batches."""
-    return 1 if case.no_sync or options["boundary"] == "coalesced" else case.accumulate
+    uncounted = case.no_sync or options["boundary"] == "coalesced"
+    return case.accumulate if options["tells_accumulation"] and not uncounted else 1
 
 
 def train_step(
@@ -24,9 +25,12 @@ def train_step(
 ) -> None:
     count = len(micro_batches)
     left_to_the_user = count // configured_accumulation(case, options)
+    losses: Iterator[Tensor] = map(loss_of, micro_batches)
+    if options["forwards_first"]:
+        losses = iter(list(losses))
 
-    def accumulate(batch: Batch) -> None:
-        loss = loss_of(batch)
+    def accumulate() -> None:
+        loss = next(losses)
         if options["backward"] == "undivided":
             engine.backward(loss / count, scale_wrt_gas=False)
         elif options["backward"] == "tensor":
@@ -36,15 +40,15 @@ def train_step(
 
     if options["boundary"] == "coalesced":
         with engine.coalesce_grad_reduction():
-            for batch in micro_batches:
-                accumulate(batch)
+            for _ in range(count):
+                accumulate()
     else:
-        for number, batch in enumerate(micro_batches, 1):
+        for number in range(1, count + 1):
             last = number == count
             if options["boundary"] == "manual":
                 engine.set_gradient_accumulation_boundary(last)
             with engine.no_sync() if case.no_sync and not last else contextlib.nullcontext():
-                accumulate(batch)
-            if options["boundary"] == "counted" and not case.no_sync and not last:
+                accumulate()
+            if options["boundary"] == "counted" and left_to_the_user == 1 and not last:
                 engine.step()  # only counts the micro-batch
     engine.step()

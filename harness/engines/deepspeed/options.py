@@ -14,6 +14,9 @@ AXES: dict[str, tuple[OptionValue, ...]] = {
     # How a step is driven.
     "boundary": ("counted", "manual", "unmanaged", "coalesced"),
     "backward": ("engine", "undivided", "tensor"),
+    "tells_accumulation": (True, False),
+    "forwards_first": (False, True),
+    "forward": ("engine", "module"),
     # Precision.
     "torch_autocast": (False, True),
     "grad_accum_dtype": ("default", "fp32"),

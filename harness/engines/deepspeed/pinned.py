@@ -9,18 +9,37 @@ from typing import Any
 from harness.case import Case, Options
 
 
-def _case(options: Options, **fields: Any) -> Case:
+def _case(options: Options, model: str = "simple_net", **fields: Any) -> Case:
     mode = {"stage": options["stage"], "pipeline": False}
-    return Case(model="simple_net", engine="deepspeed", options={**mode, **options}, **fields)
+    return Case(model=model, engine="deepspeed", options={**mode, **options}, **fields)
 
 
-PINNED = (
-    _case({"stage": 2}, accumulate=4),  # 0.18.2: micro-batches lost or misweighted
-    _case({"stage": 3, "zero_hpz_partition_size": 2}, check="checkpoint"),  # 0.18.2: a stale copy
-    _case({"stage": 0}, precision="bf16"),  # 0.18.5: a loss scale that was never applied
-    _case({"stage": 2}, precision="bf16", check="overflow"),  # 0.19.2: inf reaches the weights
-    _case({"stage": 0, "pipeline": True}, accumulate=4),  # 0.19.2: the gradient's scale
-    _case({"stage": 0}, precision="fp16"),  # 0.20.3: the loss is never scaled
-    # 0.20.3: clipping acts on the scaled gradient
-    _case({"stage": 2, "torch_autocast": True}, precision="fp16", clip=1.0),
+_OFFLOAD: Options = {"stage": 2, "offload_optimizer": True}
+_UNTOLD: Options = {"tells_accumulation": False}
+
+# Micro-batches that are lost, misweighted or not reduced.
+ACCUMULATED = _case({"stage": 2}, accumulate=4)
+ACCUMULATED_IN_FP32 = _case(
+    {"stage": 1, "grad_accum_dtype": "fp32"}, precision="bf16", accumulate=2
 )
+OFFLOADED = _case(_OFFLOAD, accumulate=4)
+OFFLOADED_BY_HAND = _case({**_OFFLOAD, **_UNTOLD, "boundary": "manual"}, accumulate=2)
+PIPELINED = _case({"stage": 0, "pipeline": True}, accumulate=4)
+BYPASSED = _case({"stage": 2, "forward": "module"}, accumulate=4)
+# A later backward pass that overwrites an earlier one's gradient.
+TWO_BACKWARDS = _case({"stage": 2, **_UNTOLD}, accumulate=2)
+FORWARDS_FIRST = _case({"stage": 3, "forwards_first": True}, accumulate=2)
+REENTRANT = _case({"stage": 3}, "alternating_branches", recompute=True)
+# The gradient of a layer that is not always used, kept or lost.
+IN_TURN = _case({"stage": 3}, "alternating_branches")
+OFFLOADED_IN_TURN = _case(_OFFLOAD, "alternating_branches", accumulate=2)
+# A loss scale that is never applied, or never taken off before clipping; an inf let through.
+UNWRAPPED_BF16 = _case({"stage": 0}, precision="bf16")
+UNWRAPPED_FP16 = _case({"stage": 0}, precision="fp16")
+AUTOCAST_CLIPPED = _case({"stage": 2, "torch_autocast": True}, precision="fp16", clip=1.0)
+BF16_OVERFLOW = _case({"stage": 2}, precision="bf16", check="overflow")
+# A stale copy after loading.
+HPZ_RESUMED = _case({"stage": 3, "zero_hpz_partition_size": 2}, check="checkpoint")
+WEIGHTS_ALONE = _case({"stage": 3}, check="checkpoint", resume="weights")
+
+PINNED = tuple(value for value in list(vars().values()) if isinstance(value, Case))

@@ -23,6 +23,9 @@ _STAGE_3 = _setting("stage", 3, words="stage 3")
 _PIPELINE = _setting("pipeline", True, words="pipeline=true")
 _NO_PIPELINE = _setting("pipeline", False, words="pipeline=false")
 _MEAN = _setting("gradient_allreduce_op", "mean", words="gradient_allreduce_op=mean")
+_ACCUMULATION = _Need(
+    "accumulation without no_sync", lambda case, _: case.accumulate > 1 and not case.no_sync
+)
 _16_BITS = _Need("fp16 or bf16", lambda case, _: case.precision != "fp32")
 _BF16 = _Need("bf16", lambda case, _: case.precision == "bf16")
 _CAST = _Need("16-bit weights", casts_weights)
@@ -76,6 +79,18 @@ _NEEDS: dict[str, tuple[_Need, ...]] = {
         (_STAGE_1_OR_2, _ZERO_OPTIMIZER),
     ),
     **dict.fromkeys(("boundary", "backward"), (_NO_PIPELINE,)),
+    "tells_accumulation": (
+        _NO_PIPELINE,
+        _ACCUMULATION,
+        _setting("boundary", "counted", "manual", words="boundary=counted or manual"),
+    ),
+    "forwards_first": (_NO_PIPELINE, _ACCUMULATION),
+    "forward": (
+        _NO_PIPELINE,
+        _setting("stage", 0, 1, 2, words="stage 0, 1 or 2"),
+        _setting("torch_autocast", False, words="torch_autocast=false, which the engine applies"),
+        _setting("backward", "engine", "undivided", words="the engine's own backward"),
+    ),
     **dict.fromkeys(("num_stages", "dualpipev", "stage_recompute"), (_PIPELINE,)),
     **dict.fromkeys(
         (
@@ -118,6 +133,9 @@ def _loop_refusals(case: Case, options: Options) -> Iterator[str]:
         yield "coalesce_grad_reduction needs ZeRO's optimizer"
     if boundary == "unmanaged" and stage == 1 and options["overlap_comm"]:
         yield "unmanaged accumulation overlaps communication only in stages 2 and 3"
+    reduces_each_pass = boundary == "counted" and not options["tells_accumulation"]
+    if reduces_each_pass and stage == 0 and options["gradient_allreduce_op"] == "sum":
+        yield "every boundary would sum the gradient so far over the ranks again"
     if options["backward"] == "tensor" and stage == 0:
         yield "stage 0 has no Tensor.backward"
 
@@ -138,8 +156,6 @@ def _pipeline_refusals(case: Case, options: Options, traits: ModelTraits) -> Ite
         yield "DualPipeV needs two micro-batches for each stage"
     if options["stage_recompute"] != "off" and traits.running_stats:
         yield "a recomputed stage would update its running statistics twice"
-    if case.recompute and case.accumulate > 1 and traits.running_stats:
-        yield "a schedule recomputes out of turn, which changes the order of running averages"
 
 
 def _layout_refusals(case: Case, options: Options, traits: ModelTraits) -> Iterator[str]:
@@ -151,9 +167,15 @@ def _layout_refusals(case: Case, options: Options, traits: ModelTraits) -> Itera
         and options["buffer_dtype"] == "default"
     ):
         yield "batch norm takes no fp32 statistics beside 16-bit weights: buffer_dtype=weights"
+    out_of_turn = options["pipeline"] or options["forwards_first"]
+    if out_of_turn and case.recompute and case.accumulate > 1 and traits.running_stats:
+        yield "recomputing out of turn changes the order of running averages"
+    in_hooks = options["stage"] == 2 or (options["stage"] == 1 and options["overlap_comm"])
+    if in_hooks and case.recompute and traits.reentrant and traits.reused:
+        yield "reducing during the backward pass asserts that each gradient arrives once"
     if traits.routed and case.world_size > 1:
         if options["stage"] == 3 and not options["leaf_module"]:
             yield "stage 3 needs leaf_module=true when ranks run different modules"
         # The maintainers' word: https://github.com/deepspeedai/DeepSpeed/issues/2343
-        if options["stage"] == 2 or (options["stage"] == 1 and options["overlap_comm"]):
+        if in_hooks:
             yield "reducing during the backward pass needs the same modules to run on every rank"

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.engines.deepspeed.pieces import Piece, exchange, join
-from harness.engines.protocol import OptimizerState, Tensors
+from harness.engines.protocol import OptimizerState, ShardEnds, Tensors
 
 
 class Span(NamedTuple):
@@ -66,15 +66,16 @@ class StateReader:
         if self._engine.zero_optimization_stage() < 3:
             return dict(self._parameters)
         fetched = self._next_fetch()
+        return {name: fetched[self._names[id(own)]] for name, own in self._parameters.items()}
+
+    def shard_ends(self) -> ShardEnds:
         return {
-            name: parameter
-            if parameter.ds_status.name == "AVAILABLE"  # type: ignore[attr-defined]
-            else fetched[self._names[id(parameter)]]
-            for name, parameter in self._parameters.items()
+            self._names[id(span.parameter)]: (span.start, span.start + span.length - 1)
+            for span in self._spans()
         }
 
     def _next_fetch(self) -> Tensors:
-        """What stage 3 would gather: hpZ's secondary copy where there is one, stale or not."""
+        """What stage 3 has gathered or would gather, from hpZ's secondary copy if there is one."""
         neighbourhood, place = divmod(dist.get_rank(), self._secondary_size)
         pieces = []
         for name, parameter in self._unique_parameters():
@@ -92,6 +93,8 @@ class StateReader:
         for name, parameter in self._unique_parameters():
             primary = whole[name][""]
             copy = whole[name].get("secondary", primary)
+            if parameter.ds_status.name == "AVAILABLE":
+                copy = parameter.detach()
             # Under autocast a fetch rounds, so a copy that is merely rounded fetches the same.
             sent = getattr(parameter, "comm_dtype", primary.dtype)
             fetched[name] = primary if torch.equal(copy.to(sent), primary.to(sent)) else copy

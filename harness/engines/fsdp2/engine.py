@@ -1,6 +1,7 @@
 """The FSDP2 adapter."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,8 +15,8 @@ from harness.engines.device_meshes import device_mesh
 from harness.engines.distributed_checkpoint import DistributedCheckpointLoop
 from harness.engines.fsdp2 import options, sharding
 from harness.engines.fsdp2.pipeline import Pipeline
-from harness.engines.protocol import Job, OptimizerState, Tensors
-from harness.engines.recipe import DTYPES, Placement, Recipe
+from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors, evaluating
+from harness.engines.recipe import DTYPES, CheckpointOffer, Placement, Recipe
 from harness.workload.objective import Batch
 from harness.workload.traits import ModelTraits
 
@@ -35,6 +36,15 @@ class FSDP2(DistributedCheckpointLoop):
     @classmethod
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
         return options.refusal(case, cls.options_of(case), traits)
+
+    @classmethod
+    def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
+        offer = super().checkpoint_offer(case, traits)
+        if cls.options_of(case)["parallelism"] != "pp":
+            return offer
+        # A stage's full state dict is that of its own layers only.
+        forms = tuple(form for form in offer.forms if form != "full")
+        return dataclasses.replace(offer, forms=forms, from_torch=False)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -124,8 +134,14 @@ class FSDP2(DistributedCheckpointLoop):
         if self._pipeline is None:
             super().accumulate(micro_batches)
             return
-        with torch.autocast(self.job.env.device.type, self.recipe.compute, self.recipe.autocast):
+        with self.autocast():
             self._pipeline.run(micro_batches, self._scaled_loss)
+
+    def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
+        if self._pipeline is None:
+            return super().evaluate(micro_batches)
+        with evaluating(self.model), self.autocast():
+            return self._pipeline.evaluate(micro_batches)
 
     def _scaled_loss(self, output: Any, label: Tensor) -> Tensor:
         return self.scaler.scale(self.job.objective.of_output(output, label))
@@ -153,6 +169,9 @@ class FSDP2(DistributedCheckpointLoop):
 
     def optimizer_state(self) -> OptimizerState:
         return dtensor_state.whole_optimizer_state(self.optimizer, self._parameters)
+
+    def shard_ends(self) -> ShardEnds:
+        return dtensor_state.shard_ends(self.model, self._parameters)
 
     def working_weights(self) -> Tensors:
         return dtensor_state.working_weights(self.model)

@@ -54,7 +54,17 @@ class Pipeline:
             self._schedule = self._build_schedule(
                 micro_batches, lambda output, label: loss(output, label) / divisor
             )
+        self._call(self._schedule.step, micro_batches)
+
+    def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
+        """After a `run`. The schedules of older releases cannot."""
+        if not hasattr(self._schedule, "eval"):
+            return False
+        self._call(self._schedule.eval, micro_batches)
+        return True
+
+    def _call(self, method: Callable[..., Any], micro_batches: Sequence[Batch]) -> None:
         # The schedule takes a whole batch, and cuts it back into these micro-batches.
         data, labels = (torch.cat(column) for column in zip(*micro_batches, strict=True))
         inputs = (data,) if self._index == 0 else ()
-        self._schedule.step(*inputs, target=labels if self.is_last else None)
+        method(*inputs, target=labels if self.is_last else None)

@@ -9,7 +9,16 @@ from harness.engines.colossalai_adam import prepare_hybrid_adam
 from harness.engines.colossalai_gemini import ColossalGemini
 from harness.engines.lightning.gemini_setup import GeminiSetup
 from harness.engines.lightning.setups import DDPSetup, ModelParallelSetup, Setup
-from harness.engines.protocol import Checkpoint, Engine, Job, OptimizerState, Tensors
+from harness.engines.protocol import (
+    Checkpoint,
+    Engine,
+    Job,
+    OptimizerState,
+    ShardEnds,
+    Tensors,
+    evaluating,
+)
+from harness.engines.recipe import CheckpointOffer
 from harness.workload.objective import Batch
 from harness.workload.traits import ModelTraits
 
@@ -66,6 +75,16 @@ class Lightning(Engine):
         return setup.refusal(case, traits, options)
 
     @classmethod
+    def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
+        options = cls.options_of(case)
+        return CheckpointOffer(
+            forms=("full",) if options["strategy"] == "model_parallel" else (),
+            after_skip=case.precision == "fp16" and not options["true_half"],
+            from_torch=True,
+            other_world_size=True,
+        )
+
+    @classmethod
     def prepare(cls, case: Case, backend: str) -> None:
         if cls._uses_gemini(case):
             prepare_hybrid_adam(backend)
@@ -101,6 +120,11 @@ class Lightning(Engine):
     def _backward(self, batch: Batch, micro_batches: int) -> None:
         self.fabric.backward(self.job.objective(self.model, batch) / micro_batches)
 
+    def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
+        with evaluating(self.model):
+            self.job.objective(self.model, micro_batches[0])
+        return True
+
     def masters(self) -> Tensors:
         return self._setup.masters()
 
@@ -109,6 +133,9 @@ class Lightning(Engine):
 
     def working_weights(self) -> Tensors:
         return self._setup.working_weights()
+
+    def shard_ends(self) -> ShardEnds:
+        return self._setup.shard_ends()
 
     def loss_scale(self) -> float:
         return self._setup.loss_scale()
@@ -127,6 +154,9 @@ class Lightning(Engine):
 
     def load(self, directory: Path) -> None:
         self.fabric.load(directory / CHECKPOINT, self._stateful())
+
+    def load_plain(self, file: Path) -> None:
+        self.fabric.load(file, {"model": self.model, "optimizer": self.optimizer})
 
     def read_checkpoint(self, directory: Path) -> Checkpoint:
         return self._setup.read_checkpoint(directory / CHECKPOINT)

@@ -10,7 +10,7 @@ from harness.engines.colossalai_gemini import options as gemini
 from harness.engines.colossalai_gemini import process
 from harness.engines.colossalai_gemini.state import GeminiState
 from harness.engines.lightning.setups import Setup, launch
-from harness.engines.protocol import Job, OptimizerState, Tensors
+from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors
 from harness.workload.traits import ModelTraits
 
 
@@ -50,6 +50,9 @@ class GeminiSetup(Setup):
 
     def working_weights(self) -> Tensors:
         return self._state.working_weights()
+
+    def shard_ends(self) -> ShardEnds:
+        return self._state.shard_ends()
 
     def loss_scale(self) -> float:
         return self._state.loss_scale()

@@ -11,10 +11,12 @@ from torch import nn
 
 from harness.case import Case, Options
 from harness.engines import dtensor_state
+from harness.engines.checkpoint_files import read_file_or_shards
+from harness.engines.ddp import reentrant_refusal
 from harness.engines.distributed_checkpoint import read_shards
 from harness.engines.fsdp2 import sharding
 from harness.engines.optimizer_names import optimizer_order, state_by_name
-from harness.engines.protocol import Checkpoint, Job, OptimizerState, Tensors
+from harness.engines.protocol import Checkpoint, Job, OptimizerState, ShardEnds, Tensors
 from harness.engines.recipe import DTYPES, Placement, Recipe
 from harness.engines.wrap_units import blocks
 from harness.ranks import DistEnv
@@ -86,6 +88,9 @@ class Setup(ABC):
     @abstractmethod
     def working_weights(self) -> Tensors: ...
 
+    def shard_ends(self) -> ShardEnds:
+        return {}
+
     def loss_scale(self) -> float:
         scaler = getattr(self.fabric.strategy.precision, "scaler", None)
         return 1.0 if scaler is None else scaler.get_scale()
@@ -132,6 +137,10 @@ def _recipe(case: Case, options: Options) -> Recipe:
 class DDPSetup(Setup):
     own_axes = ("true_half", "joint_setup", "gradient_as_bucket_view")
 
+    @staticmethod
+    def refusal(case: Case, traits: ModelTraits, options: Options) -> str | None:
+        return reentrant_refusal(case, traits) or Setup.refusal(case, traits, options)
+
     def __init__(self, job: Job, options: Options) -> None:
         from lightning.fabric.plugins import MixedPrecision
         from lightning.fabric.strategies import DDPStrategy
@@ -172,12 +181,17 @@ def _parallelize(model: nn.Module, mesh: Any) -> nn.Module:
 
 
 @functools.cache
-def _model_parallel_fabric(world: object, env: DistEnv, split: int, precision: str) -> Any:
+def _model_parallel_fabric(
+    world: object, env: DistEnv, split: int, precision: str, sharded: bool
+) -> Any:
     """One for each process group and setting, since every launch makes the groups of a mesh."""
     from lightning.fabric.strategies import ModelParallelStrategy
 
     strategy = ModelParallelStrategy(
-        _parallelize, data_parallel_size=env.world_size // split, tensor_parallel_size=split
+        _parallelize,
+        data_parallel_size=env.world_size // split,
+        tensor_parallel_size=split,
+        save_distributed_checkpoint=sharded,
     )
     return launch(env, strategy, precision=precision)
 
@@ -204,7 +218,8 @@ class ModelParallelSetup(Setup):
         super().__init__(job, options)
         self.recipe = _recipe(job.case, options)
         split, flag = int(options["tensor_parallel_size"]), _precision_flag(job.case, options)
-        self.fabric = _model_parallel_fabric(dist.group.WORLD, job.env, split, flag)
+        sharded = job.case.checkpoint_form != "full"
+        self.fabric = _model_parallel_fabric(dist.group.WORLD, job.env, split, flag, sharded)
         sampler = self.fabric.strategy.distributed_sampler_kwargs
         self.placement = Placement(sampler["rank"], sampler["num_replicas"])
 
@@ -221,6 +236,9 @@ class ModelParallelSetup(Setup):
     def working_weights(self) -> Tensors:
         return dtensor_state.working_weights(self.job.model)
 
+    def shard_ends(self) -> ShardEnds:
+        return dtensor_state.shard_ends(self.job.model, self._shards)
+
     def read_checkpoint(self, path: Path) -> Checkpoint:
-        saved = read_shards(path)
+        saved = read_shards(path) if path.is_dir() else read_file_or_shards(path)
         return Checkpoint(saved["model"], saved["optimizer"].get("state", {}))

@@ -1,0 +1,60 @@
+"""Random cases that meet no known bug, on seeds that no tier uses. All must agree."""
+
+import functools
+import math
+import random
+import sys
+from collections.abc import Iterator
+
+from benchmarks.running import Run, share, verdicts_of
+from components_to_test.registry import non_distributed_component_funcs
+from harness.case import Case
+from harness.engines.catalog import BUILT_IN, engine_class
+from harness.judge.verdict import Outcome
+from harness.matrix.covering import Space
+from harness.matrix.mode import Mode, modes_of
+from harness.workload.traits import traits_of
+
+AXES = {"world_size": range(1, 9), "seed": range(100, 200)}
+
+
+def _correct_case(mode: Mode, draw: random.Random) -> Case | None:
+    """A slow value is drawn less often, in proportion to its time."""
+    costs = {**mode.costs, "world_size": {size: max(size - 1, 1) ** 1.5 for size in range(1, 9)}}
+    costs["world_size"] = {**costs["world_size"], 1: 4}  # which is quick, but shards nothing
+    space = Space({**mode.possible, **AXES}, functools.partial(mode.refusal, avoided=mode.bugs))
+    row = {
+        axis: draw.choices(values, [1 / costs.get(axis, {}).get(v, 1) for v in values])[0]
+        for axis, values in space.axes.items()
+    }
+    found = space.nearest(row, {"world_size": row["world_size"]})
+    return None if found is None else mode.case(found)
+
+
+def _correct_cases(engine: str, count: int) -> list[Case]:
+    models = {name: traits_of(name) for name in non_distributed_component_funcs.names()}
+    modes, draw = list(modes_of(engine_class(engine), models)), random.Random(engine)
+    cases: dict[str, Case] = {}
+    while len(cases) < count:
+        if case := _correct_case(draw.choice(modes), draw):
+            cases[case.id] = case
+    return list(cases.values())
+
+
+def measure(count: int) -> Iterator[tuple[str, str, str]]:
+    for_each = math.ceil(count / len(BUILT_IN))
+    cases = [case for engine in BUILT_IN for case in _correct_cases(engine, for_each)]
+    verdicts = verdicts_of([Run(case) for case in cases])
+    agreeing = [verdict for verdict in verdicts if verdict and verdict.outcome is Outcome.AGREES]
+    for case, verdict in zip(cases, verdicts, strict=True):
+        if verdict and verdict.outcome is not Outcome.AGREES:
+            print(f"alarm: {case.command}", *verdict.lines(), sep="\n  ", file=sys.stderr)
+    loose = [verdict.loose_close for verdict in agreeing if verdict.loose_close is not None]
+    sizes = sorted({case.world_size for case in cases})
+    yield (
+        f"false alarms: {len(BUILT_IN)} engines, world sizes {', '.join(map(str, sizes))}",
+        share(len(cases) - len(agreeing), len(cases)),
+        f"{share(loose.count(False), len(loose))} numerics runs",
+    )
+    closest = max(verdict.closest for verdict in agreeing)
+    yield "the closest that a correct run came to its bound", f"{closest:.2f}", ""

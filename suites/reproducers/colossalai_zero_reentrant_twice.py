@@ -1,0 +1,23 @@
+"""ZeRO cannot reduce a weight whose two reentrant checkpoint segments share a bucket."""
+
+from colossalai_on_cpu import raises, run
+from colossalai_zero_setup import boost, input_of
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+class Twice(nn.Linear):
+    def forward(self, features: Tensor) -> Tensor:
+        for _ in range(2):
+            features = checkpoint(super().forward, features, use_reentrant=True)
+        return features
+
+
+def bug_shows(rank: int, world_size: int) -> bool:
+    _, model, optimizer = boost(Twice(1, 1, bias=False))
+    loss = model(input_of(model).requires_grad_()).sum()
+    return raises(lambda: optimizer.backward(loss), AttributeError)
+
+
+if __name__ == "__main__":
+    run(bug_shows, world_size=1)
