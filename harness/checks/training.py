@@ -102,7 +102,7 @@ class Training:
             raise RuntimeError("the adapter's evaluation pass computed no loss")
         if not evaluated:
             self.bench.trace.notes.append(
-                "no evaluation pass was made: the engine cannot, in this case"
+                "no evaluation pass: the engine cannot make one here"
             )
         return evaluated
 
