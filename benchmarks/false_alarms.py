@@ -12,10 +12,13 @@ from harness.case import Case
 from harness.engines.catalog import BUILT_IN, engine_class
 from harness.judge.verdict import Outcome
 from harness.matrix.covering import Space
-from harness.matrix.mode import Mode, modes_of
+from harness.matrix.ledger import concerning
+from harness.matrix.mode import ROUTE_AXES, Mode, modes_of
 from harness.workload.traits import traits_of
 
 AXES = {"world_size": range(1, 9), "seed": range(100, 200)}
+ROUTES = {**ROUTE_AXES, "resume_world_size": (1, 2, 3, 4)}
+ROUTED_SHARE = 0.4
 
 
 def _correct_case(mode: Mode, draw: random.Random) -> Case | None:
@@ -28,7 +31,14 @@ def _correct_case(mode: Mode, draw: random.Random) -> Case | None:
         for axis, values in space.axes.items()
     }
     found = space.nearest(row, {"world_size": row["world_size"]})
-    return None if found is None else mode.case(found)
+    if found is None:
+        return None
+    for axis, values in ROUTES.items() if found["check"] == "checkpoint" else ():
+        routed = found | {axis: draw.choice(values)}
+        if draw.random() < ROUTED_SHARE and not space.refusal(routed):
+            later = mode.case(routed).transferred
+            found = found if later and concerning(mode.bugs, later, "gloo") else routed
+    return mode.case(found)
 
 
 def _correct_cases(engine: str, count: int) -> list[Case]:

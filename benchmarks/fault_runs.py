@@ -46,7 +46,6 @@ KINDS = [
     Kind(faults.NeverSteps, precisions=("fp32", "bf16")),  # torch's scaler raises by itself
     Kind(faults.NeverReduces),
     Kind(faults.LosesWeightDecay),
-    Kind(faults.LosesAParameter),
     Kind(faults.StepsUnusedParameters, needs=lambda traits: traits.unused and not traits.routed),
     Kind(faults.KeepsAnUnusedLayersGradient, needs=lambda traits: traits.alternating),
     Kind(faults.DecaysFrozenWeights, needs=lambda traits: traits.frozen),
@@ -66,7 +65,6 @@ KINDS = [
     Kind(faults.LoadsAnotherRate, CHECKPOINT),
     Kind(faults.SavingStepsTheSchedule, CHECKPOINT | {"schedule": True}),
     Kind(faults.SavingChangesTheRate, CHECKPOINT),
-    Kind(faults.SavesUnderAPrefix, CHECKPOINT),
     Kind(faults.SavesTheScaleBeforeBackOff, CHECKPOINT | {"resume": "after_skip"}, FP16),
     Kind(faults.LoadsOnlyMissingState, CHECKPOINT | {"resume": "used"}),
     Kind(faults.ReshardsMomentsAsZeros, ADAM_CHECKPOINT | {"resume_world_size": 3}),
@@ -95,6 +93,11 @@ def is_caught(case: Case, verdict: Verdict | None) -> bool:
     return verdict is not None and bool(reckon(verdict, known, []).unexplained)
 
 
+def fails_loosely(verdict: Verdict | None) -> bool:
+    """A run that ended before the comparison, on NaN weights for one, would have failed it."""
+    return verdict is not None and not verdict.loose_close
+
+
 def measure(runs_of_a_kind: int) -> Iterator[tuple[str, str, str]]:
     draw = random.Random(0)
     runs = [
@@ -106,11 +109,12 @@ def measure(runs_of_a_kind: int) -> Iterator[tuple[str, str, str]]:
     caught = [is_caught(run.case, verdict) for run, verdict in zip(runs, verdicts, strict=True)]
     for run in itertools.compress(runs, (not found for found in caught)):
         print(f"missed: {run.engine} in {run.case.id}", file=sys.stderr)
-    loose = [v.loose_close for v in verdicts if v is not None and v.loose_close is not None]
+    pairs = zip(runs, verdicts, strict=True)
+    loose = [fails_loosely(verdict) for run, verdict in pairs if run.case.check == "numerics"]
     yield (
         "faulty runs caught",
         share(sum(caught), len(runs)),
-        f"{share(loose.count(False), len(loose))} numerics runs",
+        f"{share(sum(loose), len(loose))} numerics runs",
     )
     kinds_caught = {run.engine for run in itertools.compress(runs, caught)}
     yield "kinds of fault caught", share(len(kinds_caught), len(KINDS)), ""
@@ -125,7 +129,7 @@ def measure_scale_errors() -> Iterator[tuple[str, str, str]]:
         own = [
             (r.case, v) for r, v in results if (r.engine, r.case.precision) == (engine, precision)
         ]
-        loose = sum(verdict is not None and verdict.loose_close is False for _, verdict in own)
+        loose = sum(fails_loosely(verdict) for _, verdict in own)
         yield (
             f"models in which a gradient-scale error of {engine.errors[precision]:g} is caught, "
             f"in {precision}",

@@ -32,15 +32,20 @@ class DDPStrategy:
         return model.unwrap()
 
     def export(self, actor: Any, folder: Path, shard_mb: float | None = None) -> None:
-        """Writes the Hugging Face model that an actor holds as `.model`, for `from_pretrained`.
-
-        Saving the inner model itself needs no prefix taken off, which its own keys may begin with.
-        """
+        """Writes the Hugging Face model that an actor holds as `.model`, for `from_pretrained`."""
         from colossalai.checkpoint_io import GeneralCheckpointIO
 
-        inner, writer = self.unwrap(actor).model, GeneralCheckpointIO()
+        actors_file, writer = folder / "actor.pt", GeneralCheckpointIO()
+        self._booster.save_model(actor, str(actors_file))
         if dist.get_rank() == 0:
-            inner.config.save_pretrained(folder)
+            saved = torch.load(actors_file, weights_only=True)
+            actors_file.unlink()
+            # Once, and only at the start: the model's own keys may begin with "model." too.
+            state = {name.removeprefix("model."): tensor for name, tensor in saved.items()}
+            config = self.unwrap(actor).model.config
+            inner = type(self.unwrap(actor).model)(config)
+            inner.load_state_dict(state)
+            config.save_pretrained(folder)
             if shard_mb is None:
                 writer.save_model(inner, str(folder / "pytorch_model.bin"))
             else:

@@ -24,12 +24,11 @@ def check_checkpoint(bench: Bench) -> None:
     try:
         _save_and_resume(trial)
     except NothingMoreToLearn:
-        # A fault that does not come back is a fault all the same, so this is no second chance.
-        trial.trace.doubts.append("the run could not go on to its end")
-        bench.trace.earlier = trial.trace
-        _hold_both_to_a_run_that_never_saves(
-            dataclasses.replace(bench, scratch=bench.scratch / "2")
-        )
+        again = dataclasses.replace(bench, scratch=bench.scratch / "2")
+        if _hold_both_to_a_run_that_never_saves(again):
+            # A fault that does not come back is a fault all the same.
+            trial.trace.doubts.append("the run could not go on to its end")
+            bench.trace.earlier = trial.trace
     else:
         vars(bench.trace).update(vars(trial.trace))
 
@@ -66,7 +65,8 @@ def _save_and_resume(bench: Bench) -> None:
         raise NothingMoreToLearn
 
 
-def _hold_both_to_a_run_that_never_saves(bench: Bench) -> None:
+def _hold_both_to_a_run_that_never_saves(bench: Bench) -> bool:
+    """Whether both went on as that run did."""
     bench.trace.required.add(("resumed loss", ""))
     with training(bench, growth_interval=GROWTH_INTERVAL) as run:
         examiner = Examiner(run)
@@ -76,8 +76,8 @@ def _hold_both_to_a_run_that_never_saves(bench: Bench) -> None:
     with training(bench, growth_interval=GROWTH_INTERVAL) as run:
         _train_to_the_save(run, earlier)
         saved = save(run, earlier[-1].after)
-        _goes_on_alike(run, later[:1], "undisturbed", SAVING_DISTURBS)
-    _resumes_alike(bench, saved, later)
+        undisturbed = _goes_on_alike(run, later[:1], "undisturbed", SAVING_DISTURBS)
+    return _resumes_alike(bench, saved, later) and undisturbed
 
 
 def _resumes_alike(bench: Bench, saved: Save, later: list[ExaminedStep]) -> bool:
@@ -91,7 +91,7 @@ def _resumes_alike(bench: Bench, saved: Save, later: list[ExaminedStep]) -> bool
             bench.trace.notes.append(note)
         load(run, saved)
         cause = "the resumed run differs from the uninterrupted one, from the same visible state"
-        return not run.on_any_rank(not _goes_on_alike(run, later, "resumed", cause))
+        return _goes_on_alike(run, later, "resumed", cause)
 
 
 def _use(run: Training) -> None:
@@ -121,4 +121,4 @@ def _goes_on_alike(run: Training, steps: list[ExaminedStep], label: str, cause: 
         record.append((moment, exact(f"{label} loss", {"": losses}, {"": expected}, cause)))
     record.append((moment, state_figures(label, run.snapshot(moment), step.after, cause)))
     run.bench.trace.figures += record
-    return not any(figure.error for _, figures in record for figure in figures)
+    return not run.on_any_rank(any(figure.error for _, figures in record for figure in figures))

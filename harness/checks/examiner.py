@@ -107,16 +107,17 @@ class Examiner:
         self.advance(moment, after, skipped)
         return ExaminedStep(expected.loss_weight, report, after)
 
-    def evaluate(self) -> None:
-        """An evaluation pass, which must change nothing."""
+    def evaluate(self) -> bool:
+        """An evaluation pass, if one can be made, which must change nothing."""
         if not self.run.evaluate(self.steps_taken + 1):
-            return
+            return False
         moment = Moment(self.steps_taken, "evaluating")
         before, self.state = self.state, self.run.snapshot(moment)
         if self.run.recipe.broadcasts_buffers and self.run.bench.env.rank > 0:
             before = dataclasses.replace(before, buffers={})  # any pass brings it rank 0's
         cause = "an evaluation pass changed it"
         self.trace.figures.append((moment, state_figures("undisturbed", self.state, before, cause)))
+        return True
 
     def advance(self, moment: Moment, after: Snapshot, overflowed: bool) -> None:
         """Closes a step. A check that took the step itself calls this."""

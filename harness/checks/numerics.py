@@ -28,9 +28,8 @@ def _judge_calibrated(run: Training) -> None:
     examiner = Examiner(run)
     ddp = FreeRunningDDP(run, examiner.state, examiner.baseline)
     for number in range(1, STEPS + 1):
-        if number == EVALUATED_BEFORE:
-            examiner.evaluate()
-        step = examiner.step("after evaluating" if number == EVALUATED_BEFORE else "training")
+        evaluated = number == EVALUATED_BEFORE and examiner.evaluate()
+        step = examiner.step("after evaluating" if evaluated else "training")
         figures = ddp.step(number, *step, examiner.last_baseline if number == 1 else None)
         run.bench.trace.loose.append((Moment(number, "training"), figures))
     examiner.finish()

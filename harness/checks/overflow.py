@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 from harness.checks.bench import Bench
 from harness.checks.examiner import ExaminedStep, Examiner
@@ -21,7 +22,11 @@ def poisons(seed: int) -> list[Poison]:
     draw = random.Random(seed)
     values = draw.sample([math.inf, -math.inf, math.nan], 3)
     places = [draw.sample([0.0, 1.0, draw.random()], 3) for _ in range(4)]
-    return [Poison(*fields) for fields in zip(values, *places, strict=True)]
+    drawn = [Poison(*fields) for fields in zip(values, *places, strict=True)]
+    if seed % 3 != 1:
+        return drawn
+    # The model's very first element and its very last, which lies beside the padding.
+    return [replace(p, tensor=p.element) if p.element in (0, 1) else p for p in drawn]
 
 
 def check_overflow(bench: Bench) -> None:

@@ -35,10 +35,9 @@ class _Replica:
         self.bench = bench
         self.team = team or Team.of(bench, None)
         self.recipe = recipe
-        # Recomputing changes nothing but running statistics, and DDP can refuse the reentrant kind.
-        recompute = bench.case.recompute and bench.traits.running_stats
-        self.module = bench.model.build(0, recompute and not bench.traits.reentrant)
-        self.module.to(bench.env.device)
+        # Mostly recomputing changes nothing but the time, and DDP can refuse the reentrant kind.
+        recompute = bench.case.recompute and bench.traits.recomputing_shows
+        self.module = bench.model.build(0, recompute).to(bench.env.device)
         for parameter in self.module.parameters():
             parameter.data = parameter.data.to(weights)
         for buffer in self.module.buffers():

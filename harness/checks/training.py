@@ -96,14 +96,13 @@ class Training:
         """An evaluation pass over a step's batches, if the engine has one."""
         batches = self.batches(step)
         with unwritten_memory_as_nan():
-            evaluated = self.engine.evaluate(batches)
+            evaluated = self.bench.traits.evaluates and self.engine.evaluate(batches)
         losses = self.objective.take_losses()
         if evaluated and self.engine.placement.holds_loss and not losses:
             raise RuntimeError("the adapter's evaluation pass computed no loss")
         if not evaluated:
-            self.bench.trace.notes.append(
-                "no evaluation pass: the engine cannot make one here"
-            )
+            who = "engine" if self.bench.traits.evaluates else "model"
+            self.bench.trace.notes.append(f"no evaluation pass: the {who} cannot make one here")
         return evaluated
 
     def snapshot(self, moment: Moment) -> Snapshot:

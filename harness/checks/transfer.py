@@ -32,8 +32,8 @@ def handed_over(case: Case, scratch: Path) -> Path | None:
 
 def check_transfer(bench: Bench) -> None:
     handover, moment = saving.Handover.read(bench.scratch), Moment(saving.SAVED_AFTER, "loading")
-    bench.trace.required |= {("transferred masters", name) for name in handover.loaded.masters}
     with saving.other_training(bench) as run:
+        bench.trace.required |= {("transferred masters", name) for name in run.layout.trainable}
         _load(run)
         state = run.snapshot(moment)
         figures = _transferred_figures(run, state, handover)
@@ -78,4 +78,9 @@ def _transferred_figures(run: Training, state: Snapshot, handover: saving.Handov
     figures = any_rank_figures("transferred buffers", state.buffers, state.buffers, by_rank, cause)
     for part in parts:
         figures += exact(f"transferred {part}", actual[part], expected[part], cause)
-    return figures
+    return [
+        figure._replace(quantity="transferred frozen weights")
+        if figure.tensor in run.layout.shapes and figure.tensor not in run.layout.trainable
+        else figure
+        for figure in figures
+    ]

@@ -219,7 +219,10 @@ def _defaults_of(engine: type[Engine]) -> Options:
 def refusal_of(engine: type[Engine], case: Case, traits: ModelTraits) -> str | None:
     """Why the case cannot run, whether because of the model or of the engine."""
     if case.recompute and not traits.can_recompute:
-        return "the model's builder takes no `checkpoint` argument"
+        return "the model's builder takes no `checkpoint` argument, or fails with it"
+    baseline_recomputes = case.recompute and traits.recomputing_shows
+    if baseline_recomputes and traits.reentrant and (traits.unused or traits.reused):
+        return "the DDP baseline cannot recompute this model reentrantly"
     reason = engine.refusal(case, traits)
     return _route_refusal(engine, case, traits) if case.has_route and not reason else reason
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from harness.judge.trace import Figure, Moment, Record, Trace
-from harness.judge.verdict import Finding, Outcome, Verdict, shortlist
+from harness.judge.verdict import Finding, Verdict, shortlist
 
 NOISE_MARGIN = 4.0
 
@@ -31,10 +31,13 @@ class _Bounded(NamedTuple):
 def decide(traces: Sequence[Trace]) -> Verdict:
     verdict = _decide_one_run(traces)
     earlier = [trace.earlier for trace in traces if trace.earlier]
-    if verdict.outcome is not Outcome.AGREES or not earlier:
+    if not earlier:
         return verdict
     first = decide(earlier)
-    return dataclasses.replace(first, notes=(*first.notes, "a second run did not show this"))
+    seen = {finding.headline for finding in first.findings}
+    further = tuple(finding for finding in verdict.findings if finding.headline not in seen)
+    note = "a second run went on as it should"
+    return first.followed_by(dataclasses.replace(verdict, findings=further, notes=(note,)))
 
 
 def _decide_one_run(traces: Sequence[Trace]) -> Verdict:

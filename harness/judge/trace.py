@@ -37,5 +37,5 @@ class Trace:
     # The (quantity, tensor) pairs that some rank must compare before the run can agree.
     required: set[tuple[str, str]] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
-    # A run that went wrong, and that this one repeats more closely.
+    # A run that went wrong in a way that this repetition of it did not.
     earlier: "Trace | None" = None

@@ -100,4 +100,6 @@ class Verdict:
         if self.loose_close is not None:
             outcome = "passes" if self.loose_close else "fails"
             lines.append(f"loose_close against a free-running DDP {outcome} (it does not decide)")
+        if self.findings and self.notes:  # a divergence must read in ten lines
+            return [*lines, f"note: {'; '.join(self.notes)}"]
         return lines + [f"note: {note}" for note in self.notes]

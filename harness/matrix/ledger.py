@@ -55,7 +55,8 @@ class Bug:
             return False
 
     def explains(self, finding: Finding) -> bool:
-        in_situation = not self.situations or finding.situation in self.situations
+        situations = {finding.situation, finding.situation.replace("after evaluating", "training")}
+        in_situation = not self.situations or not situations.isdisjoint(self.situations)
         return finding.quantity in self.quantities and in_situation
 
     def explains_crash(self, error: BaseException) -> bool:

@@ -12,6 +12,8 @@ from harness.matrix.mode import MASKS, Mode
 
 # By a row's world size: to a number of ranks that does not divide it, and to one that does.
 RESUMED_WORLD_SIZES = {2: 3, 4: 2}
+# On other ranks, these would not load the optimizer's shards.
+UNSHARDED_ROUTES = (("resume", "torch"), ("resume", "weights"), ("checkpoint_form", "full"))
 # What changes the contents of a checkpoint.
 TRAITS = ("tied", "frozen", "unused", "running_stats", "scalar")
 SWITCHES = ("two_groups", "schedule")
@@ -52,14 +54,17 @@ class Dealer:
 
         for route in sorted(filter(news, choices), key=lambda route: -len(news(route))):
             routed = row | dict([route])
-            if not mode.refusal(routed, mode.crashes) and _meets_no_other_bug(mode, routed):
+            hides_resharding = route in UNSHARDED_ROUTES and "resume_world_size" in row
+            if not hides_resharding and _is_sound(mode, routed):
                 self._shown |= news(route)
                 return routed
         return row
 
 
-def _meets_no_other_bug(mode: Mode, row: Row) -> bool:
-    """The ledger goes by the saving run's world size, and would not expect those of another."""
+def _is_sound(mode: Mode, row: Row) -> bool:
+    """The ledger goes by the saving run's world size, and would not expect another's bugs."""
+    if mode.refusal(row, mode.crashes):
+        return False
     case = mode.case(row)
     own = concerning(mode.bugs, case, "gloo")
     later = concerning(mode.bugs, case.transferred or case, "gloo")
@@ -77,10 +82,10 @@ def _cost(mode: Mode, row: Row) -> tuple[bool, int]:
 
 def _routes(row: Row) -> Iterator[list[Setting]]:
     """For each axis, the values that a row can try."""
-    yield [("checkpoint_form", form) for form in CHECKPOINT_FORMS[1:]]
-    yield [("resume", way) for way in RESUMES[1:]]
     if row["world_size"] in RESUMED_WORLD_SIZES:
         yield [("resume_world_size", RESUMED_WORLD_SIZES[row["world_size"]])]
+    yield [("checkpoint_form", form) for form in CHECKPOINT_FORMS[1:]]
+    yield [("resume", way) for way in RESUMES[1:]]
 
 
 def _mode_fact(mode: Mode) -> Hashable:

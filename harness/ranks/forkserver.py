@@ -127,6 +127,10 @@ class Branch(Forkserver):
         self._origin = origin
         super().__init__(further)
 
+    @property
+    def lost(self) -> bool:
+        return super().lost or self._origin.lost  # which takes it along, even during its imports
+
     def wait_until_ready(self) -> None:
         self._origin.wait_until_ready()  # or its failed import would read as a bare death
         super().wait_until_ready()
@@ -141,4 +145,5 @@ class Branch(Forkserver):
             Channel(self._control).send((current_context(), _SERVER_VARIABLES, self.stages))
 
     def _kill(self) -> None:
-        self._lifeline.close()
+        with self._lifeline, suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)  # a fork of this process may hold it too

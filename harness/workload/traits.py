@@ -3,10 +3,10 @@
 import copy
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from harness.workload.model import Model, find_model
 from harness.workload.objective import Batch
@@ -27,10 +27,12 @@ class ModelTraits:
     routed: bool  # which parameters get a gradient depends on the batch
     reused: bool  # some module with parameters of its own is called twice in a pass
     running_stats: bool  # a forward pass changes some buffer, as batch norm does
-    can_recompute: bool  # its builder takes `checkpoint`
+    can_recompute: bool  # it trains when built with `checkpoint=True`
     repeatable: bool  # two passes over one batch give the same loss
     alternating: bool = False  # which parameters get a gradient changes from pass to pass
     reentrant: bool = False  # it recomputes with use_reentrant=True
+    recomputing_shows: bool = False  # in its parameters' names, or in its buffers
+    evaluates: bool = True  # in evaluation mode it gives a loss, and changes no buffer
 
     @property
     def varies(self) -> bool:
@@ -68,7 +70,11 @@ def traits_of(model_name: str) -> ModelTraits:
             if name in first_buffers and first_buffers[name].shape == buffer.shape:
                 buffer.copy_(first_buffers[name])
         used_sets.add(used_by(batch))
-    alternating = used_by(batches[-1]) not in used_sets
+    last_used = used_by(batches[-1])
+    alternating = last_used not in used_sets or any(
+        used_by(batches[-1]) != last_used for _ in batches
+    )
+    recomputing = _try_recomputing(model)
 
     twins = [copy.deepcopy(model.batches([0])[0]) for _ in range(2)]
     first, second = (objective(model.build(seed=0), batch) for batch in twins)
@@ -82,7 +88,7 @@ def traits_of(model_name: str) -> ModelTraits:
         unused=alternating or used_sets != {frozenset(trainable)},
         routed=len(used_sets) > 1,
         reused=reused,
-        can_recompute=model.can_recompute,
+        can_recompute=recomputing is not None,
         repeatable=bool(first == second) or not first.isfinite(),
         running_stats=any(
             not torch.equal(buffer, first_buffers[name])
@@ -90,13 +96,54 @@ def traits_of(model_name: str) -> ModelTraits:
             if name in first_buffers
         ),
         alternating=alternating,
-        reentrant=model.can_recompute and _recomputes_reentrantly(model),
+        reentrant=bool(recomputing and recomputing.reentrant),
+        recomputing_shows=bool(recomputing and recomputing.shows),
+        evaluates=_evaluates(model),
     )
 
 
-def _recomputes_reentrantly(model: Model) -> bool:
-    module, batch = model.build(seed=0, recompute=True), copy.deepcopy(model.batches([0])[0])
-    nodes: list[Any] = [model.objective(torch.device("cpu"))(module, batch).grad_fn]
+class _Recomputing(NamedTuple):
+    reentrant: bool
+    shows: bool
+
+
+def _first_loss(model: Model, module: nn.Module) -> Tensor:
+    return model.objective(torch.device("cpu"))(module, copy.deepcopy(model.batches([0])[0]))
+
+
+def _same_buffers(one: nn.Module, other: nn.Module) -> bool:
+    ours, theirs = list(one.buffers()), list(other.buffers())
+    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+
+
+def _evaluates(model: Model) -> bool:
+    module = model.build(seed=0).eval()
+    try:
+        with torch.no_grad():
+            _first_loss(model, module).item()
+    except Exception:  # many models return predictions there, which the criterion cannot take
+        return False
+    return _same_buffers(module, model.build(seed=0))
+
+
+def _try_recomputing(model: Model) -> _Recomputing | None:
+    if not model.can_recompute:
+        return None
+    try:
+        module = model.build(seed=0, recompute=True)
+        loss = _first_loss(model, module)
+        reentrant = _has_reentrant_segment(loss)
+        loss.backward()
+    except Exception:  # which concerns only the cases that ask for it
+        return None
+    plain = model.build(seed=0)
+    _first_loss(model, plain)
+    same_names = dict(module.named_parameters()).keys() == dict(plain.named_parameters()).keys()
+    return _Recomputing(reentrant, shows=not (same_names and _same_buffers(module, plain)))
+
+
+def _has_reentrant_segment(loss: Tensor) -> bool:
+    nodes: list[Any] = [loss.grad_fn]
     seen = set(nodes)
     for node in nodes:  # which grows on the way
         further = {child for child, _ in node.next_functions if child is not None} - seen

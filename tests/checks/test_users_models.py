@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import planted_faults as faults
@@ -71,3 +72,52 @@ def test_one_batch_is_refused():
 def test_a_short_loader_still_gives_ranks_different_data():
     case = make_case(f"{__file__}:four_batches", "ddp", {}, accumulate=4)
     assert run_case(case, faults.NeverReduces).verdict.outcome is Outcome.DIVERGES
+
+
+class Peculiar(torch.nn.Sequential):
+    def __init__(self, quirk, checkpoint):
+        layers = torch.nn.Linear(5, 7), torch.nn.BatchNorm1d(7), torch.nn.Linear(7, 3)
+        super().__init__(*layers)
+        self.quirk, self.checkpoint = quirk, checkpoint
+        self.register_buffer("calls", torch.tensor(0))
+        if checkpoint and quirk == "renames":
+            self[2] = checkpoint_wrapper(self[2])
+        if checkpoint and quirk == "cannot recompute":
+            raise NotImplementedError
+
+    def forward(self, features):
+        first, norm, last = self
+        self.calls += self.quirk == "counts evaluations"
+        hidden = first(features).tanh()
+        if self.checkpoint and self.quirk == "reentrant norm":
+            return last(torch.utils.checkpoint.checkpoint(norm, hidden, use_reentrant=True))
+        output = last(norm(hidden))
+        return output.tolist() if self.quirk == "predicts" and not self.training else output
+
+
+def peculiar(quirk):
+    draw = torch.Generator().manual_seed(0)
+    batches = [(torch.randn(4, 5, generator=draw), torch.arange(4) % 3) for _ in range(16)]
+
+    def build(checkpoint=False):
+        return Peculiar(quirk, checkpoint)
+
+    return build, batches, batches, torch.optim.AdamW, torch.nn.functional.cross_entropy
+
+
+@pytest.mark.parametrize(
+    ("quirk", "recompute"),
+    [
+        ("counts evaluations", False),
+        ("predicts", False),
+        ("cannot recompute", False),
+        ("reentrant norm", True),
+        ("renames", True),
+    ],
+)
+def test_a_correct_models_quirk_raises_no_alarm(quirk, recompute, tmp_path):
+    (tmp_path / "quirky.py").write_text(
+        f"import runpy\ndef model(): return runpy.run_path({__file__!r})['peculiar']({quirk!r})"
+    )
+    result = check(f"{tmp_path / 'quirky.py'}:model", "ddp", recompute=recompute)
+    assert result.verdict.outcome is Outcome.AGREES

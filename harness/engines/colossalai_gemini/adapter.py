@@ -45,8 +45,13 @@ class ColossalGemini(BoosterEngine):
         self._state = GeminiState(self.model, self.optimizer, job.env.device)
 
     def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
-        # Under prefetching that frees chunks while they are gathered, and corrupts the process.
-        return not self.options["max_prefetch"] and super().evaluate(micro_batches)
+        if not self.options["max_prefetch"]:
+            return super().evaluate(micro_batches)
+        # A bug of the ledger would end every numerics case, so only this route keeps it in view.
+        if self.job.case.resume != "used":
+            return False
+        with process.no_release_in_flight(self.model):
+            return super().evaluate(micro_batches)
 
     def masters(self) -> Tensors:
         return self._state.masters()

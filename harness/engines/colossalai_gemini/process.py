@@ -1,6 +1,8 @@
 """What Gemini needs of its process before it is built, and what it leaves there afterwards."""
 
+import contextlib
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -24,3 +26,15 @@ def release(plugin: Any) -> None:
     AutoPlacementPolicy._sort_can_evict_chunks.cache_clear()
     if plugin.extra_dp_size > 1:  # now, on all ranks alike, and not whenever it is collected
         plugin.pg_mesh.destroy_mesh_process_groups()
+
+
+def no_release_in_flight(model: Any) -> contextlib.AbstractContextManager[object]:
+    """Raises where Gemini would have an all-gather write into memory that it has freed."""
+    release = model.chunk_manager.release_chunk
+
+    def release_if_arrived(chunk: Any) -> None:
+        if chunk in model.gemini_manager.async_works:
+            raise RuntimeError("Gemini releases a chunk that is still being gathered")
+        release(chunk)
+
+    return mock.patch.object(model.chunk_manager, "release_chunk", release_if_arrived)
