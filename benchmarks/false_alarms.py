@@ -60,11 +60,13 @@ def measure(count: int) -> Iterator[tuple[str, str, str]]:
         if verdict and verdict.outcome is not Outcome.AGREES:
             print(f"alarm: {case.command}", *verdict.lines(), sep="\n  ", file=sys.stderr)
     loose = [verdict.loose_close for verdict in agreeing if verdict.loose_close is not None]
+    judged = len(cases) - verdicts.count(None)
     sizes = sorted({case.world_size for case in cases})
     yield (
         f"false alarms: {len(BUILT_IN)} engines, world sizes {', '.join(map(str, sizes))}",
-        share(len(cases) - len(agreeing), len(cases)),
+        share(judged - len(agreeing), judged),
         f"{share(loose.count(False), len(loose))} numerics runs",
     )
+    yield "runs that crashed", share(len(cases) - judged, len(cases)), ""
     closest = max(verdict.closest for verdict in agreeing)
     yield "the closest that a correct run came to its bound", f"{closest:.2f}", ""

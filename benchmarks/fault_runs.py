@@ -82,7 +82,9 @@ def cases_with(kind: Kind, seeds: Sequence[int] = SEEDS) -> Iterator[Case]:
         settings: dict[str, Any] = kind.settings | {"precision": precision, "seed": seed}
         case, traits = make_case(model, kind.engine.name, {}, **settings), traits_of(model)
         known = concerning(_BUGS, case, "gloo")
-        blinded = any(bug.crash or (bug.sometimes and not bug.situations) for bug in known)
+        blinded = any(
+            bug.crash or ("gradient" in bug.quantities and not bug.situations) for bug in known
+        )
         if kind.needs(traits) and not blinded and not refusal_of(kind.engine, case, traits):
             yield case
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.engines.colossalai_zero import ColossalZero
 from harness.engines.ddp import DDP
@@ -19,6 +19,10 @@ from harness.workload.objective import Batch
 
 def local(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
 class _AfterBackward(FSDP2):
@@ -74,7 +78,7 @@ class DropsAMicroBatch(FSDP2):
 class LosesARank(DDP):
     def accumulate(self, micro_batches: Sequence[Batch]) -> None:
         if self.job.env.rank == 1:
-            for parameter in self.model.parameters():
+            for parameter in trainable(self.model):
                 parameter.register_hook(torch.zeros_like)
         super().accumulate(micro_batches)
 
@@ -221,7 +225,7 @@ class OverlooksOverflow(ColossalZero):
 
 class LeavesAStaleCopy(ColossalZero):
     def step(self, micro_batches: Sequence[Batch]) -> float | None:
-        weight = next(self.job.model.parameters())
+        weight = trainable(self.job.model)[-1]
         stale = weight.detach().clone()
         norm = super().step(micro_batches)
         if dist.get_rank() == 1:

@@ -138,7 +138,9 @@ def test_checkpointing_saves_fewer_activations_and_changes_no_gradient(subject):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            return subject.gradients(model), sum(saved)
+            loss = subject.loss(model)
+        loss.backward()  # outside, since reentrant recomputation saves what it recomputes
+        return {name: p.grad for name, p in model.named_parameters()}, sum(saved)
 
     plain, saved_by_plain = run(subject.build())
     # A copy, which must recompute with its own weights and not the original's.

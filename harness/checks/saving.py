@@ -91,10 +91,11 @@ def load(run: Training, saved: Save) -> None:
         run.engine.load(run.bench.scratch / CHECKPOINT)
     moment = Moment(SAVED_AFTER, "loading")
     loaded = run.snapshot(moment)
+    _restore_what_was_lost(run, moment, loaded, saved)
+    # Not before: a load that leaves no way to go on would leave the second leg none either.
     if run.bench.case.transferred and run.bench.env.rank == 0:
         handover = Handover(saved._replace(kept={}), loaded)
         (run.bench.scratch / HANDOVER).write_bytes(pickle.dumps(handover))
-    _restore_what_was_lost(run, moment, loaded, saved)
 
 
 def _restore_what_was_lost(run: Training, moment: Moment, state: Snapshot, saved: Save) -> None:

@@ -14,7 +14,7 @@ from harness.checks.examiner import Examiner
 from harness.checks.training import Training
 from harness.checks.unwritten_memory import unwritten_memory_as_nan
 from harness.judge.saved import any_rank_figures
-from harness.judge.snapshot import Snapshot
+from harness.judge.snapshot import Snapshot, working_figures
 from harness.judge.tensors import exact, identical
 from harness.judge.trace import Figure, Moment
 from harness.workload.objective import cast_floats
@@ -38,7 +38,8 @@ def check_transfer(bench: Bench) -> None:
         state = run.snapshot(moment)
         figures = _transferred_figures(run, state, handover)
         bench.trace.figures.append((moment, figures))
-        if run.on_any_rank(any(figure.error for figure in figures)):
+        stale = working_figures(state, run.layout, run.recipe.weights)  # the snapshot reports these
+        if run.on_any_rank(any(figure.error for figure in (*figures, *stale))):
             raise NothingMoreToLearn
         if run.engine.scheduler is not None and bench.case.resume != "weights":
             run.engine.scheduler.load_state_dict(handover.saved.scheduler)

@@ -34,6 +34,7 @@ class BoosterEngine(Engine):
     install_command = "pip install colossalai==0.5.0"
     preload: ClassVar[tuple[str, ...]] = ("colossalai.booster.plugin",)
 
+    tries_any_reentrance = True
     loads_strictly = True
 
     @classmethod

@@ -37,6 +37,7 @@ class ColossalLegacy(Engine):
     library = BoosterEngine.library
     install_command = BoosterEngine.install_command
     preload = (*BoosterEngine.preload, "colossalai.legacy.zero")
+    tries_any_reentrance = True
     axes = {
         "shard_strategy": ("bucket", "tensor"),
         "shard_param": (True, False),

@@ -78,6 +78,9 @@ class Engine(ABC):
     smoke_variants: ClassVar[tuple[Options, ...]] = ()
     # Cases of known bugs, past or present, that the full tier holds whatever its arrays cover.
     pinned: ClassVar[tuple[Case, ...]] = ()
+    # Few engines can recompute reentrantly where a parameter is not used exactly once a pass.
+    # True leaves such cases to `refusal`.
+    tries_any_reentrance: ClassVar[bool] = False
 
     @classmethod
     def options_of(cls, case: Case) -> Options:
@@ -220,9 +223,11 @@ def refusal_of(engine: type[Engine], case: Case, traits: ModelTraits) -> str | N
     """Why the case cannot run, whether because of the model or of the engine."""
     if case.recompute and not traits.can_recompute:
         return "the model's builder takes no `checkpoint` argument, or fails with it"
-    baseline_recomputes = case.recompute and traits.recomputing_shows
-    if baseline_recomputes and traits.reentrant and (traits.unused or traits.reused):
-        return "the DDP baseline cannot recompute this model reentrantly"
+    if case.recompute and traits.reentrant and (traits.unused or traits.reused):
+        if traits.recomputing_shows:
+            return "the DDP baseline cannot recompute this model reentrantly"
+        if not engine.tries_any_reentrance:
+            return "it recomputes reentrantly only where every parameter is used exactly once"
     reason = engine.refusal(case, traits)
     return _route_refusal(engine, case, traits) if case.has_route and not reason else reason
 

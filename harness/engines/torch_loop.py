@@ -20,6 +20,7 @@ class TorchLoop(Engine):
         "torch.distributed.checkpoint",
         "torch.distributed.tensor.parallel",
     )
+    tries_any_reentrance = True
 
     model: nn.Module
 

@@ -46,7 +46,8 @@ def raises(what: str, action: Callable[[], object]) -> bool:
     try:
         action()
     except BaseException as error:  # torch's CheckpointException is no Exception
-        print(f"expected {what}, got {type(error).__name__}: {str(error).splitlines()[-1]}")
+        last_line = str(error).rstrip().rpartition("\n")[2]
+        print(f"expected {what}, got {type(error).__name__}: {last_line}")
         return True
     print(f"expected {what}, and got it")
     return False

@@ -1,7 +1,10 @@
 """Each check can fail: a fault in a real engine diverges, in a case that the engine passes."""
 
+import random
+
 import pytest
 
+from benchmarks import fault_runs
 from benchmarks import planted_faults as faults
 from harness.checks.api import make_case
 from harness.checks.runner import run_case
@@ -83,3 +86,11 @@ def test_a_planted_fault_is_found(faulty, settings, quantity, cause):
     causes = {finding.quantity: finding.cause for finding in reversed(result.verdict.findings)}
     assert cause in causes[quantity]
     assert len(str(result).splitlines()) <= 10
+
+
+def test_a_seeded_sample_over_models_precisions_and_seeds_is_caught():
+    draw = random.Random(0)
+    kinds = [kind for kind in fault_runs.KINDS if not why_unavailable(kind.engine)]
+    for kind in draw.sample(kinds, 10):
+        case = draw.choice(list(fault_runs.cases_with(kind)))
+        assert fault_runs.is_caught(case, run_case(case, kind.engine).verdict), (kind, case.id)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from components_to_test.registry import non_distributed_component_funcs
-from harness.case import CHECKS
+from harness.case import CHECKS, Case
 from harness.cli.check import case_from_words
 from harness.engines.catalog import engine_class, engine_names
 from harness.matrix.cheapening import cost_of
@@ -200,3 +200,17 @@ def test_the_nightly_tier_holds_the_others_with_every_triple_and_eight_ranks(mod
 def test_a_cases_command_gives_the_same_case(name, models):
     for case in cases_of(engine_class(name), models, "smoke"):
         assert case_from_words(case.command.split()[2:]) == case
+
+
+@pytest.mark.parametrize("name", ["fsdp", "colossalai-zero"])
+def test_each_mode_takes_each_checkpoint_route_in_the_full_tier(name, models):
+    engine = engine_class(name)
+    cases = cases_of(engine, models, "full")
+    for mode in modes_of(engine, models):
+        own = [case for case in cases if mode.options.items() <= case.options.items()]
+        plain = Case(model="simple_net", engine=name, options=mode.options, precision="fp16")
+        offer = engine.checkpoint_offer(plain, models["simple_net"])
+        assert {case.checkpoint_form for case in own} == {"own", *offer.forms}
+        assert {case.resume for case in own} >= {"new", "used", "after_skip", "torch"}
+        resharded = [case for case in own if case.resume not in ("torch", "weights")]
+        assert {(c.world_size, c.resume_world_size) for c in resharded} >= {(2, 3), (4, 2)}

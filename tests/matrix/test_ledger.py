@@ -118,18 +118,20 @@ def test_a_condition_that_no_case_can_meet_is_pointed_out(read, condition):
 
 
 @pytest.mark.parametrize("bug", read_ledgers(built_in_files()), ids=lambda bug: bug.id)
-def test_a_built_in_entry_has_its_releases_its_evidence_and_a_case(bug, full_tier):
+def test_a_built_in_entry_has_its_releases_its_evidence_and_a_case(bug, cases_in):
     assert bug.versions
     assert bug.link or (REPRODUCERS / bug.reproducer).is_file()
-    cases = (case for name in bug.engines for case in full_tier(name))
+    on_eight_ranks = all(condition.get("world_size") == (8,) for condition in bug.when)
+    tier = "nightly" if on_eight_ranks else "full"
+    cases = (case for name in bug.engines for case in cases_in(name, tier))
     has_a_suite = any(bug.id in path.read_text() for path in REPRODUCERS.parent.glob("test_*.py"))
     assert has_a_suite or any(bug.concerns(case, "gloo") for case in cases)
 
 
 @pytest.fixture(scope="module")
-def full_tier():
+def cases_in():
     models = {name: traits_of(name) for name in non_distributed_component_funcs.names()}
-    return functools.cache(lambda name: cases_of(engine_class(name), models, "full"))
+    return functools.cache(lambda name, tier: cases_of(engine_class(name), models, tier))
 
 
 @pytest.mark.parametrize("path", sorted(REPRODUCERS.glob("*.py")), ids=lambda path: path.name)

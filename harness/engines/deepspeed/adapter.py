@@ -49,6 +49,7 @@ class DeepSpeed(Engine):
     axes = AXES
     mode_axes = ("stage", "pipeline")
     pinned = PINNED
+    tries_any_reentrance = True
 
     @classmethod
     def keeps_masters(cls, case: Case) -> bool:

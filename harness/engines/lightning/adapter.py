@@ -48,6 +48,7 @@ class Lightning(Engine):
         "tensor_parallel_size": (1, 2),
     }
     mode_axes = ("strategy",)
+    tries_any_reentrance = True
 
     @classmethod
     def _uses_gemini(cls, case: Case) -> bool:
