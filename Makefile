@@ -12,10 +12,14 @@ endif
 
 PIP_INSTALL := .venv/bin/python -m pip install --quiet --constraint ci/constraints.txt
 
-.PHONY: dist test lint docs venv
+.PHONY: dist gpu-check test lint docs venv
 
 dist: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -m dist --dist-tier=$(TIER) -n $(WORKERS) --dist worksteal suites $(ARGS)
+
+# From a plain checkout, in the environment that is there: nothing is installed.
+gpu-check:
+	$(if $(ENVIRONMENT),$(firstword $(wildcard .venv/bin/python) python3),$(PYTHON)) -m benchmarks.gpu_check
 
 test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest tests $(ARGS)

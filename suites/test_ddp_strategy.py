@@ -21,7 +21,7 @@ from suites.requirements import engine_preload, needs
 
 pytestmark = [
     needs("colossalai"),
-    pytest.mark.dist(world_size=2, pool="ddp-strategy", preload=engine_preload("colossalai-ddp")),
+    pytest.mark.dist(world_size=2, fresh=True, preload=engine_preload("colossalai-ddp")),
 ]
 SHARD_MB = 2**-10
 
@@ -93,6 +93,7 @@ def test_an_actors_model_is_exported_for_from_pretrained(
     optimizer.step()
     assert strategy.unwrap(prepared) is actor
 
+    tmp_path = from_all_ranks(tmp_path)[0]  # each node has one of its own
     strategy.export(prepared, tmp_path, shard_mb)
     assert (len(list(tmp_path.glob("*.bin"))) > 1) == (shard_mb is not None)
     model_class: Any = type(actor.model)

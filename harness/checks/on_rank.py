@@ -3,7 +3,9 @@
 import functools
 import gc
 import os
+import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,11 +17,14 @@ from harness.checks.bench import Bench, NothingMoreToLearn
 from harness.checks.checkpoint import check_checkpoint
 from harness.checks.numerics import check_numerics
 from harness.checks.overflow import check_overflow
+from harness.checks.stream_delays import side_streams
 from harness.checks.transfer import check_transfer
 from harness.engines import standins
+from harness.engines.all_ranks import from_all_ranks
 from harness.engines.protocol import Engine
 from harness.judge.trace import Trace
 from harness.ranks import DistEnv
+from harness.ranks.process_group import sharing_variables
 from harness.workload.model import Model
 from harness.workload.traits import ModelTraits
 
@@ -38,6 +43,7 @@ _model_of = functools.cache(Model)
 class RankResult(NamedTuple):
     trace: Trace
     stand_ins: tuple[str, ...]
+    shares_a_gpu: bool = False
 
 
 def run_check(
@@ -53,21 +59,44 @@ def run_check(
     if env.device.type == "cuda":
         _make_cuda_comparable()
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
-    trace = Trace(env.rank)
     reshards = saved_by is not None and saved_by.world_size != case.world_size
-    bench = Bench(case, env, engine, _model_of(model), traits, scratch, trace, reshards)
-    with warnings.catch_warnings():
+    bench = Bench(case, env, engine, _model_of(model), traits, scratch, Trace(env.rank), reshards)
+    check = check_transfer if saved_by else CHECK_FUNCTIONS[case.check]
+    if env.device.type == "cuda" and case.check == "numerics":
+        _run_again_with_delays(check, bench)
+    else:
+        _run(check, bench)
+    if bench.model.had_dropout:
+        bench.trace.notes.append("dropout was turned off")
+    shares_a_gpu = sharing_variables(env.rank).items() <= os.environ.items()
+    return RankResult(bench.trace, standins.installed(), shares_a_gpu)
+
+
+def _run(check: Callable[[Bench], None], bench: Bench) -> None:
+    # As output of the case: thousands of engines' warnings would bury pytest's summary.
+    with warnings.catch_warnings(record=True) as caught:
         # A skipped first step looks to torch like a scheduler stepped out of turn.
         warnings.filterwarnings("ignore", r".*`(lr_scheduler|optimizer)\.step\(\)`")
         # Engines call what torch has deprecated, which would bury the verdict once for each rank.
         warnings.simplefilter("ignore", FutureWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
         try:
-            (check_transfer if saved_by else CHECK_FUNCTIONS[case.check])(bench)
+            check(bench)
         except NothingMoreToLearn:
-            trace.doubts.append("the run could not go on to its end")
-    if bench.model.had_dropout:
-        trace.notes.append("dropout was turned off")
-    return RankResult(trace, standins.installed())
+            bench.trace.doubts.append("the run could not go on to its end")
+        finally:
+            for warning in caught:
+                print(f"{warning.category.__name__}: {warning.message}", file=sys.stderr)
+
+
+def _run_again_with_delays(check: Callable[[Bench], None], bench: Bench) -> None:
+    """If the engine used a side stream. Both runs go into the one trace."""
+    with side_streams(delayed=False) as entered:
+        _run(check, bench)
+    if any(from_all_ranks(bool(entered))):
+        bench.trace.notes.append("run twice, the second time with its side streams delayed")
+        with side_streams(delayed=True):
+            _run(check, bench)
 
 
 def _make_cuda_comparable() -> None:

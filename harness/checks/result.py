@@ -20,9 +20,11 @@ class Result:
     versions: dict[str, str]  # by library
     stand_ins: tuple[str, ...]
     command: str  # that repeats it
+    shares_gpus: bool = False
 
     def __str__(self) -> str:
         where = "NCCL on GPUs" if self.backend == "nccl" else "gloo on CPU, no GPU"
+        where += ", with ranks that share a GPU" * self.shares_gpus
         versions = ", ".join(f"{library} {version}" for library, version in self.versions.items())
         stand_ins = f"; CPU stand-ins for {'; '.join(self.stand_ins)}" if self.stand_ins else ""
         lines = [*self.verdict.lines(), f"ran with: {where}; {versions}{stand_ins}"]

@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from harness.case import Case, UsageError
 from harness.checks.on_rank import RankResult, run_check
 from harness.checks.result import Result
+from harness.checks.scratch import scratch_folder
 from harness.checks.transfer import handed_over
 from harness.engines.catalog import engine_class, library_version, why_unavailable
 from harness.engines.protocol import Engine, refusal_of
@@ -73,10 +73,10 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
             preload=preload_of(engine.preload_for(case), models),
         )
 
-    with tempfile.TemporaryDirectory(prefix="shardcheck-") as scratch:
-        ranks = run(case, Path(scratch))
+    with scratch_folder(case) as scratch:
+        ranks = run(case, scratch)
         verdict = decide([rank.trace for rank in ranks])
-        if case.transferred and (folder := handed_over(case, Path(scratch))):
+        if case.transferred and (folder := handed_over(case, scratch)):
             later = run(case.transferred, folder, saved_by=case)
             verdict = verdict.followed_by(decide([rank.trace for rank in later]))
     return Result(
@@ -86,4 +86,5 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
         versions=versions_of(engine, case),
         stand_ins=tuple(dict.fromkeys(name for rank in ranks for name in rank.stand_ins)),
         command=command_for(case),
+        shares_gpus=any(rank.shares_a_gpu for rank in ranks),
     )

@@ -16,6 +16,8 @@ from harness.case import (
 )
 from harness.cli.status import Status
 from harness.judge.verdict import CannotJudge, Outcome
+from harness.ranks import RanksError, settings
+from harness.ranks.nodes import nodes
 
 _STATUSES = {
     Outcome.AGREES: Status.OK,
@@ -55,11 +57,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Under torchrun the first node speaks, and all end with the worst status."""
+    try:
+        nodes.join()
+    except RanksError as error:
+        raise UsageError(str(error)) from None
+    status: int = Status.CANNOT_JUDGE
+    try:
+        status = _check(arguments)
+    except UsageError:
+        status = Status.WRONG_USAGE
+        raise
+    finally:
+        status = nodes.leave(status)
+    return status
+
+
+def _check(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help and a mistyped flag do not wait for torch.
     from torch.multiprocessing import ProcessRaisedException
 
     from harness.checks.runner import run_case
-    from harness.ranks import RanksError, settings
 
     timeout = getattr(arguments, "timeout", settings.timeout)
     if not timeout > 0:
@@ -69,7 +87,8 @@ def run(arguments: argparse.Namespace) -> int:
             result = run_case(_case_of(arguments), alone=True)
     except (ProcessRaisedException, RanksError) as error:
         raise CannotJudge(str(error)) from error
-    print(result)
+    if nodes.index == 0:
+        print(result)
     return _STATUSES[result.verdict.outcome]
 
 

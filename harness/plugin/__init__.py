@@ -2,6 +2,7 @@
 
 pytest_plugins = [
     "harness.plugin.options",
+    "harness.plugin.many_nodes",
     "harness.plugin.marker",
     "harness.plugin.running",
     "harness.plugin.selection",

@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from harness.ranks import DistEnv
+from harness.ranks import DistEnv, RankMisbehaved
 
 __tracebackhide__ = True
 
@@ -16,13 +16,21 @@ class Body:
     method_name: str | None
     arguments: dict[str, Any]
     wants_dist_env: bool
+    may_destroy_group: bool = False
 
     def __call__(self, dist_env: DistEnv) -> None:
+        import torch.distributed as dist
+
+        world = dist.group.WORLD
         test = getattr(self.target, self.method_name) if self.method_name else self.target
         own = {"dist_env": dist_env} if self.wants_dist_env else {}
         result = test(**self.arguments, **own)
         if inspect.isawaitable(result) or inspect.isasyncgen(result) or inspect.isgenerator(result):
             raise TypeError("the body never ran: a dist test cannot be async or a generator")
+        if dist.group.WORLD is not world and not self.may_destroy_group:
+            raise RankMisbehaved(
+                "destroyed the process group that tests share. To do that, mark it fresh=True."
+            )
 
     def parts(self) -> dict[str, Any]:
         """Everything that is copied, each under the name that the test's author knows it by."""

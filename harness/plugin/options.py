@@ -30,7 +30,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--dist-fresh", action="store_true", help="start new ranks for every test")
     group.addoption(
-        "--dist-require", action="store_true", help="fail the run if a dist test is skipped"
+        "--dist-require",
+        action="store_true",
+        help="fail the run if a dist test is skipped, or if ranks share a GPU",
+    )
+    group.addoption(
+        "--dist-share-gpus",
+        action="store_true",
+        help="under --dist-require, accept ranks that share a GPU",
+    )
+    group.addoption(
+        "--dist-debug",
+        type=int,
+        metavar="RANK",
+        help="with -s: open pdb on this rank at breakpoint() and at an exception",
     )
     group.addoption(
         "--dist-max-world-size",
@@ -45,6 +58,10 @@ def pytest_configure(config: pytest.Config) -> None:
     cleanup = ExitStack()
     config.add_cleanup(cleanup.close)
     cleanup.enter_context(ranks.settings.overridden(**{k: v for k, v in flags.items() if v}))
+    if (rank := config.getoption("dist_debug")) is not None:
+        if config.getoption("capture") != "no" or config.getoption("numprocesses", None):
+            raise pytest.UsageError("--dist-debug needs the terminal: add -s, and leave out -n")
+        cleanup.enter_context(ranks.settings.overridden(debug_rank=rank))
     if flags["backend"] == "nccl":
         try:
             ranks.resolve_backend()

@@ -57,6 +57,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if marker is None or marker.world_size is None:
         return None
     body = _body_of(pyfuncitem)
+    body.may_destroy_group = marker.fresh
     try:
         _run(body, marker.world_size, marker)
     except pytest.skip.Exception as skip:

@@ -1,35 +1,38 @@
-"""``--dist-max-world-size``: deselects the tests that need more ranks."""
+"""Deselects the tests that need too many ranks, or that the nodes cannot share out."""
+
+from collections.abc import Callable
 
 import pytest
 
 from harness.plugin.marker import MarkerError, is_dist, parameters, read_marker
+from harness.ranks.nodes import nodes
 
 TOO_LARGE = pytest.StashKey[int]()
+UNEVEN = pytest.StashKey[int]()
 
 
 @pytest.hookimpl(trylast=True)  # after -k and -m, to count only what would have run
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    limit = config.getoption("dist_max_world_size")
-    if limit is None:
-        return
-    kept: list[pytest.Item] = []
-    too_large: list[pytest.Item] = []
-    for item in items:
-        (too_large if is_dist(item) and _world_size(item) > limit else kept).append(item)
-    items[:] = kept
-    config.stash[TOO_LARGE] = len(too_large)
-    if too_large:
-        config.hook.pytest_deselected(items=too_large)
+    def deselect(count: pytest.StashKey[int], is_unfit: Callable[[int], bool]) -> None:
+        unfit = {item: None for item in items if any(map(is_unfit, _world_sizes(item)))}
+        items[:] = [item for item in items if item not in unfit]
+        config.stash[count] = len(unfit)
+        if unfit:
+            config.hook.pytest_deselected(items=list(unfit))
+
+    if (limit := config.getoption("dist_max_world_size")) is not None:
+        deselect(TOO_LARGE, lambda size: size > limit)
+    if nodes.count > 1:
+        deselect(UNEVEN, lambda size: size % nodes.count != 0)
 
 
-def _world_size(item: pytest.Item) -> int:
-    """From the marker, a ``case`` parameter or a ``world_size`` parameter; 0 if none tells."""
+def _world_sizes(item: pytest.Item) -> list[int]:
+    """From the marker, a ``case`` parameter or a ``world_size`` parameter, if any tells."""
     try:
         marked = read_marker(item).world_size
     except MarkerError:
-        return 0
-    given = parameters(item)
+        return []
+    given = parameters(item) if is_dist(item) else {}
     case = given.get("case")
-    of_case = getattr(case, "most_ranks", getattr(case, "world_size", None))
-    size = marked or of_case or given.get("world_size")
-    return size if isinstance(size, int) else 0
+    size = marked or getattr(case, "world_size", None) or given.get("world_size")
+    return [n for n in (size, getattr(case, "resume_world_size", None)) if isinstance(n, int)]

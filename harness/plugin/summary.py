@@ -13,7 +13,7 @@ import pytest
 
 from harness.plugin.marker import is_dist
 from harness.plugin.running import MARKER
-from harness.plugin.selection import TOO_LARGE
+from harness.plugin.selection import TOO_LARGE, UNEVEN
 from harness.plugin.tally import Tally
 from harness.ranks import notes
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
 _PROPERTY_PREFIX = "shardcheck."
+_ONCE_A_TEST = ("backend", "shared_gpus")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -34,8 +35,8 @@ def pytest_runtest_makereport(
     report = yield
     noted = notes.take()
     if is_dist(item):
-        facts = [note for note in noted if note[0] != "backend"]
-        facts += {note for note in noted if note[0] == "backend"}  # once a test, not once a rank
+        facts = [note for note in noted if note[0] not in _ONCE_A_TEST]
+        facts += {note for note in noted if note[0] in _ONCE_A_TEST}
         if report.when == "call" and MARKER in item.stash:
             facts += [("preload", module) for module in item.stash[MARKER].preload]
         vars(report)["dist_facts"] = facts
@@ -77,9 +78,10 @@ class Summary:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._tally.too_large = self._config.stash.get(TOO_LARGE, self._tally.too_large)
+        self._tally.uneven = self._config.stash.get(UNEVEN, 0)
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput["dist_too_large"] = self._tally.too_large
-        elif self._skips_fail_the_run() and session.exitstatus in (
+        elif self._unmet_requirements() and session.exitstatus in (
             pytest.ExitCode.OK,
             pytest.ExitCode.NO_TESTS_COLLECTED,
         ):
@@ -91,11 +93,17 @@ class Summary:
         terminalreporter.section("shardcheck")
         for line in self._tally.lines():
             terminalreporter.line(line)
-        if self._skips_fail_the_run():
-            terminalreporter.line("--dist-require: these skips fail the run", red=True, bold=True)
+        for line in self._unmet_requirements():
+            terminalreporter.line(f"--dist-require: {line}", red=True, bold=True)
 
-    def _skips_fail_the_run(self) -> bool:
-        return bool(self._config.getoption("dist_require")) and self._tally.has_skips
+    def _unmet_requirements(self) -> list[str]:
+        option = self._config.getoption
+        shared = self._tally.facts["shared_gpus"] and not option("dist_share_gpus")
+        unmet = {
+            "these skips fail the run": self._tally.has_skips,
+            "ranks that share a GPU fail the run, without --dist-share-gpus": shared,
+        }
+        return [line for line, holds in unmet.items() if holds and option("dist_require")]
 
     def _may_hold_dist_tests(self, report: pytest.CollectReport) -> bool:
         """A skipped module was never imported in full, so its markers cannot be asked."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib import metadata
 
 from harness import ranks
+from harness.ranks.nodes import nodes
 
 _OUTCOMES = ("passed", "failed", "skipped", "xfailed", "xpassed")
 _EXAMPLES = 3
@@ -19,10 +20,11 @@ class Tally:
     #: By kind (library, stand_in, summary, retry, backend, preload), how often each text came up.
     facts: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     too_large: int = 0
+    uneven: int = 0
 
     @property
     def is_empty(self) -> bool:
-        return not (self.outcomes or self.skipped_modules or self.too_large)
+        return not (self.outcomes or self.skipped_modules or self.too_large or self.uneven)
 
     @property
     def has_skips(self) -> bool:
@@ -46,6 +48,10 @@ class Tally:
             devices = ranks.describe_devices()
         except ranks.RanksError as error:
             return str(error)
+        if nodes.count > 1:
+            devices += f", on each of {nodes.count} nodes"
+        if shared := self.facts["shared_gpus"].total():
+            devices += f"; but in {shared} of the tests ranks shared a GPU"
         on_gloo = self.facts["backend"]["gloo"]
         if on_gloo and ranks.resolve_backend() == "nccl":
             return f"{devices}; but {on_gloo} of the tests chose gloo"
@@ -62,6 +68,8 @@ class Tally:
         parts = [f"{counts[outcome]} {outcome}" for outcome in _OUTCOMES if counts[outcome]]
         if self.too_large:
             parts.append(f"{self.too_large} deselected by --dist-max-world-size")
+        if self.uneven:
+            parts.append(f"{self.uneven} deselected, as {nodes.count} nodes cannot share them out")
         return ", ".join(parts) or "none ran"
 
 

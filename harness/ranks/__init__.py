@@ -8,6 +8,7 @@ from harness.ranks.config import settings
 from harness.ranks.devices import describe_devices, resolve_backend
 from harness.ranks.errors import (
     CannotPickle,
+    NodesParted,
     NotEnoughDevices,
     PreloadFailed,
     RankDied,
@@ -21,6 +22,7 @@ from harness.ranks.process_group import DistEnv, launch
 __all__ = [
     "CannotPickle",
     "DistEnv",
+    "NodesParted",
     "NotEnoughDevices",
     "PreloadFailed",
     "RankDied",

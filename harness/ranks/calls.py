@@ -5,17 +5,21 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from harness.ranks import pickling, rank_main
+from harness.ranks import diagnosis, pickling, rank_main
 from harness.ranks.config import settings
 from harness.ranks.devices import resolve_backend
 from harness.ranks.errors import CannotPickle, RanksError
 from harness.ranks.group import RankGroup
+from harness.ranks.nodes import nodes
+from harness.ranks.placement import placed
 from harness.ranks.pools import GroupKey, Pools
 from harness.ranks.wire import Reply
 
 __tracebackhide__ = True
 
 T = TypeVar("T")
+
+_MEETING_TIMEOUT = 3.0
 
 _pools = Pools()
 atexit.register(_pools.close)
@@ -45,15 +49,18 @@ def run_on_ranks(
     key = GroupKey(pool, _module_names(preload), world_size, backend, visible_devices)
     work = _pack(func, args, {})
 
-    group = None if fresh else _pools.take(key)
-    if group is None:
-        group = RankGroup()
-        group.start(_pools.server(key.preload), world_size, backend)
-    replies = group.call(work, timeout)
-    if not fresh and all(reply.reusable for reply in replies):
-        _pools.give_back(key, group)
-    else:
-        group.stop(timeout)
+    with placed(world_size, backend, _pools.warm_on(key)) as placement:
+        key = key._replace(leased=placement.devices)
+        group = None if fresh else _warm_group(key)
+        if group is None:
+            group = RankGroup()
+            group.start(_pools.server(key.preload), placement, joined=True)
+        replies = group.call(work, timeout)
+        _require_in_step(group, replies)
+        if not fresh and all(reply.reusable for reply in replies):
+            _pools.give_back(key, group)
+        else:
+            group.stop(timeout)
     return _values(replies)
 
 
@@ -65,14 +72,15 @@ def spawn(func: Callable[..., T], nprocs: int = 1, **kwargs: Any) -> list[T]:
     _check_request(func, nprocs)
     if taken := {"world_size", "port"} & kwargs.keys():
         raise TypeError(f"spawn passes {' and '.join(sorted(taken))} to the function itself")
-    group = RankGroup()
-    try:
-        work = _pack(func, (), {"world_size": nprocs, "port": group.port, **kwargs})
-        group.start(_pools.server(()), nprocs, backend=None)
-        replies = group.call(work, settings.timeout)
-        group.stop(settings.timeout)
-    finally:
-        group.kill()
+    with placed(nprocs, resolve_backend()) as placement:
+        group = RankGroup()
+        try:
+            work = _pack(func, (), {"world_size": nprocs, "port": group.port, **kwargs})
+            group.start(_pools.server(settings.spawn_preload), placement, joined=False)
+            replies = group.call(work, settings.timeout)
+            group.stop(settings.timeout)
+        finally:
+            group.kill()
     return _values(replies)
 
 
@@ -84,6 +92,33 @@ def prestart(preload: Sequence[str] = ()) -> None:
 def shut_down() -> None:
     """End all warm ranks and forkservers now, not at exit. A later call starts new ones."""
     _pools.close()
+
+
+def _require_in_step(group: RankGroup, replies: Sequence[Reply]) -> None:
+    """A collective that some rank never joined would meet the next test's."""
+    counts = {reply.operations for reply in replies}
+    if len(counts) > 1 and None not in counts:  # which sends and receives can explain too
+        try:
+            group.call(_pack(_meet, (), {}), _MEETING_TIMEOUT)
+        except Exception:
+            raise diagnosis.out_of_step(replies) from None
+
+
+def _meet(_: object) -> None:
+    import torch.distributed as dist
+
+    dist.barrier()
+
+
+def _warm_group(key: GroupKey) -> RankGroup | None:
+    group = _pools.take(key)
+    warm_everywhere = False
+    try:
+        warm_everywhere = all(nodes.gather(group is not None))
+    finally:
+        if group and not warm_everywhere:
+            group.kill()
+    return group if warm_everywhere else None
 
 
 def _check_request(func: object, world_size: int) -> None:

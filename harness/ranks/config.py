@@ -7,6 +7,8 @@ from typing import Any
 
 BACKENDS = ("auto", "nccl", "gloo")
 MIB = 2**20
+#: Seconds that stand in for every timeout while a rank is being debugged.
+TIME_TO_DEBUG = 24 * 3600.0
 
 
 @dataclass(slots=True)
@@ -20,6 +22,10 @@ class Settings:
     output_limit: int = 8 * MIB
     #: Bytes that a warm rank may gain after its first call before it is replaced.
     growth_limit: int = 512 * MIB
+    #: The rank whose debugger gets the terminal. No call times out then.
+    debug_rank: int | None = None
+    #: What the ranks of ``spawn`` have imported.
+    spawn_preload: tuple[str, ...] = ()
 
     @contextmanager
     def overridden(self, **changes: Any) -> Iterator[None]:

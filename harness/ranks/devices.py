@@ -16,17 +16,29 @@ _LIST_GPUS = """
 import json, torch
 usable = torch.cuda.is_available() and torch.distributed.is_nccl_available()
 count = torch.cuda.device_count() if usable else 0
-print(json.dumps([torch.cuda.get_device_name(index) for index in range(count)]))
+gpus = map(torch.cuda.get_device_properties, range(count))
+print(json.dumps([[gpu.name, str(gpu.uuid)] for gpu in gpus]))
 """
 
 
 def gpu_names() -> tuple[str, ...]:
     """The visible GPUs that NCCL can use."""
-    return _list_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return tuple(name for name, _ in _list_gpus(os.environ.get("CUDA_VISIBLE_DEVICES")))
+
+
+def leasable_devices(backend: str) -> dict[str, str]:
+    """How CUDA_VISIBLE_DEVICES names each of the user's GPUs, by what all processes call it."""
+    if stated := os.environ.get("SHARDCHECK_DEVICES"):
+        return {name.strip(): name.strip() for name in stated.split(",") if name.strip()}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = _list_gpus(visible) if backend == "nccl" else ()
+    names = visible.split(",") if visible else map(str, range(len(gpus)))
+    # CUDA stops reading the variable at a name that it does not know.
+    return {uuid: name.strip() for (_, uuid), name in zip(gpus, names, strict=False)}
 
 
 @functools.cache
-def _list_gpus(visible_devices: str | None) -> tuple[str, ...]:
+def _list_gpus(visible_devices: str | None) -> tuple[tuple[str, str], ...]:
     if visible_devices == "" or not any(map(os.path.exists, _DRIVER_FILES)):
         return ()
     listing = subprocess.run(
@@ -35,13 +47,13 @@ def _list_gpus(visible_devices: str | None) -> tuple[str, ...]:
     if listing.returncode:
         # Falling back to the CPU here would pass a GPU job that tested no GPU.
         raise RanksError(f"could not list the GPUs:\n{listing.stderr}")
-    return tuple(json.loads(listing.stdout.splitlines()[-1]))
+    return tuple(map(tuple, json.loads(listing.stdout.splitlines()[-1])))
 
 
 def resolve_backend(world_size: int = 1) -> str:
-    """The backend that ``settings`` means on this machine, if it can serve so many ranks."""
+    """The backend that ``settings`` means on this machine. Ranks share GPUs if they must."""
     gpus = 0 if settings.backend == "gloo" else len(gpu_names())
-    return choose_backend(settings.backend, world_size, gpus)
+    return choose_backend(settings.backend, min(world_size, gpus), gpus)
 
 
 def choose_backend(wanted: str, world_size: int, gpus: int) -> str:

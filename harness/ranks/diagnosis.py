@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from harness.ranks import errors
 from harness.ranks.faults import readable_stacks
-from harness.ranks.rank_process import RankProcess
-from harness.ranks.wire import Fault
+from harness.ranks.wire import Fault, Reply, Report
 
 #: Ways to leave a test early that are not failures, and so give way to any that is.
 OUTCOMES = ("skip", "xfail", "devices")
@@ -20,7 +19,7 @@ _ERROR_TYPES = {
 }
 
 
-def failure(ranks: Sequence[RankProcess]) -> BaseException:
+def failure(ranks: Sequence[Report]) -> BaseException:
     faulty = sorted(((rank, rank.fault) for rank in ranks if rank.fault), key=lambda f: f[1].time)
     causes = [(rank, fault) for rank, fault in faulty if not fault.echo] or faulty
     failures = [(rank, fault) for rank, fault in causes if fault.kind not in OUTCOMES]
@@ -51,14 +50,26 @@ def rank_faults(error: BaseException) -> list[Fault]:
     return getattr(error, "rank_faults", [])
 
 
-def hang(ranks: Sequence[RankProcess], phase: str, timeout: float) -> errors.RanksTimedOut:
+def hang(ranks: Sequence[Report], phase: str, timeout: float) -> errors.RanksTimedOut:
     hung = [rank for rank in ranks if rank.busy]
     paragraphs = [f"{_name(rank.rank for rank in hung)} did not finish {phase} in {timeout:g} s"]
     stacks = _fold((rank.rank, readable_stacks(rank.dump) or _NO_STACK) for rank in hung)
     paragraphs += [f"{who}:\n{stack}" for who, stack in stacks]
     if finished := [rank.rank for rank in ranks if not rank.busy]:
         paragraphs.append(f"{_name(finished)} had finished")
+    lasts = _fold((rank.rank, rank.record.last_collective) for rank in ranks)
+    if collectives := [f"{who}: {what}" for who, what in lasts if what]:
+        paragraphs.append("\n".join(collectives))
+    for who, folder in _fold((rank.rank, rank.record.folder) for rank in ranks):
+        if folder:
+            paragraphs.append(f"NCCL's flight recorder of {who} is saved in {folder}")
     return errors.RanksTimedOut("\n\n".join(paragraphs))
+
+
+def out_of_step(replies: Sequence[Reply]) -> errors.RankMisbehaved:
+    counts = _fold((rank, str(reply.operations)) for rank, reply in enumerate(replies))
+    issued = ", ".join(f"{who} issued {count}" for who, count in counts)
+    return errors.RankMisbehaved(f"mismatched collectives: {issued}, and then they could not meet")
 
 
 def _outcome(fault: Fault) -> BaseException:

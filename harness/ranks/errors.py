@@ -14,11 +14,15 @@ class RanksTimedOut(RanksError):
 
 
 class RankMisbehaved(RanksError):
-    """A rank flooded its output or left a process running."""
+    """A rank flooded its output, left a process running or fell out of step with its group."""
 
 
 class NotEnoughDevices(RanksError):
-    """NCCL needs a GPU for each rank, and there are fewer."""
+    """This machine, or these nodes, cannot hold the call's ranks."""
+
+
+class NodesParted(RanksError):
+    """Under torchrun, another node died or went another way."""
 
 
 class PreloadFailed(RanksError):

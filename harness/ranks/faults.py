@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 
-from harness.ranks.errors import NotEnoughDevices
+from harness.ranks.errors import NotEnoughDevices, RankMisbehaved
 from harness.ranks.wire import Fault, FaultKind, qualified_name
 
 PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
@@ -18,7 +18,7 @@ _PEER_WENT_AWAY = re.compile(
 
 
 def fault(kind: FaultKind, text: str) -> Fault:
-    return Fault(kind, text, time.monotonic())
+    return Fault(kind, text, time.time())
 
 
 def from_exception(error: BaseException) -> Fault:
@@ -31,6 +31,8 @@ def from_exception(error: BaseException) -> Fault:
         return fault("skip", str(error))
     if isinstance(error, NotEnoughDevices):
         return fault("devices", str(error))
+    if isinstance(error, RankMisbehaved):
+        return fault("misbehaved", str(error))
     if isinstance(error, SystemExit):
         return fault("died", f"called sys.exit({error.code!r}) before finishing:\n{_trace(error)}")
     summary = "".join(traceback.format_exception_only(error))
@@ -38,7 +40,7 @@ def from_exception(error: BaseException) -> Fault:
     return Fault(
         "raised",
         f"raised {headline[:200]}\n{_trace(error)}",
-        time.monotonic(),
+        time.time(),
         echo=isinstance(error, RuntimeError) and bool(_PEER_WENT_AWAY.search(summary)),
         lineage=tuple(map(qualified_name, type(error).__mro__)),
     )
@@ -48,7 +50,8 @@ def readable_stacks(dump: str) -> str:
     """faulthandler's output without our own frames, or the thread ids that differ by rank."""
     noise = (PACKAGE_FOLDER, 'File "<string>", line 1 in <module>', "Extension modules:")
     lines = [line for line in dump.splitlines() if not any(each in line for each in noise)]
-    return re.sub(r" 0x[0-9a-f]+", "", "\n".join(lines)).rstrip()
+    threads = re.sub(r" 0x[0-9a-f]+", "", "\n".join(lines))
+    return re.sub(r"(?m)^Thread .*:(\n\n|\n?\Z)", "", threads).rstrip()  # those that are all ours
 
 
 def _trace(error: BaseException) -> str:

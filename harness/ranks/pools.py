@@ -19,6 +19,7 @@ class GroupKey(NamedTuple):
     backend: str
     #: CUDA reads this once, so warm ranks cannot follow a change.
     visible_devices: str | None
+    leased: tuple[str, ...] = ()
 
 
 class Pools:
@@ -40,6 +41,11 @@ class Pools:
             if origin := self._servers.get(preload[:shared]):
                 return Branch(origin, preload[shared:])
         return Forkserver(preload)
+
+    def warm_on(self, key: GroupKey) -> list[tuple[str, ...]]:
+        """The devices of the idle groups that would serve, but for their lease."""
+        with self._lock:
+            return [idle.leased for idle in self._idle if idle._replace(leased=key.leased) == key]
 
     def take(self, key: GroupKey) -> RankGroup | None:
         """A warm group, which is the caller's alone until it is given back."""

@@ -1,11 +1,11 @@
-"""Loopback ports for the rendezvous."""
+"""Ports for the rendezvous."""
 
 import socket
 
 LOOPBACK = "127.0.0.1"
 
 
-def reserve_port() -> socket.socket:
+def reserve_port(host: str = LOOPBACK) -> socket.socket:
     """Hold a port until the returned socket is closed.
 
     The socket is bound but never listens. The kernel then gives its port to nobody who asks for
@@ -13,7 +13,7 @@ def reserve_port() -> socket.socket:
     """
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind((LOOPBACK, 0))
+    reservation.bind((host, 0))
     return reservation
 
 

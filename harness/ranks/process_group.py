@@ -8,9 +8,10 @@ import sys
 import time
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from harness.ranks.config import settings
+from harness.ranks import notes
+from harness.ranks.config import TIME_TO_DEBUG, settings
 from harness.ranks.devices import choose_backend
 from harness.ranks.ports import LOOPBACK
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 _INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 LOOPBACK_VARIABLES = {"GLOO_SOCKET_IFNAME": _INTERFACE, "NCCL_SOCKET_IFNAME": _INTERFACE}
+#: Set on ranks that are spread over nodes, to the address that "localhost" then stands for.
+FIRST_NODE = "SHARDCHECK_FIRST_NODE"
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 
 
@@ -32,34 +35,52 @@ class DistEnv:
     backend: str
 
 
+def sharing_variables(rank: int) -> dict[str, str]:
+    """NCCL refuses two ranks on one GPU, unless each believes that it has a host to itself."""
+    disabled = dict.fromkeys(("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE"), "1")
+    return {"NCCL_HOSTID": f"shardcheck-rank-{rank}", "NCCL_NET": "Socket", **disabled}
+
+
 def launch(
     rank: int, world_size: int, port: int, host: str = "localhost", backend: str | None = None
 ) -> DistEnv:
-    """Join the default process group: NCCL on a GPU of this rank's own, or gloo on the CPU."""
+    """Join the default process group: NCCL on a GPU, its own if there are enough, or gloo."""
     import torch
     import torch.distributed as dist
 
-    local = host in ("localhost", LOOPBACK)
-    local_rank = rank if local else int(os.environ.get("LOCAL_RANK", rank))
+    if host in ("localhost", LOOPBACK):
+        host = os.environ.get(FIRST_NODE, LOOPBACK)
+    local = host == LOOPBACK
+    local_rank, local_size = rank, world_size
+    if not local or FIRST_NODE in os.environ:
+        local_rank = int(os.environ.get("LOCAL_RANK", rank))
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
     wanted = backend or settings.backend
     gpus = torch.cuda.device_count() if wanted != "gloo" and dist.is_nccl_available() else 0
-    backend = choose_backend(wanted, world_size if local else local_rank + 1, gpus)
+    # Sharing must be every rank's choice, and ranks on unknown hosts cannot see each other's.
+    may_share = local or FIRST_NODE in os.environ
+    backend = choose_backend(wanted, min(local_size, gpus) if may_share else local_rank + 1, gpus)
 
     device = torch.device("cpu")
     if backend == "nccl":
+        if gpus < local_size and may_share:
+            notes.add("shared_gpus", "")
+            os.environ.update(sharing_variables(rank))
         # Not passed as device_id: that makes every new_group split the default communicator,
         # which hangs engines that create a group on its members only.
-        device = torch.device("cuda", local_rank)
+        device = torch.device("cuda", local_rank % gpus)
         torch.cuda.set_device(device)
 
+    timeout = None if settings.debug_rank is None else timedelta(seconds=TIME_TO_DEBUG)
+    place: dict[str, Any] = {"rank": rank, "world_size": world_size, "timeout": timeout}
     # Under torchrun the agent already serves the store on this port.
     if local and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         os.environ.update(LOOPBACK_VARIABLES)
         store = _loopback_store(rank, world_size, port)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+        dist.init_process_group(backend, store=store, **place)
     else:
         address = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-        dist.init_process_group(backend, init_method=address, rank=rank, world_size=world_size)
+        dist.init_process_group(backend, init_method=address, **place)
     return DistEnv(rank, world_size, device, backend)
 
 

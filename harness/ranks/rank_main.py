@@ -10,12 +10,22 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from harness.ranks import descendants, faults, leaks, notes, preloading, rank_state
+from harness.ranks import (
+    debugging,
+    descendants,
+    faults,
+    flight_recorder,
+    leaks,
+    line_coverage,
+    notes,
+    preloading,
+    rank_state,
+    rank_warnings,
+)
 from harness.ranks.errors import PreloadFailed
-from harness.ranks.ports import LOOPBACK
-from harness.ranks.process_group import LOOPBACK_VARIABLES, launch
+from harness.ranks.process_group import launch
 from harness.ranks.wire import Call, Channel, Reply, Start
 
 DUMP_SIGNAL = signal.SIGUSR2
@@ -33,17 +43,19 @@ def main(channel_fd: int, stdout: int, stderr: int, dumps: int, imports: list[st
     os.set_inheritable(dumps, False)
     faulthandler.enable(dumps)
     faulthandler.register(DUMP_SIGNAL, dumps)
+    flight_recorder.answer_requests(dumps)
     descendants.adopt_orphans()
     atexit._clear()  # the server's handlers would delete files that other ranks still use
 
     channel = Channel(socket.socket(fileno=channel_fd))
     pid = os.getpid()
+    warned: list[rank_warnings.RankWarning] = []
 
     def answer(reply: Reply) -> None:
         _flush()
         if os.getpid() != pid:  # a fork that returned from the call must not speak for the rank
             os._exit(0)
-        reply.notes = notes.take()
+        reply.notes, reply.warnings, warned[:] = notes.take(), list(warned), []
         channel.send(reply)
         if reply.fault:
             # Closing its sockets at once frees the peers that wait for it in a collective.
@@ -53,7 +65,9 @@ def main(channel_fd: int, stdout: int, stderr: int, dumps: int, imports: list[st
         rank = _Rank(channel.receive(), imports)
         answer(Reply())
         while isinstance(message := channel.receive(), Call):
-            answer(rank.run(message))
+            with rank_warnings.recorded(warned):
+                reply = rank.run(message)
+            answer(reply)
         rank.tear_down()
         answer(Reply())
     except PreloadFailed as error:
@@ -66,16 +80,7 @@ def main(channel_fd: int, stdout: int, stderr: int, dumps: int, imports: list[st
 class _Rank:
     def __init__(self, start: Start, imports: list[str]) -> None:
         self._start = start
-        self._variables = {
-            "RANK": str(start.rank),
-            "LOCAL_RANK": str(start.rank),
-            "WORLD_SIZE": str(start.world_size),
-            "LOCAL_WORLD_SIZE": str(start.world_size),
-            "MASTER_ADDR": LOOPBACK,
-            "MASTER_PORT": str(start.port),
-            "OMP_NUM_THREADS": "1",
-            **LOOPBACK_VARIABLES,
-        }
+        self._variables = start.variables
         rank_state.inherit(start.context, self._variables)
         preloading.import_all(imports)
         import torch
@@ -94,14 +99,18 @@ class _Rank:
         import torch
 
         rank_state.inherit(call.context, self._variables)
-        function, args, kwargs = call.work.open()
-        # After the imports above, which run once and may draw numbers. Seeds differ by rank, so
-        # that a missing broadcast shows.
-        rank_state.seed_generators(self._start.rank)
-        value = function(self._dist_env or self._start.rank, *args, **kwargs)
+        earlier = self._operations()
+        with line_coverage.measured(call.context.coverage):
+            function, args, kwargs = call.work.open()
+            # After the imports above, which run once and may draw numbers. Seeds differ by rank,
+            # so that a missing broadcast shows.
+            rank_state.seed_generators(self._start.rank)
+            with debugging.debugger(self._start.rank, call.context.parent):
+                value = function(self._dist_env or self._start.rank, *args, **kwargs)
 
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # a kernel's error or hang belongs to this call, not the next
+            torch.cuda.empty_cache()  # an idle rank holds no lease
         if torch.distributed.is_initialized():
             notes.add("backend", str(torch.distributed.get_backend()))
         try:
@@ -112,7 +121,19 @@ class _Rank:
         if strays := leaks.stray_processes():
             problem = "left a process running, which was killed: " + "; ".join(strays)
             return Reply(fault=faults.fault("misbehaved", problem))
-        return Reply(pickled, reusable=self._dist_env is not None and self._reset())
+        reusable = self._dist_env is not None and self._reset()
+        count = self._operations()
+        operations = None if count is None or earlier is None else count - earlier
+        return Reply(pickled, reusable=reusable, operations=operations)
+
+    def _operations(self) -> int | None:
+        """On NCCL, a collective that nobody joins hangs the call at its end."""
+        import torch.distributed as dist
+
+        if self._start.backend != "gloo" or dist.group.WORLD is not self._world:
+            return None
+        world: Any = self._world
+        return int(world._get_sequence_number_for_group())
 
     def tear_down(self) -> None:
         """Do what a normal exit would, without the second that unloading torch takes."""

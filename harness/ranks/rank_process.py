@@ -7,13 +7,15 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 
-from harness.ranks import faults, notes
+from harness.ranks import faults
 from harness.ranks.config import MIB, settings
+from harness.ranks.flight_recorder import Record
 from harness.ranks.forkserver import Forkserver
 from harness.ranks.output import LabelledOutput
 from harness.ranks.rank_main import DUMP_SIGNAL
-from harness.ranks.wire import Channel, Fault, Reply
+from harness.ranks.wire import Channel, Fault, Reply, Report
 
 
 class RankProcess:
@@ -28,6 +30,7 @@ class RankProcess:
         self.reply: Reply | None = None
         self.fault: Fault | None = None
         self.dump = ""
+        self.record = Record()
         self._exit_code: int | None = None
         self._printed = 0
         self._selector = selector
@@ -43,12 +46,15 @@ class RankProcess:
                 lifeline.fileno(): self._read_lifeline,
                 channel.fileno(): self._read_channel,
             }
-            sinks: list[Callable[[bytes], None]] = [partial(self._print, o) for o in self._outputs]
-            for sink in (*sinks, self._collect_dump):
+            for output in self._outputs:
                 read_end, write_end = os.pipe()
                 ours.callback(os.close, read_end)
                 their_fds.append(write_end)
-                readers[read_end] = partial(_read_pipe, read_end, sink)
+                readers[read_end] = partial(_read_pipe, read_end, partial(self._print, output))
+            self._dumps, their_dumps = socket.socketpair()
+            dumps_fd = ours.enter_context(self._dumps).fileno()
+            readers[dumps_fd] = partial(_read_pipe, dumps_fd, self._collect_dump)
+            their_fds.append(their_dumps.detach())
             for fd in their_fds:
                 theirs.callback(os.close, fd)
             server.fork(their_fds)
@@ -72,6 +78,16 @@ class RankProcess:
         if self.pid and not self.ended:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, DUMP_SIGNAL)
+
+    def request_record(self, file: Path) -> None:
+        with suppress(OSError):
+            self._dumps.send(bytes(file))
+
+    def report(self) -> Report:
+        self.flush_output()
+        output = "".join(each.take_kept() for each in self._outputs)
+        state = self.reply, self.fault, self.dump, self.record
+        return Report(self.rank, self.pid, *state, output)
 
     def blame_silent_exit(self) -> None:
         """Call this once all that the rank sent has been read."""
@@ -123,8 +139,6 @@ class RankProcess:
         if reply := self._channel.take():
             self.reply = reply
             self.fault = self.fault or reply.fault
-            for kind, text in reply.notes:
-                notes.add(kind, text)
 
     def _print(self, output: LabelledOutput, chunk: bytes) -> None:
         self._printed += len(chunk)
@@ -140,7 +154,9 @@ class RankProcess:
 
 
 def _read_pipe(fd: int, sink: Callable[[bytes], None]) -> None:
-    chunk = os.read(fd, 2**16)
+    chunk = b""
+    with suppress(ConnectionResetError):  # a socket whose rank died with a request unread
+        chunk = os.read(fd, 2**16)
     if not chunk:
         raise EOFError
     sink(chunk)

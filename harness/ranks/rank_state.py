@@ -10,6 +10,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
+from harness.ranks import line_coverage
 from harness.ranks.config import settings
 from harness.ranks.wire import Context
 
@@ -36,7 +37,8 @@ import_effects = ImportEffects()
 
 
 def current_context() -> Context:
-    return Context(dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv), settings)
+    process = dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv)
+    return Context(*process, settings, os.getpid(), line_coverage.parents_arguments())
 
 
 def inherit(context: Context, rank_variables: dict[str, str]) -> None:

@@ -27,7 +27,7 @@ from harness.ranks.wire import Channel
 
 COMMAND = [sys.executable, os.path.join(os.path.dirname(__file__), "server_script.py")]
 RANK, BRANCH = b"r", b"b"
-#: The lifeline, the rank's channel, its stdout and stderr, and the pipe for its stack dumps.
+#: The lifeline, the rank's channel, its stdout and stderr, and the socket for its dumps.
 _DESCRIPTORS_PER_RANK = 5
 
 

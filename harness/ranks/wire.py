@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from harness.ranks.config import Settings
+from harness.ranks.flight_recorder import Record
 from harness.ranks.notes import Note
 from harness.ranks.pickling import Parcel
+from harness.ranks.rank_warnings import RankWarning
 
 _LENGTH = struct.Struct("!Q")
 
@@ -22,6 +24,8 @@ class Context:
     path: list[str]
     argv: list[str]
     settings: Settings
+    parent: int
+    coverage: dict[str, Any] | None
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Start:
     port: int
     #: None leaves the process group to the function that is called.
     backend: str | None
+    variables: dict[str, str]
 
 
 @dataclass
@@ -57,7 +62,7 @@ FaultKind = Literal[
 class Fault:
     kind: FaultKind
     text: str
-    #: On the monotonic clock, which the processes of one machine share.
+    #: On the wall clock, which is the one that nodes roughly share.
     time: float
     #: It looks like the result of a peer's going away.
     echo: bool = False
@@ -78,6 +83,27 @@ class Reply:
     fault: Fault | None = None
     reusable: bool = True
     notes: list[Note] = field(default_factory=list)
+    warnings: list[RankWarning] = field(default_factory=list)
+    #: How many collectives, sends and receives this call made on gloo's default group.
+    operations: int | None = None
+
+
+@dataclass
+class Report:
+    """What the parent knows of one rank at the end of an exchange."""
+
+    rank: int
+    pid: int
+    reply: Reply | None
+    fault: Fault | None
+    dump: str
+    record: Record
+    #: Kept only on nodes whose own output nobody sees.
+    output: str
+
+    @property
+    def busy(self) -> bool:
+        return self.reply is None and self.fault is None
 
 
 def encode(message: Any) -> bytes:

@@ -12,6 +12,7 @@ import threading
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.multiprocessing import ProcessRaisedException
 
@@ -115,6 +116,17 @@ def test_a_hang_shows_each_distinct_stack():
     with pytest.raises(RanksTimedOut) as caught:
         run_on_ranks(on_rank_one, hangs, world_size=3, timeout=3)
     assert re.search(r"(?s)ranks 0, 2:.* in barrier.*rank 1:.* in hangs", str(caught.value))
+
+
+def sends_to_rank_one(dist_env):
+    if dist_env.rank < 2:
+        (dist.recv if dist_env.rank else dist.send)(torch.ones(1), 1 - dist_env.rank)
+    return os.getpid()
+
+
+def test_a_rank_that_sends_nothing_is_not_out_of_step():
+    first, second = (run_on_ranks(sends_to_rank_one, world_size=3) for _ in range(2))
+    assert first == second
 
 
 def leaves_a_daemon(dist_env):

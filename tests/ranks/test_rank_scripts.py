@@ -24,6 +24,8 @@ def answer(rank, world_size, port):
     return Result(harness.launch(rank, world_size, port, backend="gloo").rank)
 
 def linger(rank, world_size, port):
+    import torch
+    held = torch.ones(1, device=harness.launch(rank, world_size, port).device)
     child = subprocess.Popen(["sleep", "600"], start_new_session=True)
     print(os.getppid(), os.getpid(), child.pid)
     time.sleep(600)
@@ -46,6 +48,8 @@ def scripts(tmp_path_factory):
     with ExitStack() as stack:
         running = {}
         for each in SIGNALS:
+            # Apart, or on one GPU each would wait for the lease of another.
+            environment["SHARDCHECK_LEASES"] = str(script.with_name(each.name))
             command = [sys.executable, script]
             process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
             running[each] = stack.enter_context(process)

@@ -1,0 +1,93 @@
+"""Where a call's ranks run: on which node and GPU, and the variables that tell them so."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from harness.ranks import notes
+from harness.ranks.devices import leasable_devices
+from harness.ranks.errors import NodesParted
+from harness.ranks.leases import lease
+from harness.ranks.nodes import nodes
+from harness.ranks.ports import LOOPBACK
+from harness.ranks.process_group import FIRST_NODE, LOOPBACK_VARIABLES, sharing_variables
+
+#: So that NCCL keeps a record of its collectives for a hang. The first is the older name.
+_RECORDER_SIZES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
+
+
+@dataclass(frozen=True)
+class Placement:
+    world_size: int
+    backend: str
+    ranks: range  # this node's
+    devices: tuple[str, ...] = ()  # one for each of them, as CUDA_VISIBLE_DEVICES names it
+    shares_devices: bool = False
+
+    def variables(self, rank: int, port: int) -> dict[str, str]:
+        local_rank = self.ranks.index(rank)
+        variables = {
+            "RANK": str(rank),
+            "LOCAL_RANK": str(local_rank),
+            "WORLD_SIZE": str(self.world_size),
+            "LOCAL_WORLD_SIZE": str(len(self.ranks)),
+            "MASTER_ADDR": nodes.first_address,
+            "MASTER_PORT": str(port),
+            "OMP_NUM_THREADS": "1",
+        }
+        if nodes.first_address == LOOPBACK:
+            variables |= LOOPBACK_VARIABLES
+        if nodes.count > 1:
+            variables[FIRST_NODE] = nodes.first_address
+        if self.backend == "nccl" and os.environ.keys().isdisjoint(_RECORDER_SIZES):
+            variables |= dict.fromkeys(_RECORDER_SIZES, "2000")
+        if self.shares_devices:
+            # Engines take LOCAL_RANK for the number of their GPU.
+            variables |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", **sharing_variables(rank)}
+            variables["CUDA_VISIBLE_DEVICES"] = self.devices[local_rank]
+        elif self.devices:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.devices)
+        return variables
+
+
+@contextmanager
+def placed(
+    world_size: int, backend: str, warm_on: Iterable[tuple[str, ...]] = ()
+) -> Iterator[Placement]:
+    """Holds the GPUs for one call, if possible those of ranks that are ``warm_on`` them."""
+    ranks, names = nodes.own_ranks(world_size), leasable_devices(backend)
+    pools = _pools_of_all_nodes((world_size, backend, bool(names)), sorted(names))
+    if not names:
+        yield Placement(world_size, backend, ranks)
+        return
+    identities = {name: identity for identity, name in names.items()}
+    wishes = [[identities.get(name, "") for name in dict.fromkeys(warm)] for warm in warm_on]
+    with ExitStack() as held:
+        # In one order everywhere, or two runs could each hold a pool that the other waits for.
+        for pool, users in sorted(pools.items()):
+            leased: tuple[str, ...] = ()
+            if nodes.index == users[0]:
+                count = min(len(users) * len(ranks), len(pool))
+                leased = held.enter_context(lease(list(names), count, wishes))
+            leased = nodes.gather(leased)[users[0]]
+            if nodes.index in users:
+                first = users.index(nodes.index) * len(ranks)
+                own = itertools.islice(itertools.cycle(leased), first, first + len(ranks))
+                devices = tuple(names[identity] for identity in own)
+        shares = any(len(pool) < len(users) * len(ranks) for pool, users in pools.items())
+        if shares:
+            notes.add("shared_gpus", "")
+        yield Placement(world_size, backend, ranks, devices, shares)
+
+
+def _pools_of_all_nodes(plan: object, own: list[str]) -> dict[tuple[str, ...], list[int]]:
+    """The nodes that see each set of devices. Two on one machine must lease them together."""
+    plans, seen = zip(*nodes.gather((plan, tuple(own))), strict=True)
+    if len(set(plans)) > 1:
+        raise NodesParted(f"the nodes differ in (ranks, backend, having GPUs): {plans}")
+    pools = {pool: [node for node, its in enumerate(seen) if its == pool] for pool in seen}
+    if sum(map(len, pools)) > len(set().union(*pools)):
+        raise NodesParted("nodes on one machine must see the same GPUs, or none in common")
+    return pools
