@@ -44,7 +44,9 @@ def _join(shards: Mapping[int, _Shard], rank: int, depth: int = 0) -> Tensor:
     if depth == len(shard.cuts):
         return shard.values
     dim, holders = shard.cuts[depth]
-    return torch.cat([_join(shards, holder, depth + 1) for holder in holders], dim)
+    parts = [_join(shards, holder, depth + 1) for holder in holders]
+    # FSDP2 does not keep the other dimensions of an empty tensor-parallel shard.
+    return torch.cat([part for part in parts if part.numel()] or parts[:1], dim)
 
 
 def whole(held: Mapping[Key, Any]) -> dict[Key, Any]:
