@@ -63,7 +63,7 @@ def measure(count: int) -> Iterator[tuple[str, str, str]]:
     judged = len(cases) - verdicts.count(None)
     sizes = sorted({case.world_size for case in cases})
     yield (
-        f"alarms in correct runs: {len(BUILT_IN)} engines, world sizes {', '.join(map(str, sizes))}",
+        f"alarms: {len(BUILT_IN)} engines, world sizes {', '.join(map(str, sizes))}",
         share(judged - len(agreeing), judged),
         f"{share(loose.count(False), len(loose))} numerics runs",
     )

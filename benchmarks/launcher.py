@@ -4,6 +4,7 @@ Every launcher runs the same step, as pytest tests. The two that start new inter
 on a sample, and their whole run is that times the number of tests.
 """
 
+import functools
 import json
 import os
 import statistics
@@ -59,8 +60,8 @@ class Timing(NamedTuple):
     ranks_megabytes: float
 
 
-def run_pytest(folder: Path, *flags: str) -> float:
-    variables = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+def run_pytest(folder: Path, *flags: str, **variables: str) -> float:
+    variables |= {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *flags]
     start = time.perf_counter()
@@ -91,10 +92,10 @@ def added_to_a_plain_run() -> float:
     with tempfile.TemporaryDirectory() as name:
         test = "import sys\ndef test_plain(): assert 'torch' not in sys.modules"
         Path(name, "test_plain.py").write_text(test)
-        pairs = [
-            (run_pytest(Path(name)), run_pytest(Path(name), "-p", "harness.plugin"))
-            for _ in range(PLAIN_RUNS)
-        ]
+        # With cached bytecode, as an installed package has.
+        cached = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{name}/bytecode"}
+        run = functools.partial(run_pytest, Path(name), **cached)
+        pairs = [(run(), run("-p", "harness.plugin")) for _ in range(PLAIN_RUNS)]
     return statistics.median(ours - plain for plain, ours in pairs)
 
 

@@ -2,9 +2,12 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from harness.ranks import DistEnv, RankMisbehaved
+from harness.ranks import RankMisbehaved
+
+if TYPE_CHECKING:
+    from harness.ranks import DistEnv
 
 __tracebackhide__ = True
 
@@ -18,7 +21,7 @@ class Body:
     wants_dist_env: bool
     may_destroy_group: bool = False
 
-    def __call__(self, dist_env: DistEnv) -> None:
+    def __call__(self, dist_env: "DistEnv") -> None:
         import torch.distributed as dist
 
         world = dist.group.WORLD

@@ -9,8 +9,6 @@ import pytest
 from harness import ranks
 from harness.plugin.body import Body
 from harness.plugin.marker import DistMarker, MarkerError, is_dist, read_marker
-from harness.ranks.diagnosis import rank_faults
-from harness.ranks.pickling import require_picklable
 
 MARKER = pytest.StashKey[DistMarker]()
 
@@ -72,7 +70,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 
 def pytest_sessionfinish() -> None:
-    ranks.shut_down()
+    if "harness.ranks.calls" in sys.modules:
+        ranks.shut_down()
 
 
 def _run(body: Body, size: int, marker: DistMarker) -> None:
@@ -114,6 +113,8 @@ def _skip(reason: str) -> BaseException:
 
 
 def _name_unpicklable_part(body: Body) -> None:
+    from harness.ranks.pickling import require_picklable
+
     try:
         require_picklable(body.parts())
     except ranks.CannotPickle as error:
@@ -123,6 +124,8 @@ def _name_unpicklable_part(body: Body) -> None:
 def _raise_as_xfail_expects(item: pytest.Item, error: Exception) -> None:
     """Let ``xfail(raises=...)`` name the exception on the ranks, as it would in any other test."""
     __tracebackhide__ = True
+    from harness.ranks.diagnosis import rank_faults
+
     faults = rank_faults(error)
     for marker in item.iter_markers("xfail"):
         raises = marker.kwargs.get("raises")

@@ -1,11 +1,13 @@
 """Starts, reuses, watches and stops the processes of a distributed test.
 
-Importing this package does not import torch.
+Importing this package does not import torch. Its functions are imported on first use, so that a
+pytest run without dist tests does not wait for them.
 """
 
-from harness.ranks.calls import prestart, run_on_ranks, shut_down, spawn
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from harness.ranks.config import settings
-from harness.ranks.devices import describe_devices, resolve_backend
 from harness.ranks.errors import (
     CannotPickle,
     NodesParted,
@@ -16,8 +18,12 @@ from harness.ranks.errors import (
     RanksError,
     RanksTimedOut,
 )
-from harness.ranks.ports import free_port
-from harness.ranks.process_group import DistEnv, launch
+
+if TYPE_CHECKING:
+    from harness.ranks.calls import prestart, run_on_ranks, shut_down, spawn
+    from harness.ranks.devices import describe_devices, resolve_backend
+    from harness.ranks.ports import free_port
+    from harness.ranks.process_group import DistEnv, launch
 
 __all__ = [
     "CannotPickle",
@@ -39,3 +45,18 @@ __all__ = [
     "shut_down",
     "spawn",
 ]
+
+_NAMES_BY_MODULE = {
+    "calls": ["prestart", "run_on_ranks", "shut_down", "spawn"],
+    "devices": ["describe_devices", "resolve_backend"],
+    "ports": ["free_port"],
+    "process_group": ["DistEnv", "launch"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
