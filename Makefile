@@ -1,4 +1,8 @@
-TIER ?= smoke
+# smoke, full or nightly. `make dist` takes the first by default, and `make nightly` the last.
+TIER ?=
+# For `make nightly`: some of the rows of ci/nightly.toml, and where environments and results go.
+ROWS ?=
+NIGHTLY_HOME ?= .nightly
 # Extra pytest arguments, as in: make dist ARGS='-k "fsdp2 and overflow"'
 ARGS ?=
 # On CPU ranks, a second case at a time fills the gaps in which the first waits for its peers.
@@ -12,10 +16,14 @@ endif
 
 PIP_INSTALL := .venv/bin/python -m pip install --quiet --constraint ci/constraints.txt
 
-.PHONY: dist gpu-check test lint docs venv
+.PHONY: dist nightly gpu-check test lint docs venv
 
 dist: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -m dist --dist-tier=$(TIER) -n $(WORKERS) --dist worksteal suites $(ARGS)
+	$(PYTHON) -m pytest -m dist --dist-tier=$(or $(TIER),smoke) -n $(WORKERS) --dist worksteal suites $(ARGS)
+
+nightly: $(ENVIRONMENT)
+	$(PYTHON) -m harness.nightly --home '$(NIGHTLY_HOME)' --rows $(ROWS) --workers $(WORKERS) \
+		-- --dist-tier=$(or $(TIER),nightly) $(ARGS)
 
 # From a plain checkout, in the environment that is there: nothing is installed.
 gpu-check:

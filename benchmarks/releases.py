@@ -7,12 +7,12 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.bisect.release_cache import installed
 from harness.case import Case
 from harness.checks.runner import run_case
 from harness.engines.deepspeed import pinned
@@ -50,23 +50,11 @@ BUGS = [
 ]
 
 
-def _installed(release: str, cache: Path) -> Path:
-    folder = cache / f"deepspeed-{release}"
-    if not folder.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-            pip += ["--no-build-isolation", "--target", f"{scratch}/new", f"deepspeed=={release}"]
-            subprocess.run(pip, env=os.environ | {"DS_BUILD_OPS": "0"}, check=True, timeout=TIMEOUT)
-            Path(scratch, "new").rename(folder)
-    return folder
-
-
 def _outcomes_on(release: str, cache: Path) -> dict[str, Any]:
     ids = [bug.case.id for bug in BUGS if release in bug.wrong + bug.right]
     done = subprocess.run(
         [sys.executable, "-m", __name__, *ids],
-        env=os.environ | {"PYTHONPATH": str(_installed(release, cache))},
+        env=os.environ | {"PYTHONPATH": str(installed("deepspeed", release, cache))},
         stdout=subprocess.PIPE,
         text=True,
         check=True,

@@ -5,6 +5,7 @@ import math
 import shlex
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 OptionValue = bool | int | float | str
 Options = Mapping[str, OptionValue]
@@ -37,6 +38,20 @@ def spell(value: OptionValue) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """A user's config file, as the engine's adapter has read it."""
+
+    path: str
+    options: Options = field(default_factory=dict)  # the engine's options that it decides
+    kept: Mapping[str, Any] = field(default_factory=dict)  # what reaches the engine, by dotted key
+    changes: tuple[str, ...] = ()  # what does not, and why
+    lines: Mapping[str, int] = field(default_factory=dict)  # on which each key stands
+
+    def __str__(self) -> str:
+        return self.path
+
+
+@dataclass(frozen=True, kw_only=True)
 class Case:
     model: str
     engine: str
@@ -57,6 +72,11 @@ class Case:
     checkpoint_form: str = "own"  # what the engine saves unless told otherwise
     resume: str = "new"
     resume_world_size: int | None = None
+    # The first step makes the optimizer's state, and many engines rebuild their buckets or start
+    # to prefetch in the second. The third is the first that runs as all later ones do.
+    steps: int = 3
+    full_size: bool = False  # of an hf: model
+    engine_config: EngineConfig | None = None
 
     def __post_init__(self) -> None:
         require_known("check", self.check, CHECKS)
@@ -65,7 +85,7 @@ class Case:
         require_known("judge", self.judge, JUDGES)
         require_known("checkpoint form", self.checkpoint_form, CHECKPOINT_FORMS)
         require_known("way to resume", self.resume, RESUMES)
-        counts = [("world_size", 1), ("accumulate", 1), ("seed", 0)]
+        counts = [("world_size", 1), ("accumulate", 1), ("seed", 0), ("steps", 1)]
         if self.resume_world_size is not None:
             counts.append(("resume_world_size", 1))
         for name, least in counts:
@@ -78,6 +98,10 @@ class Case:
             raise UsageError("no_sync needs accumulation over two or more micro-batches")
         if self.judge == "loose" and self.check != "numerics":
             raise UsageError("the loose judge decides only the numerics check")
+        if self.steps != Case.steps and self.check != "numerics":
+            raise UsageError("only the numerics check takes a number of steps")
+        if self.full_size and not self.model.startswith("hf:"):
+            raise UsageError("only an hf: model has a full size to ask for")
         if self.has_route and self.check != "checkpoint":
             raise UsageError("a checkpoint form or a way to resume needs the checkpoint check")
         if self.resume_world_size == self.world_size:
@@ -127,4 +151,4 @@ class Case:
         for setting in dataclasses.fields(self):
             value = getattr(self, setting.name)
             if setting.name not in always_spelled and value != setting.default:
-                yield setting.name, value
+                yield setting.name, str(value) if isinstance(value, EngineConfig) else value

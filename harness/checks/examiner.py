@@ -4,50 +4,29 @@ Every check trains through this, so every step of every check is held to the tru
 """
 
 import dataclasses
-import math
 from typing import NamedTuple
 
 import torch
 
 from harness.checks.bench import NothingMoreToLearn
-from harness.checks.reference import Baseline, Truth
-from harness.checks.team import Team
+from harness.checks.expectation import Expectation, References
 from harness.checks.training import StepReport, Training
 from harness.judge import calibrated
 from harness.judge.loss_scale import LossScaleRule
 from harness.judge.saved import state_figures
 from harness.judge.snapshot import Snapshot, dtype_figures, was_left_alone, was_skipped
-from harness.judge.tensors import (
-    Tensors,
-    all_finite,
-    exact,
-    holds,
-    identical,
-    norm,
-    smallest_step,
-    total_norm,
-)
+from harness.judge.tensors import Tensors, all_finite, exact, holds, identical
 from harness.judge.trace import Figure, Moment
-from harness.judge.update import UpdateRule, recover, update_figures
+from harness.judge.update import UpdateRule, examine_update
 from harness.judge.verdict import shortlist
 from harness.workload.objective import cast_floats
 from harness.workload.optimizer import TORCH_OPTIMIZERS
-
-# Loss weights are powers of two, which change no rounding. Beyond these they leave fp16's range.
-FP16_LOSS_WEIGHT_EXPONENTS = (-8, 4)
 
 
 class ExaminedStep(NamedTuple):
     loss_weight: float
     report: StepReport
     after: Snapshot
-
-
-class _Expectation(NamedTuple):
-    reference: calibrated.Reference
-    loss_weight: float
-    used: set[str]
-    may_overflow: bool
 
 
 class Examiner:
@@ -57,15 +36,15 @@ class Examiner:
         self.case, self.trace = run.bench.case, run.bench.trace
         self.steps_taken = 0
         self._schedule_position = 0
-        team = Team.of(run.bench, run.engine.placement)
-        self._truth = Truth(run.bench, run.recipe, team)
-        self.baseline = Baseline(run.bench, run.recipe, team)
+        self._references = References(run)
+        self.baseline = self._references.baseline
         self.last_baseline: calibrated.Pass | None = None
         self._previous_truth: Tensors = {}
         self._scale_rule = LossScaleRule(run.loss_scaling.growth_interval)
         self._scales_loss = run.recipe.skips_nonfinite and self.case.precision == "fp16"
         self._sides_of_clip: set[bool] = set()
         self._used: set[str] = set()
+        self._moved = False
 
         self.trace.required |= {("working weights", name) for name in run.layout.shapes}
         self.trace.required |= {("buffers", name) for name in run.initial_buffers}
@@ -78,11 +57,13 @@ class Examiner:
             self.steps_taken, self.state = loaded
             self._schedule_position = self.state.schedule_position
             self._scales_loss = False  # when the scale is next due to grow is not known
-        self._first = self.state
 
     def step(self, situation: str = "training") -> ExaminedStep:
         before, number = self.state, self.steps_taken + 1
-        expected = self._expect(Moment(number, situation), before)
+        expected = self._references.expect(number, before)
+        if expected is None:
+            self._doubt(Moment(number, situation), "the plain model's own gradient is not finite")
+            raise NothingMoreToLearn
         report = self.run.step(number, expected.loss_weight)
         if self.run.engine.loss_scale() > before.loss_scale:
             situation = "scale grows"
@@ -101,8 +82,14 @@ class Examiner:
             figures += self._backward_figures(report, before, after, expected)
             self._hold_the_baseline(moment, expected.reference)
         self._used |= expected.used
-        self.last_baseline = expected.reference.baseline
+        self._moved = self._moved or not all(
+            identical(after.masters[name], before.masters[name]) for name in expected.used
+        )
         self._previous_truth = expected.reference.truth.gradients
+        if self.run.bench.traits.heavy:  # it only names a cause
+            self._previous_truth = cast_floats(self._previous_truth, torch.bfloat16)
+        else:
+            self.last_baseline = expected.reference.baseline
         self.trace.figures.append((moment, figures))
         self.advance(moment, after, skipped)
         return ExaminedStep(expected.loss_weight, report, after)
@@ -138,7 +125,7 @@ class Examiner:
         """Says what the run must have shown to count as agreement."""
         self.trace.required |= {("gradient", name) for name in self._used}
         self.trace.required |= {("update", name) for name in self._used}
-        if all(identical(self.state.masters[n], self._first.masters[n]) for n in self._used):
+        if not self._moved:
             self._doubt(Moment(self.steps_taken, "end"), "the weights never moved")
         if self._sides_of_clip == {False}:
             self.trace.doubts.append("no gradient could be brought above the clipping threshold")
@@ -152,47 +139,6 @@ class Examiner:
 
     def _doubt(self, moment: Moment, cause: str) -> None:
         self.trace.premises.append((moment, [holds("the run", "", False, cause)]))
-
-    def _expect(self, moment: Moment, before: Snapshot) -> _Expectation:
-        recipe, batches = self.run.recipe, self.run.batches(moment.step)
-        self._truth.load(before.masters, before.buffers)
-        truth, absolute, used = self._truth.run(batches)
-        size = total_norm(truth.gradients.values())
-        if not math.isfinite(size):
-            self._doubt(moment, "the model's gradient is not finite, even in float64")
-            raise NothingMoreToLearn
-
-        weight = self._steer(size)
-        if weight != 1:
-            weighted = {name: weight * value for name, value in truth.gradients.items()}
-            truth = dataclasses.replace(truth, gradients=weighted)
-        self.baseline.load(before.masters, before.buffers)
-        baseline, unreduced, peak = self.baseline.run(
-            self.run.batches(moment.step), weight, before.loss_scale
-        )
-        dtypes = (recipe.compute, recipe.reduction, recipe.accumulation)
-        summands = self.case.accumulate * self.case.world_size
-        reference = calibrated.Reference(
-            truth=truth,
-            baseline=baseline,
-            magnitudes={name: weight * norm(value) for name, value in absolute.items()},
-            unreduced=unreduced,
-            eps=max(torch.finfo(dtype).eps for dtype in dtypes),
-            underflow=max(map(smallest_step, dtypes)) * summands / 2 / before.loss_scale,
-            clip=self.case.clip,
-            shares=lambda name: weight * self._truth.shares(name),
-        )
-        fits = peak < min(torch.finfo(dtype).max for dtype in dtypes)
-        return _Expectation(reference, weight, used, may_overflow=not fits)
-
-    def _steer(self, gradient_norm: float) -> float:
-        """A loss weight that puts steps above and below the clipping threshold in turn."""
-        if self.case.clip is None or gradient_norm == 0:
-            return 1.0
-        side = -1 if self.steps_taken % 2 else 1
-        exponent = round(math.log2(self.case.clip / gradient_norm)) + side
-        least, most = FP16_LOSS_WEIGHT_EXPONENTS if self.case.precision == "fp16" else (-20, 20)
-        return 2.0 ** min(max(exponent, least), most)
 
     def _forward_figures(
         self, report: StepReport, before: Snapshot, after: Snapshot, reference: calibrated.Reference
@@ -211,7 +157,7 @@ class Examiner:
         return figures
 
     def _backward_figures(
-        self, report: StepReport, before: Snapshot, after: Snapshot, expected: _Expectation
+        self, report: StepReport, before: Snapshot, after: Snapshot, expected: Expectation
     ) -> list[Figure]:
         layout, recipe, plan = self.run.layout, self.run.recipe, self.run.plan
         unused = [name for name in layout.trainable if name not in expected.used]
@@ -232,7 +178,7 @@ class Examiner:
         rule = UpdateRule(
             TORCH_OPTIMIZERS[plan.kind], settings, recipe.masters, recipe.optimizer_state
         )
-        used = {name: recover(name, before, after, rule) for name in moving}
+        used, updates = examine_update(moving, before, after, rule)
         frozen = {n: weight for n, weight in before.masters.items() if n not in layout.trainable}
         figures = [
             *calibrated.gradient_figures(
@@ -241,7 +187,7 @@ class Examiner:
                 self._previous_truth,
                 decay=lambda name: rule.coupled_decay(name) * before.masters[name].double(),
             ),
-            *update_figures(used, before, after, rule),
+            *updates,
             *exact("frozen parameter", after.masters, frozen, "a frozen parameter changed"),
             *(
                 holds(
@@ -269,6 +215,7 @@ def start_figures(run: Training, start: Snapshot, scales_loss: bool) -> list[Fig
         {name: weight.to(dtype) for name, weight in run.initial_weights.items()},
         "the engine does not start from the model's weights",
     )
+    run.initial_weights.clear()  # nothing else reads them, and they can be large
     # The references take the engine's buffers, so a wrong constant would mislead them too.
     held = {name: buffer for name, buffer in run.initial_buffers.items() if name in start.buffers}
     figures += exact(

@@ -62,7 +62,7 @@ class FreeRunningDDP:
         for name, gradient in gradients.items():
             rests = self._run.recipe.unused != "stepped" and not gradient.any()
             weight = self._masters[name]
-            weight.grad = None if rests else (factor * gradient).to(weight.dtype)
+            weight.grad = None if rests else (factor * gradient.double()).to(weight.dtype)
         self._optimizer.step()
         if self._scheduler is not None:
             self._scheduler.step()

@@ -1,5 +1,6 @@
 """The numerics check: a few plain steps and an evaluation pass, under either judge."""
 
+from harness.case import Case
 from harness.checks.bench import Bench
 from harness.checks.examiner import Examiner, start_figures
 from harness.checks.free_running import FreeRunningDDP
@@ -10,9 +11,7 @@ from harness.judge.snapshot import was_skipped
 from harness.judge.tensors import holds
 from harness.judge.trace import Moment
 
-# The first step makes the optimizer's state, and many engines rebuild their buckets or start
-# to prefetch in the second. The third is the first that runs as all later ones do.
-STEPS = 3
+STEPS = Case.steps  # unless the case asks for others
 EVALUATED_BEFORE = 2
 
 
@@ -26,12 +25,18 @@ def check_numerics(bench: Bench) -> None:
 
 def _judge_calibrated(run: Training) -> None:
     examiner = Examiner(run)
-    ddp = FreeRunningDDP(run, examiner.state, examiner.baseline)
-    for number in range(1, STEPS + 1):
+    ddp = None
+    if run.bench.traits.heavy:
+        run.bench.trace.notes.append("to save memory, loose_close was not run beside")
+    else:
+        ddp = FreeRunningDDP(run, examiner.state, examiner.baseline)
+    for number in range(1, run.bench.case.steps + 1):
         evaluated = number == EVALUATED_BEFORE and examiner.evaluate()
         step = examiner.step("after evaluating" if evaluated else "training")
-        figures = ddp.step(number, *step, examiner.last_baseline if number == 1 else None)
-        run.bench.trace.loose.append((Moment(number, "training"), figures))
+        if ddp:
+            figures = ddp.step(number, *step, examiner.last_baseline if number == 1 else None)
+            run.bench.trace.loose.append((Moment(number, "training"), figures))
+        del step  # or its snapshot would outlive the evaluation pass
     examiner.finish()
 
 
@@ -42,7 +47,7 @@ def _judge_loosely(run: Training) -> None:
     trace.figures.append((moment, start_figures(run, start, scales_loss=False)))
     team = Team.of(run.bench, run.engine.placement)
     ddp = FreeRunningDDP(run, start, Baseline(run.bench, run.recipe, team))
-    for number in range(1, STEPS + 1):
+    for number in range(1, run.bench.case.steps + 1):
         moment, report = Moment(number, "training"), run.step(number)
         after = run.snapshot(moment)
         trace.figures.append((moment, ddp.step(number, 1.0, report, after)))

@@ -44,6 +44,7 @@ class RankResult(NamedTuple):
     trace: Trace
     stand_ins: tuple[str, ...]
     shares_a_gpu: bool = False
+    config_fault: str | None = None  # for which nothing ran
 
 
 def run_check(
@@ -56,18 +57,25 @@ def run_check(
     saved_by: Case | None = None,
 ) -> RankResult:
     """`saved_by` is the case whose checkpoint, in `scratch`, this one is to take over."""
+    if case.engine_config and (fault := engine.config_fault(case, traits)):
+        return RankResult(Trace(env.rank), (), config_fault=fault)
     if env.device.type == "cuda":
         _make_cuda_comparable()
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     reshards = saved_by is not None and saved_by.world_size != case.world_size
     bench = Bench(case, env, engine, _model_of(model), traits, scratch, Trace(env.rank), reshards)
     check = check_transfer if saved_by else CHECK_FUNCTIONS[case.check]
-    if env.device.type == "cuda" and case.check == "numerics":
-        _run_again_with_delays(check, bench)
-    else:
-        _run(check, bench)
-    if bench.model.had_dropout:
-        bench.trace.notes.append("dropout was turned off")
+    with bench.model.running():
+        if env.device.type == "cuda" and case.check == "numerics":
+            _run_again_with_delays(check, bench)
+        else:
+            _run(check, bench)
+    notes = {
+        "dropout was turned off": bench.model.had_dropout,
+        "the model's weights were cast to fp32 first": bench.model.was_cast,
+        "the model does not run in float64, so its truth is in fp32": not traits.float64,
+    }
+    bench.trace.notes += [note for note, holds in notes.items() if holds]
     shares_a_gpu = sharing_variables(env.rank).items() <= os.environ.items()
     return RankResult(bench.trace, standins.installed(), shares_a_gpu)
 

@@ -1,7 +1,6 @@
 """Computes a step outside the engine: the float64 truth, and real DDP under the same recipe."""
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.checks.bench import Bench
+from harness.checks.gradient_sums import GradientSums
 from harness.checks.team import Team
 from harness.checks.training import copied
 from harness.engines.protocol import Tensors
@@ -22,7 +22,7 @@ from harness.workload.objective import Batch, cast_floats
 
 
 class _Replica:
-    """The plain model, set to an engine's weights before each step. Every rank gets the result."""
+    """The plain model, set to an engine's weights before each step."""
 
     def __init__(
         self,
@@ -35,6 +35,7 @@ class _Replica:
         self.bench = bench
         self.team = team or Team.of(bench, None)
         self.recipe = recipe
+        self.dtype = weights
         # Mostly recomputing changes nothing but the time, and DDP can refuse the reentrant kind.
         recompute = bench.case.recompute and bench.traits.recomputing_shows
         self.module = bench.model.build(0, recompute).to(bench.env.device)
@@ -42,60 +43,54 @@ class _Replica:
             parameter.data = parameter.data.to(weights)
         for buffer in self.module.buffers():
             buffer.data = cast_floats(buffer.data, buffers)
-        self.trainable = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
         self._parameters = dict(self.module.named_parameters())
-        self.sizes = [parameter.numel() for parameter in self.trainable.values()]
+        self.trainable = {n: p for n, p in self._parameters.items() if p.requires_grad}
+        self.sums = GradientSums({n: p.shape for n, p in self.trainable.items()}, bench.env.device)
 
     @torch.no_grad()
-    def load(self, masters: Tensors, buffers: Tensors) -> None:
+    def load(self, masters: Tensors, buffers: Tensors, jitter_seed: int | None = None) -> None:
+        """With `jitter_seed`, each weight moves by up to one rounding of the forward pass."""
+        draw = None if jitter_seed is None else torch.Generator().manual_seed(jitter_seed)
         for name, parameter in self._parameters.items() if self.team.computes else ():
-            parameter.copy_(masters[name].to(self.recipe.weights))
+            weight = masters[name]
+            if draw is not None:
+                eps = torch.finfo(self.recipe.compute).eps
+                weight = weight + weight * torch.empty(weight.shape).uniform_(
+                    -eps, eps, generator=draw
+                )
+            if self.bench.traits.heavy:
+                parameter.data = parameter.new_empty(parameter.shape)
+            parameter.copy_(weight.to(self.recipe.weights))
         for name, buffer in self.module.named_buffers():
             if name in buffers and buffers[name].shape == buffer.shape:
                 buffer.copy_(buffers[name])
 
+    def unload(self) -> None:
+        """A heavy model's weights take no memory between its passes."""
+        for parameter in self._parameters.values() if self.bench.traits.heavy else ():
+            parameter.data = parameter.new_empty(()).expand(parameter.shape)
+
     def each(self, batches: Sequence[Batch]) -> Iterator[Batch]:
-        """Yields the micro-batches, with gradients cleared and buffers shared as declared."""
+        """Yields the micro-batches, with buffers shared as declared."""
         shares_buffers = self.recipe.broadcasts_buffers and self.bench.traits.running_stats
         for index, batch in enumerate(batches if self.team.computes else ()):
             if shares_buffers and (index == 0 or not self.bench.case.no_sync):
                 for buffer in self.module.buffers():
                     dist.broadcast(buffer, 0)
-            for parameter in self.trainable.values():
-                parameter.grad = None
             yield batch
 
-    def flat(self, gradients: dict[str, Tensor | None]) -> Tensor:
-        pieces = [
-            torch.zeros_like(parameter) if (gradient := gradients.get(name)) is None else gradient
-            for name, parameter in self.trainable.items()
-        ]
-        return torch.cat([piece.flatten() for piece in pieces])
+    def average_over_ranks(self, losses: list[float], divisor: float) -> float:
+        """Returns the mean loss of this rank's replica, which starts `sums.extra`."""
+        self.unload()
+        place = self.team.placement.data_rank
+        own = sum(losses) / len(losses) if self.team.computes else 0.0
+        divisor *= self.bench.env.world_size // self.team.stands_for
+        self.sums.extra[place] = own
+        self.sums.sum_over_ranks(divisor)
+        return own if self.team.computes else self.sums.extra[place].item() * divisor
 
-    def flat_gradient(self) -> Tensor:
-        return self.flat({name: parameter.grad for name, parameter in self.trainable.items()})
-
-    def by_name(self, flat: Tensor) -> Tensors:
-        pieces = zip(self.trainable.items(), flat.cpu().split(self.sizes), strict=True)
-        return {name: piece.view(parameter.shape) for (name, parameter), piece in pieces}
-
-    def sum_over_ranks(self, sums: Tensor, losses: list[float]) -> list[float]:
-        """In place, as if every rank had computed. Returns the losses of this rank's replica."""
-        if self.team.stands_for == 1:
-            dist.all_reduce(sums)
-            return losses
-        placement = self.team.placement
-        mean_losses = sums.new_zeros(placement.data_size)
-        if self.team.computes:
-            mean_losses[placement.data_rank] = sum(losses) / len(losses)
-        both = torch.cat([mean_losses, sums.flatten() * self.team.stands_for])
-        dist.all_reduce(both)
-        sums.copy_(both[placement.data_size :].view_as(sums))
-        return [both[placement.data_rank].item()]
-
-    def finish(self, gradient: Tensor, losses: list[float]) -> Pass:
-        buffers = copied(dict(self.module.named_buffers()))
-        return Pass(self.by_name(gradient), sum(losses) / len(losses), buffers)
+    def finish(self, gradients: Tensors, loss: float) -> Pass:
+        return Pass(gradients, loss, copied(dict(self.module.named_buffers())))
 
 
 class TruthResult(NamedTuple):
@@ -105,44 +100,60 @@ class TruthResult(NamedTuple):
 
 
 class Truth(_Replica):
+    """Every rank gets the result. It is computed in fp32 for a model that has no float64."""
+
     def __init__(self, bench: Bench, recipe: Recipe, team: Team | None = None) -> None:
-        super().__init__(bench, recipe, torch.float64, torch.float64, team)
-        ends = itertools.accumulate(self.sizes)
-        sampled = [end - n + sampled_positions(n) for end, n in zip(ends, self.sizes, strict=True)]
-        self._sampled = torch.cat(sampled).to(bench.env.device)
-        self._sample_sizes = list(map(len, sampled))
+        dtype = torch.float64 if bench.traits.float64 else torch.float32
+        super().__init__(bench, recipe, dtype, dtype, team)
+        self._samples: Tensors = {}  # of the micro-batch at hand
+        self._sample_sizes = []
+        for name, parameter in self.trainable.items():
+            positions = sampled_positions(parameter.numel()).to(bench.env.device)
+            self._sample_sizes.append(len(positions))
+            hook = functools.partial(_take_gradient, self.sums, self._samples, name, positions)
+            parameter.register_post_accumulate_grad_hook(hook)
         self._shares = torch.empty(0)
+        self.unload()
 
     def shares(self, name: str) -> Tensor:
         """Samples of the last run's terms: (data-parallel ranks, micro-batches, samples)."""
         return self._shares.split(self._sample_sizes, dim=2)[list(self.trainable).index(name)]
 
     def run(self, batches: Sequence[Batch]) -> TruthResult:
-        objective = self.bench.model.objective(self.bench.env.device, torch.float64)
-        grid = (self.team.placement.data_size, len(batches), len(self._sampled))
-        sizes = [sum(self.sizes), sum(self.sizes), len(self.sizes), math.prod(grid)]
-        sums = torch.zeros(sum(sizes), dtype=torch.float64, device=self.bench.env.device)
-        total, absolute, uses, shares = sums.split(sizes)
+        objective = self.bench.model.objective(self.bench.env.device, self.dtype)
+        placement = self.team.placement
+        grid = (placement.data_size, len(batches), sum(self._sample_sizes))
+        sizes = [placement.data_size, len(self.trainable), math.prod(grid)]
+        self.sums.start(sum(sizes))
+        _, uses, shares = self.sums.extra.split(sizes)
         shares = shares.view(grid)
         for index, batch in enumerate(self.each(batches)):
-            try:
-                objective(self.module, cast_floats(batch, torch.float64)).backward()
-            except RuntimeError as error:
-                raise RuntimeError("the plain model does not run in float64") from error
-            gradient = self.flat_gradient()
-            shares[self.team.placement.data_rank, index] = gradient[self._sampled]
-            total += gradient
-            absolute += gradient.abs()
-            uses += uses.new_tensor([p.grad is not None for p in self.trainable.values()])
-        losses = self.sum_over_ranks(sums, objective.take_losses())
-        sums /= len(batches) * self.bench.env.world_size
+            self._samples.clear()
+            objective(self.module, cast_floats(batch, self.dtype)).backward()
+            uses += uses.new_tensor([name in self._samples for name in self.trainable])
+            places = shares[placement.data_rank, index].split(self._sample_sizes)
+            for name, place in zip(self.trainable, places, strict=True):
+                if name in self._samples:
+                    place.copy_(self._samples[name])
+        loss = self.average_over_ranks(objective.take_losses(), len(batches))
         self._shares = shares.to("cpu", copy=True)
         used = {name for name, share in zip(self.trainable, uses.tolist(), strict=True) if share}
-        return TruthResult(self.finish(total, losses), self.by_name(absolute), used)
+        total, absolute = self.sums.take()
+        return TruthResult(self.finish(total, loss), absolute, used)
+
+
+def _take_gradient(
+    sums: GradientSums, samples: Tensors, name: str, positions: Tensor, parameter: Tensor
+) -> None:
+    gradient, parameter.grad = parameter.grad, None
+    if gradient is not None:
+        sums.add(name, gradient)
+        sample = gradient.take(positions)
+        samples[name] = samples[name] + sample if name in samples else sample
 
 
 class BaselineResult(NamedTuple):
-    result: Pass
+    result: Pass  # with no gradients on a rank that another stands for
     unreduced: Tensors
     peak: float  # no order of summing the scaled gradients could give a larger element
 
@@ -150,14 +161,13 @@ class BaselineResult(NamedTuple):
 class Baseline(_Replica):
     def __init__(self, bench: Bench, recipe: Recipe, team: Team | None = None) -> None:
         super().__init__(bench, recipe, recipe.weights, recipe.buffers, team)
-        self._local: dict[str, Tensor | None] = {}
-        if not self.team.computes:
-            return
-        for name, parameter in self.trainable.items():
-            parameter.register_hook(functools.partial(_keep, self._local, name))
-        self.ddp = self.wrap(self.module)
-        if recipe.reduction != recipe.weights:
-            self.ddp.register_comm_hook((recipe.reduction, self.team.group), _average_in)
+        if self.team.computes:
+            for name, parameter in self.trainable.items():
+                parameter.register_hook(functools.partial(self.sums.add, name))
+            self.ddp = self.wrap(self.module)
+            if recipe.reduction != recipe.weights:
+                self.ddp.register_comm_hook((recipe.reduction, self.team.group), _average_in)
+        self.unload()
 
     def wrap(self, module: nn.Module) -> DistributedDataParallel:
         # Buffers follow the recipe, in `each`. The argument for this has changed its name.
@@ -173,31 +183,32 @@ class Baseline(_Replica):
         recipe, device = self.recipe, self.bench.env.device
         objective = self.bench.model.objective(device)
         objective.weight = loss_weight
-        total = torch.zeros(sum(self.sizes), dtype=recipe.accumulation, device=device)
-        # The local gradients, their absolute values, and DDP's for the ranks that stood by.
-        rows = 2 if self.team.stands_for == 1 else 3
-        sums = torch.zeros(rows, sum(self.sizes), dtype=torch.float64, device=device)
+        self.sums.start(self.team.placement.data_size)
+        totals: Tensors = {}
         for batch in self.each(batches):
-            self._local.clear()
-            with torch.autocast(device.type, recipe.compute, recipe.autocast):
-                loss = objective(self.ddp, batch)
+            try:
+                with torch.autocast(device.type, recipe.compute, recipe.autocast):
+                    loss = objective(self.ddp, batch)
+            except (RuntimeError, AssertionError) as error:
+                how = "under autocast to" if recipe.autocast else "with its weights in"
+                problem = f"the model fails under plain DDP too, {how} {recipe.compute}: {error}"
+                raise RuntimeError(problem) from error
             (loss * loss_scale / len(batches)).backward()
-            total += self.flat_gradient().to(recipe.accumulation)
-            local = self.flat(self._local).double()
-            sums[:2] += torch.stack([local, local.abs()])
-        if self.bench.env.rank == 0:
-            sums[2:] = total.double() / self.team.stands_for
-        losses = self.sum_over_ranks(sums, objective.take_losses())
-        total = total.double() if self.team.computes else sums[2]
-        return BaselineResult(
-            self.finish(total / loss_scale, losses),
-            self.by_name(sums[0] / (loss_scale * self.bench.env.world_size)),
-            sums[1].max().item() * len(batches),
-        )
+            self._move_gradients_to(totals)
+        mean_loss = self.average_over_ranks(objective.take_losses(), loss_scale)
+        summands = len(batches) * self.bench.env.world_size
+        peak = self.sums.largest_absolute() * loss_scale * summands
+        unreduced, _ = self.sums.take()
+        for name, parameter in self.trainable.items() if self.team.computes else ():
+            total = totals[name] if name in totals else torch.zeros(parameter.shape)
+            totals[name] = total.to("cpu", torch.float32).div_(loss_scale)
+        return BaselineResult(self.finish(totals, mean_loss), unreduced, peak)
 
-
-def _keep(store: dict[str, Tensor | None], name: str, gradient: Tensor) -> None:
-    store[name] = gradient.clone()
+    def _move_gradients_to(self, totals: Tensors) -> None:
+        for name, parameter in self.trainable.items():
+            if parameter.grad is not None:
+                gradient, parameter.grad = parameter.grad.to(self.recipe.accumulation), None
+                totals[name] = totals[name].add_(gradient) if name in totals else gradient
 
 
 def _average_in(

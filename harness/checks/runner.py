@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from harness.case import Case, UsageError
+from harness.checks.memory import require_room
 from harness.checks.on_rank import RankResult, run_check
 from harness.checks.result import Result
 from harness.checks.scratch import scratch_folder
@@ -13,12 +14,15 @@ from harness.checks.transfer import handed_over
 from harness.engines.catalog import engine_class, library_version, why_unavailable
 from harness.engines.protocol import Engine, refusal_of
 from harness.judge.decide import decide
-from harness.judge.verdict import CannotJudge
+from harness.judge.verdict import CannotJudge, Verdict
 from harness.ranks import prestart, resolve_backend, run_on_ranks
 from harness.workload.model import find_model, portable_name
 from harness.workload.traits import traits_of
 
 MODEL_IMPORTS = "harness.checks.preloaded_models"
+
+# Each is told of every result in this process.
+listeners: list[Callable[[Result], None]] = []
 
 
 def preload_of(engine_imports: tuple[str, ...], models: bool = True) -> tuple[str, ...]:
@@ -50,14 +54,20 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
     """`alone` says that no other case follows, so nothing is imported for others' sake."""
     __tracebackhide__ = True
     engine = engine or engine_class(case.engine)
-    traits = traits_of(case.model)
+    model = find_model(case.model, case.full_size)
+    require_room(case, model)
+    traits = traits_of(case.model, case.full_size)
     if reason := refusal_of(engine, case, traits):
         raise UsageError(f"{case.engine} refuses this case: {reason}")
     if reason := why_unavailable(engine, case):
         raise CannotJudge(reason)
     if not traits.repeatable:
-        raise CannotJudge(f"{case.model} gives two losses for one batch, even with dropout off")
-    backend = resolve_backend(case.most_ranks)
+        raise CannotJudge(
+            f"{case.model} differs from itself run to run: from one seed, and with dropout off, it "
+            "gives two losses for one batch, or two gradients. That is no fault of the engine's. "
+            "Look for random numbers, or a clock, in its builder and its passes."
+        )
+    backend = resolve_backend()
     engine.prepare(case, backend)
     models = not alone or traits.class_name.startswith("transformers.")
     if not alone:
@@ -67,7 +77,7 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
         __tracebackhide__ = True
         return run_on_ranks(
             run_check,
-            *(leg, engine, find_model(case.model).function, traits, scratch, saved_by),
+            *(leg, engine, model.function, traits, scratch, saved_by),
             world_size=leg.world_size,
             pool=case.engine,
             preload=preload_of(engine.preload_for(case), models),
@@ -75,11 +85,19 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
 
     with scratch_folder(case) as scratch:
         ranks = run(case, scratch)
+        if fault := ranks[0].config_fault:
+            raise UsageError(fault)
         verdict = decide([rank.trace for rank in ranks])
         if case.transferred and (folder := handed_over(case, scratch)):
             later = run(case.transferred, folder, saved_by=case)
             verdict = verdict.followed_by(decide([rank.trace for rank in later]))
-    return Result(
+        elif case.transferred:
+            verdict = _noting(
+                verdict, "the second leg did not run: the first left it no checkpoint"
+            )
+    if verdict.findings and traits.draws:
+        verdict = _noting(verdict, "the model draws random numbers, if to no effect that was seen")
+    result = Result(
         case=case,
         verdict=verdict,
         backend=backend,
@@ -88,3 +106,10 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
         command=command_for(case),
         shares_gpus=any(rank.shares_a_gpu for rank in ranks),
     )
+    for listener in listeners:
+        listener(result)
+    return result
+
+
+def _noting(verdict: Verdict, note: str) -> Verdict:
+    return dataclasses.replace(verdict, notes=(*verdict.notes, note))

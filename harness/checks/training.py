@@ -16,6 +16,7 @@ from harness.checks.unwritten_memory import unwritten_memory_as_nan
 from harness.engines.protocol import Job, LossScaling, OptimizerState, Tensors
 from harness.engines.recipe import DTYPES
 from harness.judge.snapshot import Layout, Snapshot, dtype_figures, layout_faults, working_figures
+from harness.judge.tensors import identical
 from harness.judge.trace import Moment
 from harness.judge.update import moment_keys
 from harness.workload.objective import Batch, cast_floats
@@ -131,6 +132,10 @@ class Training:
         ]
         trace.figures.append((moment, figures))
         trace.checksums.append((moment, snapshot.checksums()))
+        for name, weight in snapshot.working.items() if self.bench.traits.heavy else ():
+            master = masters[self.layout.first_names[name]]
+            if weight.dtype == master.dtype and identical(weight, master):
+                snapshot.working[name] = master  # one copy serves as both
         return dataclasses.replace(snapshot, masters={n: masters[n] for n in self.layout.shapes})
 
     def sorted_state(self, state: OptimizerState) -> tuple[dict[str, Tensors], Tensors]:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 from harness.case import (
     CHECKPOINT_FORMS,
@@ -18,6 +19,8 @@ from harness.cli.status import Status
 from harness.judge.verdict import CannotJudge, Outcome
 from harness.ranks import RanksError, settings
 from harness.ranks.nodes import nodes
+from harness.results.record import Standing
+from harness.results.store import Store
 
 _STATUSES = {
     Outcome.AGREES: Status.OK,
@@ -30,9 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "exit status: 0 agrees, 1 diverges, 2 wrong usage, 125 cannot judge"
     parser.argument_default = argparse.SUPPRESS  # the defaults are the case's own
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a name from `shardcheck list`, or file.py:function")
+    add("model", metavar="MODEL", help="a registered name, file.py:function or hf:NAME_OR_PATH")
     add("--engine", required=True, metavar="NAME", help="a name from `shardcheck list`")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="an option of the engine")
+    add("--engine-config", metavar="FILE", help="a DeepSpeed config")
+    add("--full-size", action="store_true", help="an hf: model with its real size and weights")
     add("--check", choices=CHECKS, help="default: numerics")
     add("--precision", choices=PRECISIONS, help="default: the highest that the engine has")
     add("--world-size", type=int, metavar="N", help="ranks (default: 2)")
@@ -44,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--two-groups", action="store_true", help="give biases and norms a group of their own")
     add("--schedule", action="store_true", help="decay the learning rate at every step")
     add("--seed", type=int, metavar="N", help="of weights, data and overflows (default: 0)")
+    add("--steps", type=int, metavar="N", help="of the numerics check (default: 3)")
     add("--judge", choices=JUDGES, help="default: calibrated")
     add("--checkpoint-form", choices=CHECKPOINT_FORMS, help="default: the engine's own")
     add(
@@ -54,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--resume-world-size", type=int, metavar="N", help="also load the checkpoint on N ranks")
     add("--timeout", type=float, metavar="SECONDS", help="after which the ranks count as hung")
+    add("--results", type=Path, metavar="DIR", help="store the verdict in this folder")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -77,25 +84,41 @@ def _check(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help and a mistyped flag do not wait for torch.
     from torch.multiprocessing import ProcessRaisedException
 
+    from harness.checks.api import describe_config, patience_for
+    from harness.checks.records import record_of_case, record_of_result
     from harness.checks.runner import run_case
 
-    timeout = getattr(arguments, "timeout", settings.timeout)
-    if not timeout > 0:
-        raise UsageError(f"--timeout must be a positive number, not {timeout}")
+    if not getattr(arguments, "timeout", 1) > 0:
+        raise UsageError(f"--timeout must be a positive number, not {arguments.timeout}")
+    speaks = nodes.index == 0
+    store = Store(arguments.results) if "results" in arguments and speaks else None
+    case = _case_of(arguments)
+    if case.engine_config and speaks:
+        print(describe_config(case), flush=True)
+    timeout = getattr(arguments, "timeout", None) or patience_for(case)
     try:
         with settings.overridden(timeout=timeout):
-            result = run_case(_case_of(arguments), alone=True)
-    except (ProcessRaisedException, RanksError) as error:
+            result = run_case(case, alone=True)
+    except (ProcessRaisedException, RanksError, CannotJudge) as error:
+        if store:
+            standing = Standing.CANNOT_JUDGE if isinstance(error, CannotJudge) else Standing.CRASHES
+            store.put(record_of_case(case, standing, str(error)))
         raise CannotJudge(str(error)) from error
-    if nodes.index == 0:
+    if speaks:
         print(result)
+    if store:
+        store.put(record_of_result(result))
     return _STATUSES[result.verdict.outcome]
 
 
-def case_from_words(words: Sequence[str]) -> Case:
+def parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="shardcheck check")
     add_arguments(parser)
-    return _case_of(parser.parse_args(words))
+    return parser.parse_args(words)
+
+
+def case_from_words(words: Sequence[str]) -> Case:
+    return _case_of(parse(words))
 
 
 def _case_of(arguments: argparse.Namespace) -> Case:

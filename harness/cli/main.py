@@ -6,21 +6,23 @@ import traceback
 from collections.abc import Sequence
 
 from harness.case import UsageError
-from harness.cli import check, listing
+from harness.cli import bisect, check, diff, doctor, listing, report, run
 from harness.cli.status import Status
 from harness.judge.verdict import CannotJudge
 
+COMMANDS = {
+    "run": run,
+    "check": check,
+    "bisect": bisect,
+    "diff": diff,
+    "report": report,
+    "doctor": doctor,
+    "list": listing,
+}
+
 
 def main(words: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="shardcheck", description="Does sharded training compute what plain DDP computes?"
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("check", check), ("list", listing)):
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    arguments = parser.parse_args(words)
+    arguments = _parse(list(sys.argv[1:] if words is None else words))
     try:
         return arguments.run(arguments)
     except UsageError as error:
@@ -29,7 +31,23 @@ def main(words: Sequence[str] | None = None) -> int:
     except CannotJudge as error:
         print(f"shardcheck: cannot judge: {error}", file=sys.stderr)
         return Status.CANNOT_JUDGE
+    except KeyboardInterrupt:
+        return Status.INTERRUPTED
     except Exception:
         # Left to Python, this would exit with 1, which `git bisect run` reads as a divergence.
         traceback.print_exc()
         return Status.CANNOT_JUDGE
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    if words[:1] == ["run"]:  # argparse would take pytest's flags for its own
+        return argparse.Namespace(run=run.run, words=words[1:])
+    parser = argparse.ArgumentParser(
+        prog="shardcheck", description="Does sharded training compute what plain DDP computes?"
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser.parse_args(words)

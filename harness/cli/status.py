@@ -8,3 +8,4 @@ class Status(enum.IntEnum):
     DIVERGES = 1
     WRONG_USAGE = 2
     CANNOT_JUDGE = 125
+    INTERRUPTED = 130

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from harness.engines.all_ranks import from_all_ranks
 from harness.engines.protocol import OptimizerState, ShardEnds, Tensors
 
 # By a parameter's name, and by what the tensor holds of it: "master", "exp_avg" and so on.
@@ -20,23 +20,15 @@ def gather_flat(shards: Parts, group: Any) -> Parts:
     `group` is a process group, or a tuple of the groups that span a mesh, outermost first.
     A rank that lacks a key gives zeros, which is what moments are before their first step.
     """
-    # Bytes pickle many times faster than tensors do.
-    packed = {
-        key: (shard.dtype, shard.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
-        for key, shard in shards.items()
-    }
-    by_rank = [packed]
+    by_rank = [shards]
     for axis in reversed(group if isinstance(group, tuple) else (group,)):
-        received: list[Any] = [None] * dist.get_world_size(axis)
-        dist.all_gather_object(received, by_rank, axis)
-        by_rank = [held for ranks in received for held in ranks]
+        by_rank = [held for ranks in from_all_ranks(by_rank, axis) for held in ranks]
     held_anywhere = {key: shard for held in by_rank for key, shard in held.items()}
     return {
-        key: _unpack(
-            dtype,
-            b"".join(held[key][1] if key in held else bytes(len(example)) for held in by_rank),
+        key: torch.cat(
+            [(held[key] if key in held else torch.zeros_like(like)).flatten() for held in by_rank]
         )
-        for key, (dtype, example) in held_anywhere.items()
+        for key, like in held_anywhere.items()
     }
 
 
@@ -56,12 +48,6 @@ def join_state(
         if key == "exp_avg":
             whole[name]["step"] = local[name].get("step", 0)
     return whole
-
-
-def _unpack(dtype: torch.dtype, content: bytes) -> Tensor:
-    if not content:  # frombuffer refuses an empty buffer
-        return torch.empty(0, dtype=dtype)
-    return torch.frombuffer(bytearray(content), dtype=dtype)
 
 
 class ZeroState:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from harness.case import Case, Options, OptionValue
+from harness.case import Case, Options, OptionValue, UsageError
 from harness.engines.recipe import CheckpointOffer, Placement, Recipe
 from harness.ranks import DistEnv
 from harness.workload.objective import Batch, Objective
@@ -84,7 +84,24 @@ class Engine(ABC):
 
     @classmethod
     def options_of(cls, case: Case) -> Options:
+        if case.engine_config:
+            return {**_defaults_of(cls), **case.engine_config.options, **case.options}
         return {**_defaults_of(cls), **case.options}
+
+    @classmethod
+    def read_config(
+        cls, path: str, flags: Mapping[str, Any], options: Options, elements: int
+    ) -> dict[str, Any]:
+        """The settings of a case, from the user's config file, other settings and options.
+
+        `elements` is the size of the model. Raises `UsageError` where they contradict each other.
+        """
+        raise UsageError(f"{cls.name} has no config file; give its options with --set")
+
+    @classmethod
+    def config_fault(cls, case: Case, traits: ModelTraits) -> str | None:
+        """What the library rejects in the case's config file. Called on the ranks."""
+        return None
 
     @classmethod
     def libraries(cls, case: Case) -> tuple[str, ...]:

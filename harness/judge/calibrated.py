@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from harness.judge.causes import Evidence, gradient_cause
 from harness.judge.decide import NOISE_MARGIN
-from harness.judge.tensors import Tensors, distance, norm, total_norm
+from harness.judge.tensors import PIECE_ELEMENTS, Tensors, distance, norm, total_norm
 from harness.judge.trace import Figure
 from harness.judge.update import Recovered
 
 CLIP_EPSILON = 1e-6  # torch adds it to the norm; an engine may or may not
+# A cause is looked for in the first wrong tensors, up to this many elements in all.
+EVIDENCE_ELEMENTS = 4 * PIECE_ELEMENTS
 
 
 @dataclass(frozen=True)
 class Pass:
     """One step's forward and backward passes, outside the engine."""
 
-    gradients: dict[str, Tensor]  # float64, unscaled, the mean over micro-batches and ranks
+    gradients: dict[str, Tensor]  # unscaled, the mean over micro-batches and ranks
     loss: float  # this rank's, as are the buffers
     buffers: dict[str, Tensor]
 
@@ -29,23 +32,35 @@ class Reference:
     truth: Pass
     baseline: Pass
     magnitudes: dict[str, float]  # the norm of the mean absolute micro-batch gradient
-    # The baseline's gradients before DDP touched them, averaged in float64.
-    unreduced: dict[str, Tensor]
+    # The baseline's gradients before DDP touched them, averaged in float64; or, to save their
+    # memory, how far they are from the truth.
+    unreduced: Mapping[str, Tensor | float]
     eps: float  # of the coarsest dtype that a gradient passes through
     underflow: float  # what one element can lose to the dtypes' smallest step
     clip: float | None
     shares: Callable[[str], Tensor] | None = None  # by tensor, as in `Evidence`
+    # How far the baseline moves when its weights are rounded otherwise; the loss's is under "".
+    jitter: Mapping[str, float] = field(default_factory=dict)
 
     def floor(self, name: str) -> float:
         """The least noise. Without it, a gradient whose terms cancel raises a false alarm."""
         elements = self.truth.gradients[name].numel()
-        return self.eps / 2 * self.magnitudes[name] + self.underflow * math.sqrt(elements)
+        rounding = self.eps / 2 * self.magnitudes[name] + self.underflow * math.sqrt(elements)
+        return max(rounding, self.jitter.get(name, 0.0))
+
+    def unreduced_error(self, name: str) -> float:
+        own = self.unreduced[name]
+        return distance(own, self.truth.gradients[name]) if isinstance(own, Tensor) else own
 
 
 def clip_factor(gradients: Tensors, clip: float | None) -> float:
     if clip is None:
         return 1.0
     return min(1.0, clip / (total_norm(gradients.values()) + CLIP_EPSILON))
+
+
+def _scaled(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else tensor.to(torch.float64, copy=True).mul_(factor)
 
 
 def gradient_figures(
@@ -66,8 +81,8 @@ def gradient_figures(
 
     figures = []
     for name, (gradient, rounding) in used.items():
-        expected = factor * truth[name]
-        noise = distance(baseline_factor * baseline[name], expected)
+        expected = _scaled(truth[name], factor)
+        noise = distance(_scaled(baseline[name], baseline_factor), expected)
         figures.append(
             Figure(
                 "gradient",
@@ -79,7 +94,11 @@ def gradient_figures(
             )
         )
     bounds = {figure.tensor: figure.allowance + NOISE_MARGIN * figure.noise for figure in figures}
-    wrong = [figure.tensor for figure in figures if not figure.error <= bounds[figure.tensor]]
+    wrong, room = [], EVIDENCE_ELEMENTS
+    for figure in figures:
+        if not figure.error <= bounds[figure.tensor] and truth[figure.tensor].numel() <= room:
+            wrong.append(figure.tensor)
+            room -= truth[figure.tensor].numel()
     if not wrong:
         return figures
     cause = gradient_cause(
@@ -112,7 +131,7 @@ def reported_norm_figure(reported: float, reference: Reference) -> Figure:
 def loss_figure(loss: float, reference: Reference, eps: float) -> Figure:
     truth = reference.truth.loss
     # One number has no others to average its rounding with, hence a whole eps as the floor.
-    noise = max(abs(reference.baseline.loss - truth), eps * abs(truth))
+    noise = max(abs(reference.baseline.loss - truth), eps * abs(truth), reference.jitter.get("", 0))
     cause = f"the forward pass gave {loss:.6g}, not {truth:.6g}"
     return Figure("loss", "", abs(loss - truth), noise=noise, cause=cause)
 
@@ -144,7 +163,7 @@ def baseline_figures(reference: Reference) -> list[Figure]:
             "DDP's gradient",
             name,
             error=distance(baseline[name], truth[name]),
-            noise=max(distance(reference.unreduced[name], truth[name]), reference.floor(name)),
+            noise=max(reference.unreduced_error(name), reference.floor(name)),
             size=size,
             cause="the DDP baseline is further from the truth than rounding explains",
         )

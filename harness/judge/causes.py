@@ -41,7 +41,7 @@ class Evidence:
     eps: float
 
     def flat(self, tensors: Tensors) -> Tensor:
-        return torch.cat([tensors[name].flatten() for name in self.used])
+        return torch.cat([tensors[name].flatten() for name in self.used]).double()
 
 
 def gradient_cause(evidence: Evidence) -> str:

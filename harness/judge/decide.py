@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from harness.judge.trace import Figure, Moment, Record, Trace
-from harness.judge.verdict import Finding, Verdict, shortlist
+from harness.judge.verdict import Finding, Measure, Verdict, shortlist
 
 NOISE_MARGIN = 4.0
 
@@ -59,8 +59,10 @@ def _decide_one_run(traces: Sequence[Trace]) -> Verdict:
         doubts.append(f"never compared: {shortlist(names)}")
 
     shares = (item.figure.error / item.bound for item in judged if item.passes and item.bound > 0)
+    everything = [*judged, *_disagreements(traces)]
     return Verdict(
-        findings=_findings([*judged, *_disagreements(traces)]),
+        findings=_findings(everything),
+        measures=_measures(everything),
         doubts=tuple(doubts),
         comparisons=len(judged),
         closest=max(shares, default=0.0),
@@ -68,6 +70,16 @@ def _decide_one_run(traces: Sequence[Trace]) -> Verdict:
         baseline_holds=not baseline,
         notes=tuple(dict.fromkeys(note for trace in traces for note in trace.notes)),
     )
+
+
+def _measures(items: Iterable[_Bounded]) -> tuple[Measure, ...]:
+    worst: dict[tuple[str, str, int], _Bounded] = {}
+    for item in items:
+        if item.bound > 0 or not item.passes:
+            key = item.figure.quantity, item.figure.tensor, item.moment.step
+            if key not in worst or item.excess > worst[key].excess:
+                worst[key] = item
+    return tuple(Measure(*key, item.figure.error, item.bound) for key, item in worst.items())
 
 
 def _where(finding: Finding) -> str:

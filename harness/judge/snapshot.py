@@ -1,6 +1,7 @@
 """An engine's whole state at one moment, and what must hold of it at any moment."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -40,6 +41,15 @@ class Snapshot:
             "loss scale": {"": torch.tensor(self.loss_scale)},
             "scheduler": {"": torch.tensor(self.schedule_position)},
         }
+
+    def cut(self, spans: Mapping[str, slice]) -> "Snapshot":
+        """Views of these stretches of the flattened masters and moments."""
+
+        def of(tensors: Tensors) -> dict[str, Tensor]:
+            return {name: tensors[name].reshape(-1)[span] for name, span in spans.items()}
+
+        moments = {key: of(tensors) for key, tensors in self.moments.items()}
+        return replace(self, masters=of(self.masters), moments=moments)
 
     def checksums(self) -> dict[tuple[str, str], int]:
         """Of the parts that every rank must hold alike."""

@@ -13,8 +13,17 @@ from harness.judge.trace import Figure
 
 Tensors = Mapping[str, Tensor]
 
+# Larger tensors are measured piece by piece: a float64 copy of an embedding takes gigabytes.
+PIECE_ELEMENTS = 2**21
+
+
+def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.reshape(-1).split(PIECE_ELEMENTS)
+
 
 def norm(tensor: Tensor) -> float:
+    if tensor.numel() > PIECE_ELEMENTS:
+        return total_norm(pieces(tensor))
     return torch.linalg.vector_norm(tensor.double()).item()
 
 
@@ -25,6 +34,8 @@ def total_norm(tensors: Iterable[Tensor]) -> float:
 def distance(actual: Tensor | None, expected: Tensor) -> float:
     if actual is None or actual.shape != expected.shape:
         return math.inf
+    if actual.numel() > PIECE_ELEMENTS:
+        return math.hypot(*map(distance, pieces(actual), pieces(expected)))
     return norm(actual.double() - expected.double())
 
 
@@ -36,6 +47,8 @@ def identical(actual: Tensor | None, expected: Tensor) -> bool:
     """The same shape and values, in whatever dtypes. A NaN matches a NaN in the same place."""
     if actual is None or actual.shape != expected.shape:
         return False
+    if actual.numel() > PIECE_ELEMENTS:
+        return all(map(identical, pieces(actual), pieces(expected)))
     if actual.dtype != expected.dtype:
         actual, expected = actual.double(), expected.double()
     return torch.equal(actual, expected) or bool(
@@ -59,7 +72,10 @@ def holds(quantity: str, tensor: str, condition: bool, cause: str) -> Figure:
 
 
 def checksum(tensor: Tensor) -> int:
-    return zlib.crc32(_canonical(tensor).tobytes())
+    value = 0
+    for piece in pieces(tensor):
+        value = zlib.crc32(_canonical(piece).data, value)
+    return value
 
 
 def checksums(tensors: Tensors) -> dict[str, int]:

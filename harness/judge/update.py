@@ -1,6 +1,6 @@
 """Reads the gradient that an engine really used out of its optimizer state, and replays it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness.judge.snapshot import Snapshot
-from harness.judge.tensors import distance, norm, smallest_step
+from harness.judge.tensors import PIECE_ELEMENTS, distance, norm, smallest_step
 from harness.judge.trace import Figure
 
 UPDATE_ROUNDINGS = 4.0
@@ -52,6 +52,50 @@ def recover(name: str, before: Snapshot, after: Snapshot, rule: UpdateRule) -> R
         gradient=(new - old) / share - decay,
         rounding=rounding * torch.finfo(rule.state).eps + smallest_step(rule.state) / share,
     )
+
+
+class _RecoveredOnDemand(Mapping[str, Recovered]):
+    """One tensor's gradient at a time, with the norm of its rounding in place of the elements."""
+
+    def __init__(
+        self, names: Collection[str], before: Snapshot, after: Snapshot, rule: UpdateRule
+    ) -> None:
+        self._names, self._before, self._after, self._rule = names, before, after, rule
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __getitem__(self, name: str) -> Recovered:
+        gradient = torch.empty(self._before.masters[name].shape, dtype=torch.float64)
+        roundings = []
+        for span in _spans(gradient.numel()):
+            before, after = self._before.cut({name: span}), self._after.cut({name: span})
+            gradient.view(-1)[span], rounding = recover(name, before, after, self._rule)
+            roundings.append(norm(rounding))
+        return Recovered(gradient, torch.tensor(roundings, dtype=torch.float64))
+
+
+def _spans(elements: int) -> Iterator[slice]:
+    starts = range(0, max(elements, 1), PIECE_ELEMENTS)
+    return (slice(start, start + PIECE_ELEMENTS) for start in starts)
+
+
+def examine_update(
+    names: Collection[str], before: Snapshot, after: Snapshot, rule: UpdateRule
+) -> tuple[Mapping[str, Recovered], list[Figure]]:
+    """The gradients used, and `update_figures` of them. A large model is replayed in pieces."""
+    if sum(before.masters[name].numel() for name in names) <= PIECE_ELEMENTS:
+        used = {name: recover(name, before, after, rule) for name in names}
+        return used, update_figures(used, before, after, rule)
+    figures = []
+    for name in names:
+        for span in _spans(before.masters[name].numel()):
+            old, new = before.cut({name: span}), after.cut({name: span})
+            figures += update_figures({name: recover(name, old, new, rule)}, old, new, rule)
+    return _RecoveredOnDemand(names, before, after, rule), figures
 
 
 def update_figures(

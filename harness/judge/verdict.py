@@ -1,7 +1,8 @@
 """What the judge concludes, and how it reads."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 NAMES_SHOWN = 4
 
@@ -23,6 +24,16 @@ class Outcome(enum.Enum):
 def shortlist(names: tuple[str, ...]) -> str:
     more = len(names) - NAMES_SHOWN
     return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+class Measure(NamedTuple):
+    """One tensor at one step, on the rank where it came nearest to its bound."""
+
+    quantity: str
+    tensor: str
+    step: int
+    error: float
+    bound: float
 
 
 @dataclass(frozen=True)
@@ -66,6 +77,8 @@ class Verdict:
     loose_close: bool | None  # None where the loose comparison was not run beside
     notes: tuple[str, ...]
     baseline_holds: bool = True  # DDP itself was as near the truth as rounding allows
+    # Every comparison that has a bound, and the exact ones that failed.
+    measures: tuple[Measure, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def outcome(self) -> Outcome:
@@ -83,6 +96,7 @@ class Verdict:
             loose_close=self.loose_close,
             notes=tuple(dict.fromkeys(self.notes + later.notes)),
             baseline_holds=self.baseline_holds and later.baseline_holds,
+            measures=self.measures + later.measures,
         )
 
     def lines(self) -> list[str]:

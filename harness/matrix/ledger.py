@@ -74,8 +74,7 @@ def _facts(case: Case, backend: str) -> dict[str, Any]:
         **vars(traits_of(case.model)),
         **engine_class(case.engine).options_of(case),
         **vars(case),
-        "clip": case.clip is not None,
-        "resume_world_size": case.resume_world_size is not None,
+        **{axis: getattr(case, axis) is not None for axis in SWITCHED_AXES},
         "backend": backend,
     }
 

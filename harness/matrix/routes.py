@@ -67,6 +67,8 @@ def _is_sound(mode: Mode, row: Row) -> bool:
         return False
     case = mode.case(row)
     own = concerning(mode.bugs, case, "gloo")
+    if case.resume == "torch" and any(q.startswith("saved") for b in own for q in b.quantities):
+        return False  # wrong files are not taken to plain torch, so the route would not run
     later = concerning(mode.bugs, case.transferred or case, "gloo")
     return all(bug in own for bug in later)
 

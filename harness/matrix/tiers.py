@@ -52,16 +52,15 @@ def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str)
     """Each tier holds the one below it. Cases that can share warm ranks stand together."""
     modes = list(modes_of(engine, models))
     arrays = [Array(mode, _smoke_rows(mode)) for mode in modes]
-    arrays = _widened(arrays, tier)
     variants = (Mode(engine, options, models) for options in engine.smoke_variants)
-    arrays += [Array(mode, _smoke_rows(mode)) for mode in variants]
-
-    cases = []
-    for mode, rows in arrays:
-        cases += [_loose_case(mode), *map(mode.case, rows)]
-    if tier != "smoke":
-        cases += [case for case in engine.pinned if case.model in models]
-        cases += _witnesses(modes, cases)
+    others = _cases_in([Array(mode, _smoke_rows(mode)) for mode in variants])
+    cases = _cases_in(arrays) + others
+    for widened in _widened(arrays, tier):
+        cases = _cases_in(widened) + others
+        # The full tier's own stay in the nightly one, though its arrays may reach their bugs.
+        added = [case for case in engine.pinned if case.model in models]
+        added += _witnesses(modes, cases + added)
+        cases, others = cases + added, others + added
     unique = {case.id: case for case in cases}.values()
     crashes = modes[0].crashes if modes else []
 
@@ -71,8 +70,15 @@ def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str)
     return sorted(unique, key=place)  # a crash ends its ranks, so it comes last
 
 
-def _widened(arrays: list[Array], tier: str) -> list[Array]:
-    """The arrays grow without routes, so that those change no other value of any row."""
+def _cases_in(arrays: Sequence[Array]) -> list[Case]:
+    return [case for mode, rows in arrays for case in (_loose_case(mode), *map(mode.case, rows))]
+
+
+def _widened(arrays: list[Array], tier: str) -> Iterator[list[Array]]:
+    """The arrays of each tier above smoke, up to this one.
+
+    They grow without routes, so that those change no other value of any row.
+    """
     routed = [Array(mode, list(rows)) for mode, rows in arrays]
     dealer = Dealer()
     for widen in {"smoke": (), "full": WIDENINGS[:1], "nightly": WIDENINGS}[tier]:
@@ -81,7 +87,7 @@ def _widened(arrays: list[Array], tier: str) -> list[Array]:
         for (mode, rows), size, result in zip(arrays, sizes, routed, strict=True):
             result.rows.extend(dealer.deal(mode, rows[size:], thorough=widen is WIDENINGS[1]))
             result.rows.extend(dealer.remainder(mode, rows))
-    return routed
+        yield routed
 
 
 def _loose_case(mode: Mode) -> Case:

@@ -8,4 +8,5 @@ pytest_plugins = [
     "harness.plugin.selection",
     "harness.plugin.summary",
     "harness.plugin.cases",
+    "harness.plugin.results",
 ]

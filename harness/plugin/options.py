@@ -51,6 +51,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="N",
         help="deselect the dist tests that need more ranks, and count them",
     )
+    group.addoption(
+        "--dist-shard",
+        type=_shard,
+        metavar="I/N",
+        help="run the I-th of N even parts of the selected tests, counting from 1",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -76,6 +82,13 @@ def _seconds(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = (part.strip() for part in text.partition("/"))
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, as in 1/4")
+    return int(index), int(count)
 
 
 def _world_size(text: str) -> int:

@@ -31,7 +31,7 @@ class CaseTest:
         engine = engine_class(case.engine)
         if reason := why_unavailable(engine, case):
             pytest.skip(reason)
-        backend = resolve_backend(case.most_ranks)
+        backend = resolve_backend()
         bugs = [bug for bug in self._ledger if bug.applies(case, backend)]
         for library, version in versions_of(engine, case).items():
             self._tell("library", f"{library} {version}")

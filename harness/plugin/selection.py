@@ -1,4 +1,5 @@
-"""Deselects the tests that need too many ranks, or that the nodes cannot share out."""
+"""Deselects tests: those that need too many ranks, or that the nodes cannot share out, and those
+of other runners."""
 
 from collections.abc import Callable
 
@@ -24,6 +25,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         deselect(TOO_LARGE, lambda size: size > limit)
     if nodes.count > 1:
         deselect(UNEVEN, lambda size: size % nodes.count != 0)
+    if shard := config.getoption("dist_shard"):
+        index, count = shard
+        # Dealt out by id, so that runners agree whatever order they run in.
+        own = set(sorted(item.nodeid for item in items)[index - 1 :: count])
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in own])
+        items[:] = [item for item in items if item.nodeid in own]
 
 
 def _world_sizes(item: pytest.Item) -> list[int]:

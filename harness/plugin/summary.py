@@ -50,7 +50,7 @@ class Summary:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped and self._may_hold_dist_tests(report):
-            self._tally.skipped_modules[report.nodeid] = _skip_reason(report)
+            self._tally.skipped_modules[report.nodeid] = skip_reason(report)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         tally = self._tally
@@ -66,7 +66,7 @@ class Summary:
                     tally.facts[name.removeprefix(_PROPERTY_PREFIX)][str(value)] += 1
         outcome = _outcome(report)
         if outcome == "skipped":
-            tally.skip_reasons[report.nodeid] = _skip_reason(report)
+            tally.skip_reasons[report.nodeid] = skip_reason(report)
         if tally.outcomes.get(report.nodeid) != "failed" and outcome:
             tally.outcomes[report.nodeid] = outcome
 
@@ -123,7 +123,7 @@ def _outcome(report: pytest.TestReport) -> str | None:
     return report.outcome
 
 
-def _skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
+def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
     longrepr = report.longrepr
     reason = longrepr[2] if isinstance(longrepr, tuple | list) else longrepr
     return str(reason).removeprefix("Skipped: ")

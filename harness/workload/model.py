@@ -6,8 +6,9 @@ import functools
 import inspect
 import itertools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
@@ -15,7 +16,9 @@ from torch import nn
 
 from components_to_test.registry import ComponentsFunction, non_distributed_component_funcs
 from harness.case import UsageError, require_known
-from harness.workload.objective import Batch, Objective
+from harness.workload import dropout
+from harness.workload.hugging_face import HuggingFaceModel
+from harness.workload.objective import LABEL_KEYS, Batch, Objective, cast_floats
 from harness.workload.optimizer import TORCH_OPTIMIZERS
 from harness.workload.user_files import load_user_file
 
@@ -44,13 +47,19 @@ class Model:
             components = function()
         if not isinstance(components, tuple | list) or len(components) != 5:
             raise UsageError(
-                f"{function.__name__} must return (model_builder, train_dataloader, "
+                "a model's function must return (model_builder, train_dataloader, "
                 "test_dataloader, optimizer_class, criterion)"
             )
         self._builder, _, _, self._optimizer_class, self._criterion = components
         self._read: list[Batch] = []
         self._asked_for = 0
+        self._forward: inspect.Signature | None = None
         self.had_dropout = False
+        self.was_cast = False
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.function.__module__.startswith("components_to_test.")
 
     @property
     def can_recompute(self) -> bool:
@@ -64,18 +73,34 @@ class Model:
         """A new module in training mode and without dropout, decided by the seed alone."""
         with _seeded(seed):
             module = self._builder(checkpoint=recompute) if self.can_recompute else self._builder()
-        for layer in module.modules():
-            rate = "p" if isinstance(layer, nn.modules.dropout._DropoutNd) else "dropout"
-            if isinstance(getattr(layer, rate, None), float) and getattr(layer, rate):
-                setattr(layer, rate, 0.0)
-                self.had_dropout = True
+        if not isinstance(module, nn.Module):
+            raise UsageError(f"the model's builder must return an nn.Module, not {type(module)}")
+        self._forward = self._forward or inspect.signature(module.forward)
+        if self.is_built_in:
+            return module.train()
+        self.had_dropout |= dropout.zero_rates(module)
+        if any(p.is_floating_point() and p.dtype != torch.float32 for p in module.parameters()):
+            self.was_cast = True
+            module.float()
         return module.train()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside, the dropout that its code calls at a rate of its own is off too."""
+        if self.is_built_in:
+            yield
+            return
+        with dropout.calls_without_effect() as rates:
+            yield
+        self.had_dropout |= bool(rates)
 
     def objective(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Objective:
         criterion = self._criterion
         if isinstance(criterion, nn.Module):  # it may hold class weights
             criterion = copy.deepcopy(criterion).to(device, dtype)
-        return Objective(criterion, dtype)
+        if self._forward is None:
+            self.build(0)
+        return Objective(criterion, dtype, self._forward)
 
     def batches(self, positions: Iterable[int]) -> list[Batch]:
         """The training batches at these positions.
@@ -94,15 +119,13 @@ class Model:
     def _read_from_the_start(self, count: int) -> None:
         """A loader left half read would keep its workers, and depend on the cases before."""
         with _seeded(0):
-            pairs = list(itertools.islice(self.function()[1], count))
-        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
-            raise UsageError("the model's training loader must yield (data, label) pairs")
-        if len(pairs) < 2:
+            batches = list(map(_as_batch, itertools.islice(self.function()[1], count)))
+        if len(batches) < 2:
             raise UsageError(
                 "the model's training loader must give at least two batches, "
                 "or all ranks would compute the same gradient and reducing it would go unchecked"
             )
-        self._read, self._asked_for = list(itertools.starmap(Batch, pairs)), count
+        self._read, self._asked_for = batches, count
 
     @property
     def optimizer(self) -> str:
@@ -111,9 +134,30 @@ class Model:
         return kinds.get(self._optimizer_class, "adamw")
 
 
+def _as_batch(item: Any) -> Batch:
+    data: Any
+    if isinstance(item, Mapping):
+        data = dict(item)
+        label = next((data[key] for key in LABEL_KEYS if key in data), data)
+    elif isinstance(item, tuple | list) and len(item) >= 2:
+        *inputs, label = item
+        data = inputs[0] if len(inputs) == 1 else tuple(inputs)
+    else:
+        raise UsageError("the model's training loader must yield (data, label) pairs, or dicts")
+    if isinstance(data, Mapping):  # a tokenizer's own class would hide its tensors
+        data = dict(data)
+    return Batch(cast_floats(data, torch.float32), label)
+
+
+def find_model(name: str, full_size: bool = False) -> Model:
+    """By its name in the registry, as `file.py:function`, or as `hf:NAME_OR_PATH`."""
+    return _find_model(name, full_size)
+
+
 @functools.cache
-def find_model(name: str) -> Model:
-    """By its name in the registry, or as `file.py:function`."""
+def _find_model(name: str, full_size: bool) -> Model:
+    if name.startswith("hf:"):
+        return Model(HuggingFaceModel.find(name.removeprefix("hf:"), full_size))
     file, colon, function_name = name.rpartition(":")
     if not colon or not file.endswith(".py"):
         require_known("model", name, non_distributed_component_funcs.names())
@@ -125,7 +169,7 @@ def find_model(name: str) -> Model:
 
 
 def is_built_in(name: str) -> bool:
-    return find_model(name).function.__module__.startswith("components_to_test.")
+    return find_model(name).is_built_in
 
 
 def portable_name(name: str) -> str:

@@ -1,11 +1,15 @@
 """The loss that every engine and every reference pass computes."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+
+# Under which a batch that is one dict holds its label, and a model without a criterion takes it.
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 class Batch(NamedTuple):
@@ -24,24 +28,28 @@ class Objective:
     """
 
     def __init__(
-        self, criterion: Callable[..., Tensor] | None, dtype: torch.dtype = torch.float32
+        self,
+        criterion: Callable[..., Tensor] | None,
+        dtype: torch.dtype = torch.float32,
+        forward: inspect.Signature | None = None,
     ) -> None:
+        """`forward` is the plain model's, which says how it takes a batch of several inputs."""
         self._criterion = criterion
+        self._forward = forward or inspect.signature(lambda data=None, *more, **named: None)
         self._dtype = dtype
         self._losses: list[Tensor] = []
         self.weight = 1.0
 
     def __call__(self, model: Callable[..., Any], batch: Batch) -> Tensor:
         """Runs the model on one micro-batch and returns its mean loss."""
-        if self._criterion is None:
-            return self.of_output(model(batch.data, batch.label), batch.label)
-        output = model(**batch.data) if isinstance(batch.data, Mapping) else model(batch.data)
-        return self.of_output(output, batch.label)
+        label = (batch.label,) if self._criterion is None else ()
+        args, kwargs = _arguments(self._forward, batch.data, label)
+        return self.of_output(model(*args, **kwargs), batch.label)
 
     def of_output(self, output: Any, label: Any) -> Tensor:
         """The loss of an output, for pipelines, which run the model themselves."""
         output, label = cast_floats((output, label), self._dtype)
-        loss = output if self._criterion is None else self._criterion(output, label)
+        loss = _own_loss(output) if self._criterion is None else self._criterion(output, label)
         self._losses.append(loss.detach().clone())
         return loss * self.weight
 
@@ -49,3 +57,39 @@ class Objective:
         """The unweighted losses since the last call."""
         losses, self._losses = self._losses, []
         return [loss.item() for loss in losses]
+
+
+def _own_loss(output: Any) -> Tensor:
+    """Of a model that has no criterion."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Mapping):
+        return output["loss"]
+    return output.loss if hasattr(output, "loss") else output[0]
+
+
+def _arguments(
+    forward: inspect.Signature, data: Any, label: tuple[Any, ...]
+) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    """A dict or a tuple is spread over the model's parameters, unless it takes them as one."""
+    if isinstance(data, Tensor) and not label:
+        return (data,), {}
+    if isinstance(data, Mapping):
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in forward.parameters.values())
+        named = {key: data[key] for key in data if takes_any or key in forward.parameters}
+        free = [key for key in LABEL_KEYS if key in forward.parameters and key not in named]
+        labelled = dict(zip(free, label, strict=False))
+        if named and _binds(forward, **named, **labelled):
+            return (), named | labelled
+    ways = [(data, *label), (data,)]
+    if isinstance(data, tuple | list):
+        ways.append((*data, *label))
+    return next((args for args in ways if _binds(forward, *args)), ways[0]), {}
+
+
+def _binds(forward: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        forward.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True

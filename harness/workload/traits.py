@@ -9,10 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from harness.workload.model import Model, find_model
-from harness.workload.objective import Batch
+from harness.workload.objective import Batch, cast_floats
+from harness.workload.repeatability import try_repeating
 
 # Enough for a model that routes by its data to take more than one route.
 BATCHES_PROBED = 8
+# From here on, the checks spend time to save memory.
+HEAVY_ELEMENTS = 2**24
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,17 @@ class ModelTraits:
     reused: bool  # some module with parameters of its own is called twice in a pass
     running_stats: bool  # a forward pass changes some buffer, as batch norm does
     can_recompute: bool  # it trains when built with `checkpoint=True`
-    repeatable: bool  # two passes over one batch give the same loss
+    repeatable: bool  # two runs from one seed give the same losses and gradients
     alternating: bool = False  # which parameters get a gradient changes from pass to pass
     reentrant: bool = False  # it recomputes with use_reentrant=True
     recomputing_shows: bool = False  # in its parameters' names, or in its buffers
     evaluates: bool = True  # in evaluation mode it gives a loss, and changes no buffer
+    float64: bool = True  # it trains with its weights and inputs in float64
+    draws: bool = False  # it draws random numbers as it trains, if to no effect that was seen
+
+    @property
+    def heavy(self) -> bool:
+        return self.elements > HEAVY_ELEMENTS
 
     @property
     def varies(self) -> bool:
@@ -41,8 +50,17 @@ class ModelTraits:
 
 
 @functools.cache
-def traits_of(model_name: str) -> ModelTraits:
-    model = find_model(model_name)
+def traits_of(model_name: str, full_size: bool = False) -> ModelTraits:
+    return _traits_of(find_model(model_name, full_size))
+
+
+@functools.cache
+def _traits_of(model: Model) -> ModelTraits:
+    with model.running():
+        return _probe(model)
+
+
+def _probe(model: Model) -> ModelTraits:
     module = model.build(seed=0)
     parameters = dict(module.named_parameters())
     trainable = {name for name, parameter in parameters.items() if parameter.requires_grad}
@@ -74,10 +92,9 @@ def traits_of(model_name: str) -> ModelTraits:
     alternating = last_used not in used_sets or any(
         used_by(batches[-1]) != last_used for _ in batches
     )
+    module.zero_grad()
     recomputing = _try_recomputing(model)
-
-    twins = [copy.deepcopy(model.batches([0])[0]) for _ in range(2)]
-    first, second = (objective(model.build(seed=0), batch) for batch in twins)
+    repeating = try_repeating(model)
     return ModelTraits(
         class_name=f"{type(module).__module__}.{type(module).__name__}",
         elements=sum(parameter.numel() for parameter in parameters.values()),
@@ -89,7 +106,7 @@ def traits_of(model_name: str) -> ModelTraits:
         routed=len(used_sets) > 1,
         reused=reused,
         can_recompute=recomputing is not None,
-        repeatable=bool(first == second) or not first.isfinite(),
+        repeatable=repeating.alike,
         running_stats=any(
             not torch.equal(buffer, first_buffers[name])
             for name, buffer in module.named_buffers()
@@ -99,6 +116,8 @@ def traits_of(model_name: str) -> ModelTraits:
         reentrant=bool(recomputing and recomputing.reentrant),
         recomputing_shows=bool(recomputing and recomputing.shows),
         evaluates=_evaluates(model),
+        float64=model.is_built_in or _runs_in_float64(model),
+        draws=repeating.draws,
     )
 
 
@@ -111,19 +130,31 @@ def _first_loss(model: Model, module: nn.Module) -> Tensor:
     return model.objective(torch.device("cpu"))(module, copy.deepcopy(model.batches([0])[0]))
 
 
-def _same_buffers(one: nn.Module, other: nn.Module) -> bool:
-    ours, theirs = list(one.buffers()), list(other.buffers())
+def _same(ours: list[Tensor], theirs: list[Tensor]) -> bool:
     return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+
+
+def _runs_in_float64(model: Model) -> bool:
+    module = model.build(seed=0).double()
+    batch = cast_floats(copy.deepcopy(model.batches([0])[0]), torch.float64)
+    try:
+        loss = model.objective(torch.device("cpu"), torch.float64)(module, batch)
+        loss.backward()
+    except Exception:  # a cast to fp32 in its code, an assertion, or a kernel that lacks the dtype
+        return False
+    # A mask made of float64's smallest number is -inf after such a cast.
+    return all(bool(p.grad.isfinite().all()) for p in module.parameters() if p.grad is not None)
 
 
 def _evaluates(model: Model) -> bool:
     module = model.build(seed=0).eval()
+    before = [buffer.clone() for buffer in module.buffers()]
     try:
         with torch.no_grad():
             _first_loss(model, module).item()
     except Exception:  # many models return predictions there, which the criterion cannot take
         return False
-    return _same_buffers(module, model.build(seed=0))
+    return _same(list(module.buffers()), before)
 
 
 def _try_recomputing(model: Model) -> _Recomputing | None:
@@ -139,7 +170,8 @@ def _try_recomputing(model: Model) -> _Recomputing | None:
     plain = model.build(seed=0)
     _first_loss(model, plain)
     same_names = dict(module.named_parameters()).keys() == dict(plain.named_parameters()).keys()
-    return _Recomputing(reentrant, shows=not (same_names and _same_buffers(module, plain)))
+    same_buffers = _same(list(module.buffers()), list(plain.buffers()))
+    return _Recomputing(reentrant, shows=not (same_names and same_buffers))
 
 
 def _has_reentrant_segment(loss: Tensor) -> bool:

@@ -55,7 +55,7 @@ def test_dropout_is_turned_off_and_the_result_says_so():
 
 
 def test_a_model_that_differs_from_itself_is_not_the_engines_fault():
-    with pytest.raises(CannotJudge, match="two losses for one batch"):
+    with pytest.raises(CannotJudge, match="differs from itself run to run"):
         check(f"{__file__}:with_noise", "ddp")
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from harness.case import Case
+from harness.case import Case, Options
 from harness.engines.deepspeed import checkpoints
-from harness.engines.deepspeed.config import build_config
+from harness.engines.deepspeed.config import build_config, config_fault
 from harness.engines.deepspeed.loop import train_step
 from harness.engines.deepspeed.options import AXES, recipe_of
 from harness.engines.deepspeed.pinned import PINNED
@@ -20,6 +20,7 @@ from harness.engines.deepspeed.pipeline import Pipeline
 from harness.engines.deepspeed.process_state import ProcessState
 from harness.engines.deepspeed.refusals import refusals
 from harness.engines.deepspeed.state import StateReader
+from harness.engines.deepspeed.users_config import read_config
 from harness.engines.optimizer_names import optimizer_order
 from harness.engines.protocol import (
     Checkpoint,
@@ -62,6 +63,16 @@ class DeepSpeed(Engine):
     @classmethod
     def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
         return checkpoints.offer(case, cls.options_of(case))
+
+    @classmethod
+    def read_config(
+        cls, path: str, flags: Mapping[str, Any], options: Options, elements: int
+    ) -> dict[str, Any]:
+        return read_config(path, flags, options, elements)
+
+    @classmethod
+    def config_fault(cls, case: Case, traits: ModelTraits) -> str | None:
+        return config_fault(case, cls.options_of(case), traits.elements)
 
     def __init__(self, job: Job) -> None:
         import deepspeed

@@ -5,9 +5,11 @@ the case asks for it. bf16's `check_grad_overflow` is never written: its default
 """
 
 import math
+import re
 from typing import Any
 
 from harness.case import Case, Options
+from harness.engines.deepspeed.config_file import nested
 from harness.engines.deepspeed.loop import configured_accumulation
 from harness.engines.deepspeed.options import casts_weights
 from harness.engines.protocol import LossScaling
@@ -34,6 +36,8 @@ def build_config(case: Case, options: Options, scaling: LossScaling, elements: i
         "zero_force_ds_cpu_optimizer": False,
         **_precision_sections(case, options, scaling),
     }
+    if case.engine_config:
+        nested(case.engine_config.kept, into=config)
     if case.checkpoint_form == "full" and options["stage"] == 3:
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     if options["gradient_allreduce_op"] != "mean":
@@ -46,6 +50,26 @@ def build_config(case: Case, options: Options, scaling: LossScaling, elements: i
             "use_reentrant": options["stage_recompute"] == "reentrant",
         }
     return config
+
+
+def config_fault(case: Case, options: Options, elements: int) -> str | None:
+    """What DeepSpeed's own validation says of a user's config, with the line if it names a key."""
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    assert case.engine_config
+    try:
+        DeepSpeedConfig(build_config(case, options, LossScaling(1.0, 1), elements))
+    except Exception as error:
+        problem = str(error)
+        if hasattr(error, "errors"):  # pydantic's
+            problem = "; ".join(
+                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()
+            )
+        lines = {key.rpartition(".")[2]: line for key, line in case.engine_config.lines.items()}
+        named = [lines[word] for word in re.findall(r"\w+", problem) if word in lines]
+        where = f", line {named[0]}" if named else ""
+        return f"{case.engine_config}{where}: DeepSpeed rejects it: {problem}"
+    return None
 
 
 def _switched_on(options: Options, *names: str) -> Config:

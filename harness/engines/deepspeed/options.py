@@ -76,6 +76,12 @@ def recipe_of(case: Case, options: Options) -> Recipe:
     sent = compute if options["stage"] else weights
     masters = torch.bfloat16 if options["bf16_optimizer_states"] else torch.float32
     unwrapped = options["stage"] == 0 and not casts_weights(case, options)
+    # Only a user's config switches this off, and only the optimizer of stages 1 and 2 reads it.
+    unchecked = (
+        not options.get("check_grad_overflow", True)
+        and options["stage"] in (1, 2)
+        and not uses_bf16_optimizer(case, options)
+    )
     return Recipe(
         compute=compute,
         autocast=bool(options["torch_autocast"]),
@@ -87,6 +93,6 @@ def recipe_of(case: Case, options: Options) -> Recipe:
         unused="stepped",
         # Each of DeepSpeed's optimizer wrappers skips, and tells the engine so. A bare optimizer
         # has only torch's GradScaler, in fp16.
-        skips_nonfinite=not unwrapped or case.precision == "fp16",
+        skips_nonfinite=not (unwrapped or unchecked) or case.precision == "fp16",
         schedules_skipped_steps=unwrapped,
     )

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+
+from harness.engines.all_ranks import PICKLED_ELEMENTS, from_all_ranks
 
 
 class Piece(NamedTuple):
@@ -17,12 +18,14 @@ class Piece(NamedTuple):
 
 def exchange(pieces: list[Piece], group: Any = None) -> list[list[Piece]]:
     """The pieces of each rank of the group."""
-    # Pickling costs by the tensor, so the pieces travel as one tensor for each dtype.
-    numbers = [piece for piece in pieces if not isinstance(piece.values, Tensor)]
+    # Pickling costs by the tensor, so the small pieces travel as one tensor for each dtype.
+    apart = []
     by_dtype: dict[torch.dtype, list[Piece]] = {}
     for piece in pieces:
-        if isinstance(piece.values, Tensor):
+        if isinstance(piece.values, Tensor) and len(piece.values) <= PICKLED_ELEMENTS:
             by_dtype.setdefault(piece.values.dtype, []).append(piece)
+        else:
+            apart.append(piece)
     bundles = [
         (
             [piece[:3] for piece in alike],
@@ -31,8 +34,7 @@ def exchange(pieces: list[Piece], group: Any = None) -> list[list[Piece]]:
         )
         for alike in by_dtype.values()
     ]
-    received: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(received, (numbers, bundles), group)
+    received = from_all_ranks((apart, bundles), group)
     for unpacked, bundles in received:
         for labels, sizes, flat in bundles:
             for (name, key, start), values in zip(labels, flat.split(sizes), strict=True):

@@ -111,7 +111,8 @@ _NEEDS: dict[str, tuple[_Need, ...]] = {
 
 def refusals(case: Case, options: Options, traits: ModelTraits) -> Iterator[str]:
     for name, needs in _NEEDS.items():
-        if options[name] != AXES[name][0]:
+        # A config file may hold what DeepSpeed ignores, and DeepSpeed says what it rejects.
+        if case.options.get(name, AXES[name][0]) != AXES[name][0]:
             for need in needs:
                 if not need.met(case, options):
                     yield f"{name} needs {need.words}"

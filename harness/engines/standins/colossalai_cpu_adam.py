@@ -18,6 +18,7 @@ from types import ModuleType
 import torch
 from filelock import FileLock
 
+from harness.cache import cache_folder
 from harness.engines.standins import stand_in
 
 MODULE_NAME = "cpu_adam_x86"
@@ -63,8 +64,7 @@ def _cache_folder(source: Path) -> Path:
         sysconfig.get_config_var("SOABI"),
     )
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "shardcheck" / f"cpu_adam-{key}"
+    return cache_folder() / f"cpu_adam-{key}"
 
 
 def _compile(source: Path, folder: Path, output: Path) -> None:

@@ -1,0 +1,1 @@
+"""Finds the first release or commit in which a case goes wrong. Imports no torch."""

@@ -1,0 +1,107 @@
+"""The commits of a repository, searched by git's own bisect in a worktree of its own."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from harness.bisect.history import IsBad, Setup, Unusable
+from harness.case import UsageError
+
+GIT_TIMEOUT = 1800
+_MARKS = {True: "bad", False: "good", None: "skip"}
+_FOUND = re.compile(r"^([0-9a-f]{40,}) is the first '?bad'? commit", re.MULTILINE)
+
+
+class Commits:
+    def __init__(self, repository: Path, good: str, bad: str) -> None:
+        given = repository.expanduser().resolve()
+        if not given.is_dir() or _git(given, "rev-parse", "--git-dir", check=False).returncode:
+            raise UsageError(f"{repository} is no git repository")
+        # A folder within it is where the package lies.
+        self._prefix = _git(given, "rev-parse", "--show-prefix").stdout.strip()
+        self.repository = given.parents[self._prefix.count("/") - 1] if self._prefix else given
+        self.good, self.bad = map(self._resolved, (good, bad))
+        is_ancestor = ("merge-base", "--is-ancestor", self.bad, self.good)
+        if not _git(self.repository, *is_ancestor, check=False).returncode:
+            raise UsageError(f"the good commit, {good}, must be older than the bad one, {bad}")
+
+    def _resolved(self, name: str) -> str:
+        arguments = ("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+        if not (commit := _git(self.repository, *arguments, check=False).stdout.strip()):
+            raise UsageError(f"{self.repository} has no commit {name!r}")
+        return commit
+
+    def open(self, worktree: Path) -> None:
+        self._worktree = worktree
+        self.close()  # what a killed run left
+        _git(self.repository, "worktree", "add", "--force", "--detach", str(worktree), self.bad)
+
+    def close(self) -> None:
+        remove = ("worktree", "remove", "--force", "--force", str(self._worktree))
+        _git(self.repository, *remove, check=False)
+        shutil.rmtree(self._worktree, ignore_errors=True)
+
+    def describe(self, version: str) -> str:
+        return _git(self.repository, "log", "-1", "--format=%h %s", version).stdout.strip()[:72]
+
+    def set_up(self, version: str, words: list[str]) -> Setup:
+        try:
+            _git(self._worktree, "checkout", "--force", "--detach", version)
+            # Bytecode is known by its source's size and second, which two commits can share.
+            _git(self._worktree, "clean", "--force", "-d", "-x")
+        except UsageError as error:
+            raise Unusable(str(error)) from None
+        root = self._worktree / self._prefix
+        return Setup([root, root / "src"], list(map(self._in_worktree, words)))
+
+    def _in_worktree(self, word: str) -> str:
+        """A model's or a config's file is that of the commit, if the commit has it."""
+        found = re.fullmatch(r"(--engine-config=)?([^-].*?)(:\w+)?", word)
+        path = Path(found[2]).expanduser().resolve() if found else None
+        if found and path and path.suffix and path.is_relative_to(self.repository):
+            own = self._worktree / path.relative_to(self.repository)
+            if os.path.isfile(own):
+                return f"{found[1] or ''}{own}{found[3] or ''}"
+        return word
+
+    def mismatch(self, version: str, imported: dict[str, str]) -> str | None:
+        return None
+
+    def search(self, is_bad: IsBad, say: Callable[[str], None]) -> list[str]:
+        # Without a checkout, so that a verdict that is already known costs nothing.
+        step = self._bisect("start", "--no-checkout", self.bad, self.good)
+        while not (found := _FOUND.search(step.stdout)):
+            if "skip'ped commits left" in step.stdout:
+                return re.findall("^[0-9a-f]{40,}$", step.stdout, re.MULTILINE)[::-1]
+            if step.returncode:
+                raise UsageError(f"git bisect stopped: {(step.stdout + step.stderr).strip()}")
+            say(step.stdout.splitlines()[0].removeprefix("Bisecting: "))
+            commit = _git(self._worktree, "rev-parse", "BISECT_HEAD").stdout.strip()
+            step = self._bisect(_MARKS[is_bad(commit)], commit)
+        return [found[1]]
+
+    def _bisect(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        return _git(self._worktree, "bisect", *arguments, check=False)
+
+
+def _git(folder: Path, *arguments: str, check: bool = True) -> subprocess.CompletedProcess[str]:
+    # Set in a hook or a rebase, these would point every command at the user's own checkout.
+    unset = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    try:
+        done = subprocess.run(
+            ["git", "-C", str(folder), "-c", f"core.hooksPath={os.devnull}", *arguments],
+            env=environment | {"LC_ALL": "C"},
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=GIT_TIMEOUT,
+        )
+    except FileNotFoundError:
+        raise UsageError("--repo needs git, which is not on the PATH") from None
+    if check and done.returncode:
+        raise UsageError(f"git {arguments[0]} failed: {done.stderr.strip()}")
+    return done

@@ -1,0 +1,103 @@
+"""One bisection: both ends first, then what lies between."""
+
+import time
+from collections.abc import Sequence
+
+from harness.bisect.history import History
+from harness.bisect.trials import Trial, Trials
+from harness.case import UsageError
+from harness.cli.status import Status
+from harness.judge.verdict import CannotJudge
+from harness.results.drift import distance
+from harness.results.record import Record, Standing
+
+
+class Hunt:
+    """With `drift`, a version that agrees is bad if its errors are nearer the bad end's."""
+
+    def __init__(self, history: History, trials: Trials, drift: bool = False) -> None:
+        self._history, self._trials, self._drift = history, trials, drift
+        self._reference: Record | None = None
+        self._whole_drift = 0.0
+        self._records: dict[str, Record] = {}
+
+    def confirm_ends(self, stored: Sequence[Record] = ()) -> None:
+        """`stored` holds the good end's result from an earlier run, to measure a drift from."""
+        history = self._history
+        good = self._end(history.good, "good")
+        if good.outcome is not Standing.AGREES:
+            raise UsageError(
+                f"the good end, {history.describe(history.good)}, diverges:\n{good.message}"
+            )
+        self._reference = _counterpart(good, stored) if stored else good
+        bad = self._end(history.bad, "bad")
+        if bad.outcome is Standing.DIVERGES and not self._drift:
+            return
+        if not self._drift:
+            moved = "; its errors differ, which --drift would follow" * (distance(good, bad) > 0)
+            raise UsageError(
+                f"the bad end, {history.describe(history.bad)}, agrees with DDP{moved}"
+            )
+        self._whole_drift = distance(self._reference, bad)
+        _say(f"the bad end has drifted by {self._whole_drift:.3g} of the bounds")
+        if bad.outcome is Standing.AGREES and not self._whole_drift > 0:
+            raise UsageError("the bad end computes just what the good one does: there is no drift")
+        if self._has_drifted(good):
+            raise UsageError(
+                f"here the good end is itself {distance(self._reference, good):.3g} of the bounds "
+                "from its stored result, so something else has changed: leave out the folder"
+            )
+
+    def search(self) -> list[str]:
+        return self._history.search(self._is_bad, _say)
+
+    def verdict_of(self, version: str) -> str:
+        return self._records[version].message if version in self._records else ""
+
+    def _end(self, version: str, which: str) -> Record:
+        trial = self._try(version, f"the {which} end, ")
+        if trial.record is None:
+            kind = UsageError if trial.status == Status.WRONG_USAGE else CannotJudge
+            name = self._history.describe(version)
+            raise kind(f"the {which} end, {name}, gives no verdict:\n{trial.output.strip()}")
+        return trial.record
+
+    def _is_bad(self, version: str) -> bool | None:
+        record = self._try(version).record
+        if record is None:
+            return None
+        return record.outcome is Standing.DIVERGES or self._has_drifted(record)
+
+    def _has_drifted(self, record: Record) -> bool:
+        if not self._drift or self._reference is None:
+            return False
+        return distance(self._reference, record) > self._whole_drift / 2
+
+    def _try(self, version: str, title: str = "") -> Trial:
+        _say(f"{title}{self._history.describe(version)}: ", end="")
+        started = time.monotonic()
+        trial = self._trials.of(version)
+        took = (
+            "from before the interruption"
+            if trial.resumed
+            else f"{time.monotonic() - started:.0f} s"
+        )
+        if trial.record is None:
+            reason = (trial.output.strip().splitlines() or ["no output"])[-1].strip()
+            _say(f"cannot be judged ({took}): {reason[:200]}")
+            return trial
+        self._records[version] = trial.record
+        drifted = not title and trial.record.is_sound and self._has_drifted(trial.record)
+        _say(f"{trial.record.outcome.value}{', but has drifted' * drifted} ({took})")
+        return trial
+
+
+def _counterpart(good: Record, stored: Sequence[Record]) -> Record:
+    same = [record for record in stored if record.id == good.id and record.is_sound]
+    if not same:
+        raise UsageError(f"the stored results hold no agreeing run of {good.id}")
+    return max(same, key=lambda record: record.versions == good.versions)
+
+
+def _say(text: str, end: str = "\n") -> None:
+    print(text, end=end, flush=True)

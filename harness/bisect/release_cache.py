@@ -1,0 +1,66 @@
+"""Lists a package's releases, and installs them beside the user's environment, never into it."""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from harness.cache import cache_folder
+from harness.case import UsageError
+
+PIP_TIMEOUT = 1800
+
+
+class NotInstalled(Exception):
+    """pip could not install the release."""
+
+
+def releases_of(package: str, prereleases: bool = False) -> list[Version]:
+    """Oldest first, from whichever index pip is set up to use. Yanked ones are left out."""
+    done = _pip("index", "versions", *["--pre"] * prereleases, package)
+    listed = re.search("^Available versions: (.*)", done.stdout, re.MULTILINE)
+    if not listed:
+        raise UsageError(f"pip finds no releases of {package}: {_last_line(done)}")
+    return sorted({Version(Version(text).public) for text in listed[1].split(",")})
+
+
+def installed(package: str, release: str, cache: Path | None = None) -> Path:
+    """The folder for PYTHONPATH. The package's own requirements come from the environment."""
+    cache = cache or cache_folder() / "releases" / sysconfig.get_config_var("SOABI")
+    folder = cache / f"{canonicalize_name(package)}-{release}"
+    cache.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=cache) as scratch:
+        if not folder.exists():
+            target = Path(scratch, "whole")  # so that a cut install is never taken for one
+            flags = ["--no-deps", "--no-compile", "--no-user", "--target", str(target)]
+            done = _pip("install", *flags, f"{package}=={release}")
+            if done.returncode:
+                raise NotInstalled(_last_line(done))
+            target.rename(folder)
+    return folder
+
+
+def _pip(*arguments: str) -> subprocess.CompletedProcess[str]:
+    # The user's constraints are for the environment, and would pin the very release at issue.
+    environment = os.environ | {"DS_BUILD_OPS": "0", "PIP_CONSTRAINT": os.devnull}
+    return subprocess.run(
+        [sys.executable, "-m", "pip", "--no-input", "--disable-pip-version-check", *arguments],
+        env=environment,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=PIP_TIMEOUT,
+    )
+
+
+def _last_line(done: subprocess.CompletedProcess[str]) -> str:
+    lines = done.stderr.strip().splitlines()
+    errors = [line for line in lines if line.lower().startswith("error")]
+    return (errors or lines or ["it gave no reason"])[-1]

@@ -1,0 +1,105 @@
+"""Find the first release or commit in which a case diverges, or drifts."""
+
+import argparse
+import contextlib
+import hashlib
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from harness.bisect.commits import Commits
+from harness.bisect.history import History
+from harness.bisect.hunt import Hunt
+from harness.bisect.releases import Releases
+from harness.bisect.trials import Trials
+from harness.cache import cache_folder
+from harness.case import UsageError
+from harness.cli import check
+from harness.cli.status import Status
+from harness.results.store import read_results
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s (--releases PACKAGE | --repo PATH) --good A --bad B [--drift [DIR]] "
+        "-- <arguments of check>"
+    )
+    parser.epilog = "exit status: 0 found, 2 wrong usage or wrong ends, 125 cannot tell"
+    over = parser.add_mutually_exclusive_group(required=True).add_argument
+    over("--releases", metavar="PACKAGE", help="over its releases, which go into a cache")
+    over("--repo", type=Path, metavar="PATH", help="over its commits, in a worktree")
+    add = parser.add_argument
+    add("--good", required=True, metavar="A", help="a release or commit that agrees")
+    add("--bad", required=True, metavar="B", help="a later one that does not")
+    add(
+        "--drift",
+        nargs="?",
+        const="",
+        metavar="DIR",
+        help="follow a change within bounds, from the good end's result or its stored one in DIR",
+    )
+    add("words", nargs="+", metavar="-- MODEL --engine NAME ...", help="as for `shardcheck check`")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    case = check.parse(arguments.words)
+    if "results" in case:
+        raise UsageError("bisect stores its own results: leave out --results")
+    stored = read_results(Path(arguments.drift)) if arguments.drift else ()
+    history: History
+    if arguments.repo:
+        history = Commits(arguments.repo, arguments.good, arguments.bad)
+    else:
+        history = Releases(arguments.releases, arguments.good, arguments.bad)
+
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(_progress_folder(arguments, history, case))
+        if isinstance(history, Commits):
+            stack.callback(history.close)
+            history.open(folder / "worktree")
+        hunt = Hunt(history, Trials(history, arguments.words, folder), arguments.drift is not None)
+        hunt.confirm_ends(stored)
+        suspects = hunt.search()
+    if len(suspects) > 1:
+        print("what lies between the last good and a bad one cannot be judged")
+        print(f"first bad: one of {', '.join(suspects)}")
+        return Status.CANNOT_JUDGE
+    print(f"\n{history.describe(suspects[0])}: {hunt.verdict_of(suspects[0])}\n")
+    print(f"first bad: {suspects[0]}")
+    return Status.OK
+
+
+@contextlib.contextmanager
+def _progress_folder(
+    arguments: argparse.Namespace, history: History, case: argparse.Namespace
+) -> Iterator[Path]:
+    """It outlasts only an interruption, and serves only the same bisection of the same files."""
+    files = [Path(case.model.rpartition(":")[0]), Path(getattr(case, "engine_config", ""))]
+    contents = [file.read_bytes() for file in map(Path.expanduser, files) if os.path.isfile(file)]
+    facts = [arguments.releases, history.good, history.bad, arguments.words, contents]
+    facts += [sys.prefix, os.getcwd(), os.environ.get("PYTHONPATH")]
+    folder = cache_folder() / "bisections" / hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(f"{folder}.lock").acquire(timeout=0)
+    except Timeout:
+        raise UsageError("the same bisection is running already") from None
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with lock:
+        try:
+            yield folder
+        except KeyboardInterrupt:
+            print("\ninterrupted; the same command goes on from here", file=sys.stderr)
+            raise
+        except Exception:
+            shutil.rmtree(folder)
+            raise
+        else:
+            shutil.rmtree(folder)
+        finally:
+            signal.signal(signal.SIGTERM, before)

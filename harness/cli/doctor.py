@@ -1,0 +1,130 @@
+"""Say what this machine can run, prove it with an all-reduce, and say how to get the rest."""
+
+import argparse
+import importlib.util
+import os
+import platform
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from harness import ranks
+from harness.case import UsageError
+from harness.cli.status import Status
+
+RANKS = 2
+TIMEOUT = 120
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "exit status: 0 if the all-reduce works on the backend that a run would use"
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for title, lines in (("machine", _machine()), ("engines", _engines()), ("tools", _tools())):
+        print(f"{title}:")
+        for line in lines:
+            print(f"  {line}", flush=True)
+    print("backends:")
+    works = _try_backend("gloo")
+    if _gpus():
+        works = _try_backend("nccl")
+    else:
+        print(f"  nccl: not available. {_why_no_gpu()}")
+    return Status.OK if works else Status.DIVERGES
+
+
+def _gpus() -> tuple[str, ...]:
+    from harness.ranks.devices import gpu_names
+
+    return gpu_names()
+
+
+def _machine() -> Iterator[str]:
+    from harness.checks.memory import GIB, available_bytes
+    from harness.engines.catalog import library_version
+
+    yield f"Python {platform.python_version()}, torch {library_version('torch')}"
+    yield f"{len(os.sched_getaffinity(0))} cores, {available_bytes() / GIB:.1f} GiB of memory free"
+    cards = ", ".join(f"{count} x {name}" for name, count in Counter(_gpus()).items())
+    yield f"GPUs: {cards or 'none, so ranks run on the CPU, with stand-ins for the device'}"
+
+
+def _engines() -> Iterator[str]:
+    from harness.checks.runner import preload_of
+    from harness.engines.catalog import engine_class, engine_names, library_version, why_unavailable
+
+    names_by_state = defaultdict(list)
+    for name in engine_names():
+        try:
+            engine = engine_class(name)
+        except UsageError as error:
+            names_by_state[str(error)].append(name)
+            continue
+        state = why_unavailable(engine) or _import_failure(preload_of(engine.preload, False))
+        version = f"{engine.library} {library_version(engine.library)}"
+        if state and not why_unavailable(engine):
+            state = f"{version} cannot be imported ({state}); try: {engine.install_command}"
+        names_by_state[state or version].append(name)
+    for state, names in names_by_state.items():
+        yield f"{', '.join(names)}: {state}"
+
+
+def _import_failure(modules: tuple[str, ...]) -> str | None:
+    try:
+        with ranks.settings.overridden(backend="gloo"):
+            ranks.run_on_ranks(_sum_of_ranks, world_size=1, preload=modules, timeout=TIMEOUT)
+    except ranks.PreloadFailed as error:
+        return str(error).strip().splitlines()[-1]
+    except Exception:  # the backends' section shows it
+        pass
+    return None
+
+
+def _tools() -> Iterator[str]:
+    from harness.engines.catalog import library_version
+
+    if importlib.util.find_spec("transformers"):
+        yield f"transformers {library_version('transformers')}"
+    else:
+        yield "transformers: missing, so five models and hf: are too: pip install transformers"
+    compiler = os.environ.get("CXX") or "g++"
+    for title, program, purpose, package in (
+        ("compiler", compiler, "ColossalAI's CPU Adam", "g++"),
+        ("git", "git", "bisect --repo", "git"),
+    ):
+        missing = f"no {program}, which {purpose} needs: apt install {package}"
+        yield f"{title}: {shutil.which(program) or missing}"
+
+
+def _try_backend(backend: str) -> bool:
+    try:
+        with ranks.settings.overridden(backend=backend):
+            sums = ranks.run_on_ranks(_sum_of_ranks, world_size=RANKS, timeout=TIMEOUT)
+    except Exception as error:
+        variable = f"{backend.upper()}_SOCKET_IFNAME"
+        print(f"  {backend}: the all-reduce FAILED. Check {variable}, and the cause:\n{error}")
+        return False
+    works = sums == [sum(range(1, RANKS + 1))] * RANKS
+    shared = ", which share the GPU" * (backend == "nccl" and len(_gpus()) < RANKS)
+    outcome = "works" if works else f"is WRONG: 1 + 2 gave {sums}"
+    print(f"  {backend}: an all-reduce on {RANKS} ranks{shared} {outcome}")
+    return works
+
+
+def _sum_of_ranks(env: "ranks.DistEnv") -> float:
+    import torch
+
+    value = torch.full((1,), env.rank + 1.0, device=env.device)
+    torch.distributed.all_reduce(value)
+    return value.item()
+
+
+def _why_no_gpu() -> str:
+    import torch
+
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return "CUDA_VISIBLE_DEVICES is empty: unset it."
+    if torch.version.cuda is None:
+        return "This torch is built without CUDA: on a machine with GPUs, install a CUDA build."
+    return f"torch sees no GPU: nvidia-smi must list one, and offer CUDA {torch.version.cuda}."

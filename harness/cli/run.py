@@ -1,0 +1,21 @@
+"""Run the installed suites with pytest, from any folder. All arguments go to pytest."""
+
+import argparse
+import os
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="PYTEST_ARGUMENT")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import pytest
+
+    import suites
+
+    folder = Path(suites.__file__).parent
+    # No project's pytest settings apply, and test ids are those of a checkout.
+    own = ["-c", os.devnull, "--rootdir", str(folder.parent), "--confcutdir", str(folder)]
+    own += ["-o", f"cache_dir={Path('.pytest_cache').absolute()}", "-p", "harness.plugin"]
+    return int(pytest.main([*own, "-m", "dist", str(folder), *arguments.words]))

@@ -1,0 +1,1 @@
+"""`make nightly`: the suites in each environment of a rows file, and what changed overnight."""

@@ -1,0 +1,35 @@
+"""The folder of each night's results, and the night before it."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+
+from harness.nightly.running import WHOLE_ROW
+from harness.results.record import Record
+from harness.results.store import read_results
+
+FORMAT = 1
+_ENDED = "ended.json"
+
+
+class Night:
+    def __init__(self, home: Path, selection: Sequence[str]) -> None:
+        """`selection` is what decides which tests run. Only nights alike in it are compared."""
+        self._nights = home / "results"
+        self._stamp = {"format": FORMAT, "selection": list(selection)}
+        self.folder = (
+            self._nights / datetime.now(timezone.utc).strftime("%Y-%m-%dT%H-%M-%S.%f")[:-3]
+        )
+
+    def end(self, row: str) -> None:
+        (self.folder / row / _ENDED).write_text(json.dumps(self._stamp))
+
+    def night_before(self, row: str) -> list[Record]:
+        """Of the last night in which the row ran to its end."""
+        for ended in sorted(self._nights.glob(f"*/{row}/{_ENDED}"), reverse=True):
+            if ended.parents[1] != self.folder and ended.read_text() == json.dumps(self._stamp):
+                records = read_results(ended.parent)
+                if not any(record.id == WHOLE_ROW for record in records):
+                    return records
+        return []

@@ -1,0 +1,1 @@
+"""One self-contained page of a set of results."""

@@ -1,0 +1,44 @@
+"""Writes the page. Users' text reaches it only as JSON, which its script shows as text."""
+
+import base64
+import gzip
+import hashlib
+import json
+import string
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from harness.case import UsageError
+from harness.results.record import Record
+
+
+def write_page(records: Sequence[Record], file: Path) -> None:
+    template, style, script = (
+        (resources.files(__package__) / name).read_text(encoding="utf-8")
+        for name in ("page.html", "page.css", "page.js")
+    )
+    data = json.dumps(list(map(_entry, records)), separators=(",", ":"))
+    page = string.Template(template).substitute(
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=data.replace("<", "\\u003c"),  # or a message could close the script element
+    )
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"{file} cannot be written: {error.strerror}") from None
+
+
+def _entry(record: Record) -> dict[str, Any]:
+    entry = record.to_json()
+    entry["case"] = {k: record.case.get(k) for k in ("engine", "model", "check", "precision")}
+    # Nine tenths of a page are these, and only one case's are looked at at a time.
+    if entry.pop("measures"):
+        short = [[*m[:3], f"{m.error:.3g}", f"{m.bound:.3g}"] for m in record.measures]
+        text = json.dumps(short, separators=(",", ":"))
+        entry["measures"] = base64.b64encode(gzip.compress(text.encode(), mtime=0)).decode()
+    return entry
