@@ -7,6 +7,7 @@ from harness.case import Case
 from harness.engines.protocol import Engine
 from harness.judge.trace import Trace
 from harness.ranks import DistEnv
+from harness.workload.freeing import give_back_memory
 from harness.workload.model import Model
 from harness.workload.traits import ModelTraits
 
@@ -21,6 +22,11 @@ class Bench:
     scratch: Path  # an empty folder that all ranks share
     trace: Trace
     reshards: bool = False  # the checkpoint in `scratch` is from another number of ranks
+
+    def tidy(self) -> None:
+        """Between the phases of a step, so that what one has freed does not count in the next."""
+        if self.traits.heavy:
+            give_back_memory()
 
 
 class NothingMoreToLearn(Exception):

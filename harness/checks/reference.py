@@ -50,6 +50,7 @@ class _Replica:
     @torch.no_grad()
     def load(self, masters: Tensors, buffers: Tensors, jitter_seed: int | None = None) -> None:
         """With `jitter_seed`, each weight moves by up to one rounding of the forward pass."""
+        self.bench.tidy()
         draw = None if jitter_seed is None else torch.Generator().manual_seed(jitter_seed)
         for name, parameter in self._parameters.items() if self.team.computes else ():
             weight = masters[name]
@@ -69,6 +70,7 @@ class _Replica:
         """A heavy model's weights take no memory between its passes."""
         for parameter in self._parameters.values() if self.bench.traits.heavy else ():
             parameter.data = parameter.new_empty(()).expand(parameter.shape)
+        self.bench.tidy()
 
     def each(self, batches: Sequence[Batch]) -> Iterator[Batch]:
         """Yields the micro-batches, with buffers shared as declared."""

@@ -89,6 +89,7 @@ class Training:
     def step(self, step: int, loss_weight: float = 1.0) -> StepReport:
         self.objective.weight = loss_weight
         batches = self.batches(step)
+        self.bench.tidy()
         with unwritten_memory_as_nan():
             norm = self.engine.step(batches)
         return StepReport(self.objective.take_losses(), None if norm is None else float(norm))
@@ -109,8 +110,11 @@ class Training:
     def snapshot(self, moment: Moment) -> Snapshot:
         """Copies the engine's state, and records what must hold of it at any moment."""
         engine, trace = self.engine, self.bench.trace
+        self.bench.tidy()
         masters = copied(engine.masters())
+        self.bench.tidy()
         moments, steps = self.sorted_state(engine.optimizer_state())
+        self.bench.tidy()
         snapshot = Snapshot(
             masters=masters,
             moments=moments,

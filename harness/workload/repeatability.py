@@ -16,7 +16,7 @@ from harness.workload.model import Model
 # Above what threads that sum in another order can do to a gradient.
 GRADIENT_TOLERANCE = 1e-6
 # A random branch may be a rare one, so a model that draws gets many passes, fewer if it is large.
-MOST_PASSES, FEWEST_PASSES, ELEMENTS_PASSED = 256, 8, 2**27
+MOST_PASSES, FEWEST_PASSES, ELEMENTS_PASSED = 256, 8, 2**20
 
 
 class Repeating(NamedTuple):

@@ -27,7 +27,7 @@ _HEAD_COUNTS = (
 )
 _KEY_VALUE_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads")
 # Lists with a number for each stage of a convolutional model.
-_STAGE_LIMITS = {"hidden_sizes": HIDDEN, "conv_dim": HIDDEN, "depths": 1}
+_STAGE_LIMITS = {"hidden_sizes": HIDDEN, "conv_dim": HIDDEN, "depths": 1, "num_heads": 2}
 _BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers")
 PATCHES_A_SIDE = 2
 
@@ -35,7 +35,9 @@ PATCHES_A_SIDE = 2
 def shrunk(config: Mapping[str, Any]) -> dict[str, Any]:
     """`config` is a config's `to_dict()`."""
     tiny = {name: _shrunk_value(name, value, config) for name, value in config.items()}
-    if isinstance(config.get("image_size"), int) and isinstance(config.get("patch_size"), int):
+    if "depths" in config:  # each stage halves the image, and doubles the width
+        tiny |= {"embed_dim": HIDDEN // HEADS} if "embed_dim" in config else {}
+    elif isinstance(config.get("image_size"), int) and isinstance(config.get("patch_size"), int):
         tiny["image_size"] = PATCHES_A_SIDE * config["patch_size"]
     return tiny
 

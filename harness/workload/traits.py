@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from harness.workload.freeing import give_back_memory
 from harness.workload.model import Model, find_model
 from harness.workload.objective import Batch, cast_floats
 from harness.workload.repeatability import try_repeating
@@ -57,7 +58,10 @@ def traits_of(model_name: str, full_size: bool = False) -> ModelTraits:
 @functools.cache
 def _traits_of(model: Model) -> ModelTraits:
     with model.running():
-        return _probe(model)
+        traits = _probe(model)
+    if traits.heavy:
+        give_back_memory()
+    return traits
 
 
 def _probe(model: Model) -> ModelTraits:

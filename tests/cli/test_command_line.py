@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from harness import Divergence, check
-from harness.cli.main import main
 from harness.matrix.page import page
+from harness.ranks import shut_down
 
 DOCS = Path(__file__).parents[2] / "docs"
 needs_colossalai = pytest.mark.skipif(
@@ -19,18 +19,6 @@ needs_colossalai = pytest.mark.skipif(
 
 def code_block(page_name, language):
     return re.search(f"```{language}\n(.*?)```", (DOCS / page_name).read_text(), re.DOTALL)[1]
-
-
-@pytest.fixture
-def shardcheck(capsys):
-    def run(line):
-        try:
-            status = main(line.split())
-        except SystemExit as stop:
-            status = stop.code
-        return status, "".join(capsys.readouterr())
-
-    return run
 
 
 def test_agreement_exits_0_and_says_where_it_ran(shardcheck):
@@ -75,6 +63,11 @@ def test_the_python_form_raises_divergence():
         ("check simple_net --engine ddp --timeout 0", ["timeout"]),
         ("check simple_net --engine ddp --judge loose --check overflow", ["numerics"]),
         ("check absent.py:model --engine ddp", ["no Python file", "absent.py"]),
+        ("check simple_net --engine ddp --full-size", ["only an hf: model"]),
+        ("check simple_net --engine ddp --steps 5 --check overflow", ["numerics"]),
+        ("check simple_net --engine ddp --engine-config x.json", ["no config file"]),
+        ("check hf:./absent --engine ddp", ["absent"]),
+        ("diff absent absent", ["no folder absent"]),
         ("", ["COMMAND"]),
     ],
 )
@@ -101,6 +94,21 @@ def test_list_names_models_engines_and_options(shardcheck):
     assert status == 0
     assert re.search(r"hanging_param_model +\w", output)
     assert re.search(r"colossalai-zero .*\n +stage=1\|2", output)
+
+
+def test_doctor_proves_a_backend_and_fails_where_ranks_cannot_meet(shardcheck, monkeypatch):
+    monkeypatch.setattr("harness.engines.catalog.engine_names", lambda: ["ddp"])
+    status, output = shardcheck("doctor")
+    assert status == 0
+    assert "gloo: an all-reduce on 2 ranks works" in output
+    assert re.search(r"ddp: torch \d.*compiler: .*nccl: ", output, re.DOTALL)
+
+    shut_down()  # warm ranks have met already
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    status, output = shardcheck("doctor")
+    assert status == 1
+    assert "the all-reduce FAILED. Check GLOO_SOCKET_IFNAME" in output
 
 
 def run_matrix_with_plugin(folder, entry_points, selection):

@@ -96,7 +96,8 @@ def _parse(path: str, text: str) -> _Pairs:
     try:
         tree = hjson.loads(text, object_pairs_hook=_Pairs)
     except hjson.HjsonDecodeError as error:
-        raise UsageError(f"{path}, line {error.lineno}: {error.msg}") from None
+        unclosed = "; is a brace or a quote not closed?" * (error.pos >= len(text.rstrip()))
+        raise UsageError(f"{path}, line {error.lineno}: {error.msg}{unclosed}") from None
     except (IndexError, RecursionError):  # how it takes a comment that never ends
         raise UsageError(f"{path}, line {len(text.splitlines())}: it ends too soon") from None
     if not isinstance(tree, _Pairs) or not tree:

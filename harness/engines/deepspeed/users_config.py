@@ -70,7 +70,9 @@ class _Reading:
     def read_stage(self) -> None:
         key = f"{ZERO}.stage"
         if isinstance(self.file.values.get(ZERO), bool):  # the oldest form
-            key, stage = ZERO, int(self.kept.pop(ZERO))
+            stage = int(self.kept.pop(ZERO))
+            self.file.values[key], self.file.lines[key] = stage, self.file.lines[ZERO]
+            del self.file.values[ZERO]
         elif (stage := self.file.get(key, int)) not in (None, 0, 1, 2, 3):
             raise self.file.error(key, f"must be 0, 1, 2 or 3, not {stage}")
         self.options["stage"] = (

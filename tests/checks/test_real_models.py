@@ -1,0 +1,197 @@
+"""What real models bring: other batches and outputs, dropout, fp32-only code, noise, and size."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, dropout
+
+from benchmarks import planted_faults as faults
+from harness import check
+from harness.case import UsageError
+from harness.checks.api import make_case
+from harness.checks.runner import run_case
+from harness.engines.ddp import DDP
+from harness.judge.verdict import CannotJudge, Outcome
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last, self.spare = nn.Linear(5, 7), nn.Linear(7, 3), nn.Linear(7, 2)
+
+    def hidden(self, x):
+        return self.first(x).relu()
+
+    def forward(self, x):
+        return self.last(self.hidden(x))
+
+
+def components(model, batch=lambda x, y: (x, y), criterion=cross_entropy):
+    batches = [batch(torch.randn(4, 5), torch.randint(3, (4,))) for _ in range(32)]
+    return model, batches, batches, torch.optim.AdamW, criterion
+
+
+def dict_with_its_own_loss():
+    class Model(Net):
+        def forward(self, x, labels):
+            return {"loss": cross_entropy(super().forward(x), labels), "note": "text"}
+
+    return components(Model, lambda x, y: {"x": x, "labels": y, "ids": list("abcd")}, None)
+
+
+def dict_as_one_argument():
+    class Model(Net):
+        def forward(self, batch):
+            return super().forward(batch["features"])
+
+    return components(Model, lambda x, y: ({"features": x}, y))
+
+
+def several_inputs():
+    class Model(Net):
+        def forward(self, x, shift):
+            return super().forward(x + shift)
+
+    return components(Model, lambda x, y: (x, x.flip(0).double(), y))
+
+
+def an_output_that_the_loss_ignores():
+    class Model(Net):
+        def forward(self, x):
+            return self.last(self.hidden(x)), {"spare": self.spare(self.hidden(x))}
+
+    return components(Model, criterion=lambda output, y: cross_entropy(output[0], y))
+
+
+def functional_dropout():
+    class Model(Net):
+        def hidden(self, x):
+            hidden = dropout(super().hidden(x), 0.5)[None]
+            return nn.functional.scaled_dot_product_attention(*[hidden] * 3, dropout_p=0.5)[0]
+
+    return components(Model)
+
+
+def fp32_only():
+    class Model(Net):
+        def hidden(self, x):
+            return super().hidden(x.float())
+
+    return components(Model)
+
+
+def in_bf16():
+    return components(lambda: Net().bfloat16())
+
+
+def rarely_random():
+    class Model(Net):
+        def hidden(self, x):
+            return super().hidden(x) * (random.random() > 0.03)
+
+    return components(Model)
+
+
+def random_in_backward():
+    class Model(Net):
+        def hidden(self, x):
+            hidden = super().hidden(x)
+            if hidden.requires_grad:
+                hidden.register_hook(lambda g: g * (1 + 1e-3 * torch.randn_like(g)))
+            return hidden
+
+    return components(Model)
+
+
+def built_once():
+    model = Net()
+    return components(lambda: model)
+
+
+def wrong_shapes():
+    return components(lambda: nn.Linear(6, 3))
+
+
+def heavy():
+    def build():
+        return nn.Sequential(
+            nn.Linear(5, 4099), nn.Tanh(), nn.Linear(4099, 4099), nn.Linear(4099, 3)
+        )
+
+    return components(build)
+
+
+def huge():
+    return components(lambda: nn.Sequential(*(nn.Linear(10**6, 10**6) for _ in range(3))))
+
+
+def large_by_many_layers():
+    return components(lambda: nn.Sequential(*(nn.Linear(2000, 2000) for _ in range(10_000))))
+
+
+def named(function):
+    return f"{__file__}:{function.__name__}"
+
+
+@pytest.mark.parametrize(
+    ("model", "note"),
+    [
+        (dict_with_its_own_loss, ""),
+        (dict_as_one_argument, ""),
+        (several_inputs, ""),
+        (an_output_that_the_loss_ignores, ""),
+        (functional_dropout, "dropout was turned off"),
+        (fp32_only, "does not run in float64"),
+        (in_bf16, "cast to fp32"),
+    ],
+)
+def test_it_agrees_under_a_sound_engine_and_a_small_fault_still_shows(model, note):
+    assert note in str(check(named(model), "fsdp2", accumulate=2))
+    result = run_case(make_case(named(model), "fsdp2", {}), faults.ScalesSlightlyWrong)
+    assert result.verdict.outcome is Outcome.DIVERGES
+
+
+def test_a_model_that_cannot_take_the_precision_is_not_the_engines_fault():
+    with pytest.raises(Exception, match="fails under plain DDP too, with its weights in"):
+        check(named(fp32_only), "fsdp2", precision="bf16")
+
+
+@pytest.mark.parametrize("model", [rarely_random, random_in_backward])
+def test_hidden_noise_is_reported_as_the_models(model):
+    with pytest.raises(CannotJudge, match="differs from itself"):
+        check(named(model), "ddp")
+
+
+def test_a_builder_must_build():
+    with pytest.raises(UsageError, match="a new model"):
+        check(named(built_once), "ddp")
+
+
+def test_a_model_that_does_not_train_says_so():
+    with pytest.raises(CannotJudge, match=r"does not train in plain torch.*shapes"):
+        check(named(wrong_shapes), "ddp")
+
+
+@pytest.mark.parametrize(
+    ("model", "size"), [(huge, "3,000,003,000,000"), (large_by_many_layers, "40,020,000,000")]
+)
+def test_a_model_too_large_is_refused_with_the_estimate(model, size):
+    with pytest.raises(CannotJudge, match=rf"{size} parameters.* about [\d,.]+ GiB"):
+        check(named(model), "ddp")
+
+
+class SpoilsTheEndOfTheLargestTensor(DDP):
+    def step(self, micro_batches):
+        weight = self.job.model[2].weight
+        weight.register_hook(lambda gradient: gradient.index_fill(1, torch.tensor(4098), 0))
+        super().step(micro_batches)
+        weight.data[-1, -1] += 1e-2
+
+
+def test_a_heavy_model_is_judged_in_pieces_that_miss_no_element():
+    case = make_case(named(heavy), "ddp", {}, steps=1)
+    findings = run_case(case, SpoilsTheEndOfTheLargestTensor).verdict.findings
+    wrong = [(finding.quantity, finding.tensors) for finding in findings]
+    assert wrong == [("gradient", ("2.weight",)), ("update", ("2.weight",))]

@@ -1,0 +1,170 @@
+"""--engine-config, with files as people keep them."""
+
+import json
+
+import pytest
+
+from harness import check
+from harness.case import UsageError
+from harness.checks.api import make_case
+from harness.cli.check import case_from_words
+from harness.engines.deepspeed import DeepSpeed
+from harness.engines.deepspeed.config import build_config
+from harness.engines.protocol import LossScaling
+
+pytest.importorskip("hjson", reason="deepspeed is not installed")
+
+TRAINERS = """\
+# From the cluster's recipe.
+{
+  "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16, "hysteresis": 2},
+  "bf16": {"enabled": "auto"},
+  "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto"}},
+  "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}},
+  "zero_optimization": {
+    // "stage": 3,
+    "stage": 2,
+    "offload_optimizer": {"device": "nvme", "nvme_path": "/local_nvme", "pin_memory": true},
+    "allgather_partitions": false,
+    "allgather_bucket_size": 2e8,
+    "reduce_bucket_size": "auto",  /* sized by the Trainer */
+    "round_robin_gradients": true,
+    "zero_quantized_weights": true,
+  },
+  "tensorboard": {"enabled": true, "output_path": "logs"},
+  "gradient_accumulation_steps": 4,
+  "gradient_clipping": "auto",
+  "train_batch_size": "auto",
+  "train_micro_batch_size_per_gpu": 16,
+}
+"""
+
+
+@pytest.fixture
+def case_with(tmp_path):
+    def make(config, options=(), **flags):
+        text = config if isinstance(config, str) else json.dumps(config, indent=2)
+        (tmp_path / "ds.json").write_text(text)
+        path = tmp_path / "ds.json"
+        return make_case("simple_net", "deepspeed", dict(options), engine_config=path, **flags)
+
+    return make
+
+
+def given_to_the_engine(case):
+    return build_config(case, DeepSpeed.options_of(case), LossScaling(512, 3), 1000)
+
+
+def test_a_trainers_file_decides_the_case_and_its_other_options_reach_the_engine(case_with):
+    case = case_with(TRAINERS, precision="fp16", clip=0.5)
+    assert (case.options["stage"], case.precision, case.accumulate, case.clip) == (
+        2,
+        "fp16",
+        4,
+        0.5,
+    )
+    config = given_to_the_engine(case)
+    zero = config["zero_optimization"]
+    assert (zero["allgather_partitions"], zero["round_robin_gradients"]) == (False, True)
+    assert zero["offload_optimizer"] == {"device": "cpu", "pin_memory": True}
+    assert "auto" not in json.dumps(config)
+    assert not {"tensorboard", "optimizer", "scheduler", "bf16"} & config.keys()
+    changes = "\n".join(case.engine_config.changes)
+    named = ("AdamW", "WarmupLR", "nvme", "allgather_bucket_size", "tensorboard", "quantized")
+    assert [word for word in (*named, "hysteresis", "micro_batch") if word not in changes] == []
+    assert case_from_words(case.command.split()[2:]) == case
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        ({"steps_per_print": 5}, (0, "fp32", 1, None)),
+        ({"zero_optimization": True, "bfloat16": {"enabled": True}}, (1, "bf16", 1, None)),
+        ({"train_batch_size": 24, "train_micro_batch_size_per_gpu": 4}, (0, "fp32", 3, None)),
+        ({"gradient_clipping": 0, "fp16": {"enabled": True}}, (0, "fp16", 1, None)),
+        ({"gradient_clipping": 2, "zero_optimization": {"stage": 3.0}}, (3, "fp32", 1, 2.0)),
+        ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, (0, "bf16", 1, None)),
+    ],
+)
+def test_each_way_to_say_it(case_with, config, settings):
+    case = case_with(config)
+    assert (case.options["stage"], case.precision, case.accumulate, case.clip) == settings
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "line"),
+    [
+        ({"stage": 3}, {}, 9),
+        ({"offload_optimizer": False}, {}, 10),
+        ({"round_robin_gradients": False}, {}, 14),
+        ({}, {"accumulate": 1}, 18),
+        ({}, {"optimizer": "sgd"}, 5),
+    ],
+)
+def test_a_flag_that_contradicts_the_file_is_an_error(case_with, options, flags, line):
+    with pytest.raises(UsageError, match=rf"ds.json, line {line}: .* contradicts"):
+        case_with(TRAINERS, options, **flags)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        ({"fp16": {"enabled": True}}, {"precision": "fp32"}),
+        ({"bf16": {"enabled": False}}, {"precision": "bf16"}),
+        ({"gradient_clipping": 0}, {"clip": 1.0}),
+    ],
+)
+def test_so_is_one_that_contradicts_its_precision_or_clipping(case_with, config, flags):
+    with pytest.raises(UsageError, match="contradicts"):
+        case_with(config, **flags)
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ('{\n"fp16": {"enabled": true}\n"a" 1\n}', "line 3: Expecting ':'"),
+        ('{\n"fp16": {"enabled": true,\n', "line 3: .* not closed"),
+        ('{\n"fp16": {\n"enabled": True,\n}}', "line 3: fp16.enabled must be true or false"),
+        ('{\n"zero_optimization": {\n"stage": 4}}', "line 3: .* 0, 1, 2 or 3"),
+        ('{\n"zero_optimization": 2}', "line 2: .* a section"),
+        ('{"a": 1,\n"a": 2}', "line 2: a is set twice"),
+        ('{"fp16": {"enabled": true},\n"bf16": {"enabled": true}}', "line 2: .* so is"),
+        ('{\n"gradient_accumulation_steps": 0}', "line 2: .* 1 or more"),
+        ('{\n"gradient_clipping": "1.0"}', "line 2: .* a number"),
+        ("{\n/* never closed", r"line \d"),
+        ("", "line 1: it holds no settings"),
+        ("[1]", "line 1: it holds no settings"),
+    ],
+)
+def test_a_broken_file_gives_the_line_and_the_cause(case_with, text, problem):
+    with pytest.raises(UsageError, match=problem):
+        case_with(text)
+
+
+def test_a_file_from_windows_reads_alike(case_with):
+    assert case_with("\ufeff" + TRAINERS.replace("\n", "\r\n")) == case_with(TRAINERS)
+
+
+def test_what_deepspeed_rejects_is_wrong_usage_with_its_line(tmp_path):
+    (tmp_path / "ds.json").write_text(TRAINERS.replace("allgather_partitions", "allgather_parts"))
+    with pytest.raises(UsageError, match="line 11: DeepSpeed rejects it: allgather_parts"):
+        check("simple_net", "deepspeed", engine_config=tmp_path / "ds.json")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_trainers_file_runs_and_says_what_was_changed(tmp_path, capsys, precision):
+    (tmp_path / "ds.json").write_text(TRAINERS)
+    check("simple_net", "deepspeed", engine_config=tmp_path / "ds.json", precision=precision)
+    assert (
+        "changed: zero_optimization.offload_optimizer.device nvme: cpu" in capsys.readouterr().out
+    )
+
+
+def test_an_option_that_the_recipe_depends_on_is_followed(tmp_path):
+    config = {
+        "zero_optimization": {"stage": 2},
+        "bf16": {"enabled": True, "check_grad_overflow": False},
+    }
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    result = check("simple_net", "deepspeed", engine_config=tmp_path / "ds.json", check="overflow")
+    assert "unprotected" in str(result)

@@ -1,0 +1,107 @@
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from harness.case import UsageError
+from harness.judge.verdict import Measure
+from harness.results.diff import Diff
+from harness.results.record import Record, Standing
+from harness.results.store import Store, read_results
+
+
+def measures(share):
+    return tuple(Measure("gradient", name, step, share * 2, 2) for name in "abc" for step in (1, 2))
+
+
+AGREES = Record(
+    id="a case",
+    outcome=Standing.AGREES,
+    command="shardcheck check 'my model.py:f' --engine deepspeed",
+    versions={"deepspeed": "0.17.5", "torch": "2.13.0+cpu"},
+    devices="gloo on CPU",
+    measures=measures(0.1),
+)
+DIVERGES = replace(AGREES, outcome=Standing.DIVERGES, findings=("gradient",))
+KNOWN = replace(DIVERGES, known="a bug")
+SKIPPED = replace(AGREES, outcome=Standing.SKIPPED, message="not installed")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kind", "regression"),
+    [
+        (AGREES, AGREES, None, False),
+        (AGREES, DIVERGES, "newly diverges", True),
+        (AGREES, KNOWN, "newly diverges", True),
+        (None, DIVERGES, "newly diverges", True),
+        (SKIPPED, DIVERGES, "newly diverges", True),
+        (KNOWN, DIVERGES, "newly diverges", True),
+        (DIVERGES, replace(DIVERGES, findings=("gradient", "loss")), "newly diverges", True),
+        (AGREES, replace(AGREES, outcome=Standing.CRASHES), "newly fails", True),
+        (AGREES, replace(AGREES, outcome=Standing.CANNOT_JUDGE), "newly fails", True),
+        (AGREES, None, "no longer runs", True),
+        (AGREES, SKIPPED, "no longer runs", True),
+        (KNOWN, replace(AGREES, outcome=Standing.UNFINISHED), "no longer runs", True),
+        (DIVERGES, AGREES, "fixed", False),
+        (AGREES, replace(AGREES, measures=measures(0.4)), "drifted", False),
+        (AGREES, replace(AGREES, measures=measures(0.12)), None, False),
+        (DIVERGES, DIVERGES, None, False),
+        (DIVERGES, KNOWN, None, False),
+        (None, KNOWN, None, False),
+        (None, AGREES, None, False),
+        (SKIPPED, SKIPPED, None, False),
+    ],
+)
+def test_each_change(before, after, kind, regression):
+    diff = Diff([before] if before else [], [after] if after else [])
+    assert [change.kind.value for change in diff.changes] == ([kind] if kind else [])
+    assert diff.has_regression == regression
+
+
+def test_a_new_divergence_comes_with_the_command_that_bisects_it():
+    newer = replace(DIVERGES, versions=AGREES.versions | {"deepspeed": "0.18.2"})
+    command = (
+        "shardcheck bisect --releases deepspeed --good 0.17.5 --bad 0.18.2 "
+        "-- 'my model.py:f' --engine deepspeed"
+    )
+    assert command in "\n".join(Diff([AGREES], [newer]).lines())
+    assert command in "\n".join(Diff([], [AGREES, replace(newer, row="newest")]).lines())
+    assert "--repo" in "\n".join(Diff([AGREES], [DIVERGES]).lines())
+
+
+def test_a_record_comes_back_whole_whatever_its_id(tmp_path):
+    infinite = (Measure("loss", "", 1, math.inf, 0.0),)
+    records = [replace(KNOWN, id="../../" + "é/" * 300, measures=infinite), AGREES]
+    for record in records:
+        Store(tmp_path).put(record)
+    assert read_results(tmp_path) == records
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_folders_merge_and_a_failure_is_not_hidden(tmp_path):
+    Store(tmp_path / "1").put(DIVERGES)
+    Store(tmp_path / "2").put(AGREES)
+    Store(tmp_path / "2").put(replace(AGREES, row="newest"))
+    (tmp_path / "2" / ".cut.partial").write_text('{"format": 1, "id')
+    outcomes = [(record.row, record.outcome.value) for record in read_results(tmp_path)]
+    assert outcomes == [("", "diverges"), ("newest", "agrees")]
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [(None, "no results"), ('{"format": 2}', "has format 2"), ('{"form', "no whole result")],
+)
+def test_what_cannot_be_read_is_an_error(tmp_path, text, problem):
+    if text:
+        (tmp_path / "a.result.json").write_text(text)
+    with pytest.raises(UsageError, match=problem):
+        read_results(tmp_path)
+
+
+def test_results_of_format_1_open_whole():
+    (record,) = read_results(Path(__file__).with_name("format_1"))
+    assert record.outcome is Standing.DIVERGES
+    assert record.versions["colossalai"] == "0.5.0"
+    assert record.case["precision"] == "fp16"
+    assert max(m.error / m.bound for m in record.measures if m.quantity == "gradient") > 100

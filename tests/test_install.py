@@ -1,0 +1,82 @@
+"""The installed product, in a new environment and another folder. It runs the examples too."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCES = ("harness", "components_to_test", "suites", "pyproject.toml", "README.md")
+PIP = ["-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+
+
+def run(*words, cwd):
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(
+        words, cwd=cwd, env=variables, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    copy = tmp_path / "source"
+    copy.mkdir()
+    for name in SOURCES:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
+    return copy
+
+
+@pytest.fixture
+def environment(tmp_path, borrowed_libraries):
+    run(sys.executable, "-m", "venv", "environment", cwd=tmp_path)
+    programs = tmp_path / "environment" / "bin"
+    run(programs / "python", *PIP, "install", *OFFLINE, borrowed_libraries, cwd=tmp_path)
+    # The setuptools that comes with a new environment would hide the borrowed, newer one.
+    run(programs / "python", *PIP, "uninstall", "--yes", "setuptools", cwd=tmp_path)
+    return programs
+
+
+def test_from_a_wheel(tmp_path, source, environment):
+    run(sys.executable, *PIP, "wheel", *OFFLINE, source, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("shardcheck-*.whl")
+    run(environment / "python", *PIP, "install", *OFFLINE, "-I", wheel, cwd=tmp_path)
+    shutil.rmtree(source)
+    home = shutil.copytree(ROOT / "examples", tmp_path / "home" / "examples").parent
+    (home / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag\n")
+    where = run(environment / "python", "-c", "import harness; print(harness.__file__)", cwd=home)
+    assert Path(where.strip()).is_relative_to(environment.parent)
+
+    shardcheck = environment / "shardcheck"
+    output = run(
+        shardcheck, "run", "-k", "zero-redundancy and numerics", "--dist-results=r", cwd=home
+    )
+    assert re.search(r"cases: \d+ agree with DDP", output)
+    assert (home / run(shardcheck, "report", "r", cwd=home).strip()).is_file()
+    (home / "pytest.ini").unlink()
+    assert "dist tests: 3 passed" in run(
+        environment / "python", "-m", "pytest", "examples", cwd=home
+    )
+
+    files = ["my_model.py", *["ds_config.json"] * bool(importlib.util.find_spec("deepspeed"))]
+    for file in files:
+        command = re.search("shardcheck (check .*)", (home / "examples" / file).read_text())[1]
+        assert "agrees with DDP" in run(shardcheck, *command.split(), cwd=home)
+
+
+def test_from_a_git_url(tmp_path, source, environment):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        run(*git, *words, cwd=source)
+    url = f"git+{source.as_uri()}"
+    run(environment / "python", *PIP, "install", *OFFLINE, "-I", url, cwd=tmp_path)
+    shutil.rmtree(source)
+    check = ["check", "simple_net", "--engine", "fsdp2"]
+    assert "agrees with DDP" in run(environment / "shardcheck", *check, cwd=tmp_path)
