@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import sys
@@ -101,7 +102,29 @@ def _loopback_store(rank: int, world_size: int, port: int) -> torch.distributed.
         timeout=_RENDEZVOUS_TIMEOUT,
         multi_tenant=True,
         master_listen_fd=listening_fd,
+        use_libuv=rank != 0 or _libuv_takes_a_socket(),
     )
+
+
+@functools.cache
+def _libuv_takes_a_socket() -> bool:
+    """In torch 2.5.1 only the store's older server does, and the newer one logs its refusal."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((LOOPBACK, 0))
+    port, stderr = listener.getsockname()[1], os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        TCPStore(LOOPBACK, port, 1, is_master=True, master_listen_fd=listener.fileno())
+    except NotImplementedError:
+        listener.close()
+        return False
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        listener.detach()  # a store closes the socket that it took
+    return True
 
 
 def _wait_for_listener(port: int) -> None:
