@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from harness.engines.standins import colossalai_accelerator
+from harness.engines.standins import colossalai_accelerator, gloo_lists
 from suites.layouts import MESH_SHAPE, mesh_axes
 from suites.requirements import engine_preload
 
@@ -43,6 +43,7 @@ def colossalai_mesh(dist_env: DistEnv) -> Any:
     from colossalai.tensor.d_tensor.api import clear_layout_converter
 
     colossalai_accelerator.install(dist_env.device)
+    gloo_lists.install(dist_env.device)
     clear_layout_converter()
     return _build_colossalai_mesh(dist_env.backend)
 
@@ -63,19 +64,31 @@ def colossalai_spec(layout: str) -> Any:
     return ShardingSpec(len(axes_by_dimension), split)
 
 
-def skip_without_collective(name: str, dist_env: DistEnv) -> None:
-    """Older releases of gloo lack `all_to_all` and `reduce_scatter`, which ColossalAI calls."""
-    if not _has_collective(name, dist_env.device):
-        pytest.skip(f"{dist_env.backend} in torch {torch.__version__} has no {name}")
+def redistributed(tensor: DTensor, layout: str) -> DTensor:
+    """Leaves out a conversion that torch crashes on: end the test with `xfail_if_left_out`."""
+    placements = torch_placements(layout)
+    if _crashes_on(tensor, placements):
+        return tensor
+    return tensor.redistribute(tensor.device_mesh, placements)
 
 
-@cache
-def _has_collective(name: str, device: torch.device) -> bool:
-    inputs, outputs = (list(side) for side in torch.zeros(2, 4, 1, device=device))
+def xfail_if_left_out(tensor: DTensor, layouts: Iterable[str]) -> None:
+    if any(_crashes_on(tensor, torch_placements(layout)) for layout in layouts):
+        pytest.xfail(
+            "DTensor cannot differentiate a conversion to the same layout, and all else agrees; "
+            "see suites/reproducers/dtensor_same_layout_backward.py"
+        )
+
+
+def _crashes_on(tensor: DTensor, placements: list[Placement]) -> bool:
+    """As torch 2.5.1 does, in the backward pass of a conversion that changes nothing."""
+    if list(tensor.placements) != placements:
+        return False
+    probe = tensor.detach().requires_grad_()
     try:
-        getattr(dist, name)(outputs if name == "all_to_all" else outputs[0], inputs)
-    except RuntimeError as error:
-        if "does not support" in str(error):
-            return False
+        probe.redistribute(tensor.device_mesh, placements).to_local().sum().backward()
+    except AssertionError as error:
+        if "redistribute failed" in str(error):
+            return True
         raise
-    return True
+    return False

@@ -14,9 +14,10 @@ from suites.meshes import (
     colossalai_spec,
     on_colossalai_mesh,
     on_torch_mesh,
-    skip_without_collective,
+    redistributed,
     torch_mesh,
     torch_placements,
+    xfail_if_left_out,
 )
 from suites.requirements import needs
 
@@ -41,7 +42,6 @@ def expected_conversions(whole: Tensor, source: str, rank: int) -> dict[str, Ten
 def test_colossalai(dist_env: DistEnv, source: str) -> None:
     from colossalai.tensor.d_tensor import init_as_dtensor, redistribute
 
-    skip_without_collective("all_to_all", dist_env)
     mesh = colossalai_mesh(dist_env)
     whole = numbered((4, 8, 12), dist_env.device)
     results: dict[str, Tensor] = {}
@@ -112,7 +112,8 @@ def test_dtensor(dist_env: DistEnv, shape: tuple[int, ...], source: str, pending
         sharded = DTensor.from_local(
             part, mesh, placements, shape=whole.shape, stride=whole.stride()
         )
-        converted = sharded.redistribute(mesh, torch_placements(target)).to_local()
+        converted = redistributed(sharded, target).to_local()
         (gradient,) = torch.autograd.grad(converted, part, part_of(-whole, target, dist_env.rank))
         results |= {f"to {target}": converted, f"gradient from {target}": gradient}
     require_equal(results, expected_conversions(whole, source, dist_env.rank))
+    xfail_if_left_out(sharded, all_layouts(whole.ndim))

@@ -14,8 +14,10 @@ from suites.meshes import (
     colossalai_spec,
     on_colossalai_mesh,
     on_torch_mesh,
+    redistributed,
     torch_mesh,
     torch_placements,
+    xfail_if_left_out,
 )
 from suites.requirements import needs
 from suites.unsharded_linear import LinearLayouts, UnshardedLinear, results_of
@@ -127,7 +129,7 @@ def test_dtensor(dist_env: DistEnv, layouts: LinearLayouts) -> None:
     inferred = linear(parts["input"], parts["weight"], parts["bias"])
     assert isinstance(inferred, DTensor)
     # DTensor picks the layouts of results itself, and leaves sums pending until asked for one.
-    placed = inferred.redistribute(mesh, torch_placements(layouts.output))
+    placed = redistributed(inferred, layouts.output)
     output = placed.to_local()
     output.backward(part_of(whole.output_gradient, layouts.output, dist_env.rank))
     results = {"output": output}
@@ -138,3 +140,4 @@ def test_dtensor(dist_env: DistEnv, layouts: LinearLayouts) -> None:
     for name, part in (parts | {"output": placed}).items():
         assert spelled_layout(part) == getattr(layouts, name), name
     require_equal(results, whole.expected(layouts, dist_env.rank))
+    xfail_if_left_out(inferred, [layouts.output])

@@ -10,12 +10,12 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from harness import DistEnv, Divergence
+from harness.engines.standins import gloo_lists
 from suites.layouts import part_of, require_equal
 from suites.meshes import (
     colossalai_mesh,
     on_colossalai_mesh,
     on_torch_mesh,
-    skip_without_collective,
     torch_mesh,
 )
 from suites.requirements import needs
@@ -93,8 +93,7 @@ TORCH_LAYERS = {
 def colossalai_module(dist_env: DistEnv, layer: Layer, split: str) -> Any:
     from colossalai.shardformer.layer import Linear1D_Col, Linear1D_Row
 
-    if "seq_parallel_mode" in layer.options:
-        skip_without_collective("reduce_scatter", dist_env)
+    gloo_lists.install(dist_env.device)
     group = {"S0": colossalai_mesh(dist_env).get_process_group(0), "S01": dist.group.WORLD}[split]
     parallel = {"column": Linear1D_Col, "row": Linear1D_Row}[layer.kind]
     return parallel.from_native_module(layer.whole(dist_env).module(), group, **layer.options)

@@ -66,13 +66,13 @@ def matrix_engine(name: str) -> type[Engine]:
 
 
 def why_unavailable(engine: type[Engine], case: Case | None = None) -> str | None:
-    """The first missing library, with the command that installs it."""
+    """The first missing library, or what the releases lack for the case, and what to install."""
     for library in (engine.library,) if case is None else engine.libraries(case):
         if importlib.util.find_spec(library) is None:
             engines = itertools.chain([engine], map(engine_class, BUILT_IN))
             commands = (other.install_command for other in engines if other.library == library)
             return f"{library} is not installed: {next(commands, f'pip install {library}')}"
-    return None
+    return None if case is None else engine.unsupported(case)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The training loop of both FSDPs, which save through torch.distributed.checkpoint."""
 
 import contextlib
+import inspect
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,10 @@ from harness.engines.torch_loop import TorchLoop
 from harness.workload.traits import ModelTraits
 
 SHARDS, SAFETENSORS, FULL, LOOP = "shards", "safetensors", "full.pt", "loop.pt"
+
+
+def torch_lacks(feature: str) -> str:
+    return f"torch {torch.__version__} has no {feature}: pip install --upgrade torch"
 
 
 def _unflatten(flat: dict[str, Any]) -> OptimizerState:
@@ -62,6 +67,17 @@ class DistributedCheckpointLoop(TorchLoop):
             from_torch=True,
             other_world_size=True,
         )
+
+    @classmethod
+    def unsupported(cls, case: Case) -> str | None:
+        if case.checkpoint_form != "safetensors":
+            return None
+        from torch.distributed import checkpoint
+
+        writer = getattr(checkpoint, "HuggingFaceStorageWriter", None)
+        if writer is None or "enable_consolidation" not in inspect.signature(writer).parameters:
+            return torch_lacks("HuggingFaceStorageWriter that consolidates")
+        return None
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

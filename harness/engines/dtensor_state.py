@@ -80,13 +80,17 @@ def whole_optimizer_state(
     return state
 
 
-def _fsdp_parameters(model: nn.Module) -> Iterator[Any]:
+def _fsdp_groups(model: nn.Module) -> Iterator[Any]:
     for module in model.modules():
         if hasattr(module, "_get_fsdp_state"):
             state = module._get_fsdp_state()  # type: ignore[operator]
             groups = getattr(state, "_fsdp_param_groups", None)
-            for group in [state._fsdp_param_group] if groups is None else groups:
-                yield from group.fsdp_params if group else ()
+            yield from filter(None, [state._fsdp_param_group] if groups is None else groups)
+
+
+def _fsdp_parameters(model: nn.Module) -> Iterator[Any]:
+    for group in _fsdp_groups(model):
+        yield from group.fsdp_params
 
 
 def shard_ends(model: nn.Module, parameters: Mapping[str, Tensor]) -> ShardEnds:
@@ -112,6 +116,11 @@ def working_weights(model: nn.Module) -> Tensors:
     that FSDP2 gathers from, which ought to share its memory with the optimizer's shard.
     """
     managed = {id(parameter.sharded_param): parameter for parameter in _fsdp_parameters(model)}
+    policies = {
+        id(parameter): group.mp_policy
+        for group in _fsdp_groups(model)
+        for parameter in group.fsdp_params
+    }
     resharded = {
         id(parameter._sharded_post_forward_param): parameter
         for parameter in managed.values()
@@ -129,7 +138,7 @@ def working_weights(model: nn.Module) -> Tensors:
         elif (parameter := managed.get(id(registered))) is not None:
             padded = parameter._sharded_param_data.view(parameter.padded_sharded_param_size)
             values = padded[tuple(map(slice, parameter.sharded_size))]
-            dtype = parameter.mp_policy.param_dtype or values.dtype
+            dtype = policies[id(parameter)].param_dtype or values.dtype
             held[name] = _shard_of(registered, values.to(dtype))
     weights = whole(held)
     return weights | {name: weights[name][: s.numel()].view(s) for name, s in flat_sizes.items()}

@@ -106,6 +106,14 @@ class Engine(ABC):
         return None
 
     @classmethod
+    def unsupported(cls, case: Case) -> str | None:
+        """What the installed releases lack for this case, and what to install. Probe for it.
+
+        Unlike a refusal, this leaves the case in the matrix, where it is skipped.
+        """
+        return None
+
+    @classmethod
     def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
         return CheckpointOffer()
 

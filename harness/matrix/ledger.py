@@ -35,6 +35,7 @@ class Bug:
     situations: tuple[str, ...]
     crash: re.Pattern[str] | None
     timeout: float | None = None  # for a hang: the seconds after which its case counts as hung
+    other_releases: bool = False  # not in the pinned ones, so the arrays take no notice of it
 
     def concerns(self, case: Case, backend: str) -> bool:
         """Whether the case meets the bug's conditions, whichever release is installed."""

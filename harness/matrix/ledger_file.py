@@ -85,8 +85,10 @@ def _bug_of(entry: Any) -> Bug:
         raise UsageError("write each entry as a [[bug]] table")
     timeout = _timeout_of(entry)
     for key, value in entry.items():
-        require_known("key", key, [*TEXT_KEYS, *LIST_KEYS, "timeout"])
-        if key == "timeout":
+        require_known("key", key, [*TEXT_KEYS, *LIST_KEYS, "timeout", "other_releases"])
+        if key == "other_releases" and not isinstance(value, bool):
+            raise UsageError(f"{key} must be true or false, not {value!r}")
+        if key in ("timeout", "other_releases"):
             continue
         items = _listed(value) if key in LIST_KEYS else [value]
         if not all(isinstance(item, LIST_KEYS.get(key, str)) for item in items):
@@ -116,6 +118,7 @@ def _bug_of(entry: Any) -> Bug:
         situations=_listed(entry.get("situation", [])),
         crash=re.compile(entry["crash"]) if entry.get("crash") else None,
         timeout=timeout,
+        other_releases=entry.get("other_releases", False),
     )
 
 

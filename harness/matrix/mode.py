@@ -60,8 +60,9 @@ MASKS = {"clip": 1.0, "world_size": 1}
 
 @functools.cache
 def _ledger_of(engine: str) -> list[Bug]:
-    """The built-in entries of every release, so that the cases are the same under all."""
-    return [bug for bug in read_ledgers(built_in_files()) if engine in bug.engines]
+    """The pinned releases' entries, whatever is installed, so that the cases are always alike."""
+    bugs = read_ledgers(built_in_files())
+    return [bug for bug in bugs if engine in bug.engines and not bug.other_releases]
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,9 @@ def page() -> str:
     lines = [INTRODUCTION]
     for name in BUILT_IN:
         own_bugs = [bug for bug in bugs if name in bug.engines]
+        pinned_bugs = [bug for bug in own_bugs if not bug.other_releases]
         cases = cases_of(engine_class(name), models, "full")
-        lines += [f"## {name}", "", *_option_table(name, cases, own_bugs), ""]
+        lines += [f"## {name}", "", *_option_table(name, cases, pinned_bugs), ""]
         if own_bugs:
             lines += [*_bug_table(own_bugs), ""]
     return "\n".join(lines)
@@ -71,7 +72,8 @@ def _bug_table(bugs: Sequence[Bug]) -> Iterator[str]:
     for bug in bugs:
         evidence = [f"[reproducer](../suites/reproducers/{bug.reproducer})"] * bool(bug.reproducer)
         evidence += [f"[report]({bug.link})"] * bool(bug.link)
-        yield _row(f"{bug.title} (`{bug.id}`)", f"`{bug.versions}`", bug.cause, ", ".join(evidence))
+        releases = ",".join(sorted(map(str, bug.versions), key=lambda bound: bound[0] == "<"))
+        yield _row(f"{bug.title} (`{bug.id}`)", f"`{releases}`", bug.cause, ", ".join(evidence))
 
 
 if __name__ == "__main__":

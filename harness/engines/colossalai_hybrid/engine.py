@@ -11,15 +11,15 @@ from torch.nn.functional import pad
 
 from harness.case import Case
 from harness.engines.colossalai_booster import BoosterEngine
-from harness.engines.colossalai_hybrid import options
+from harness.engines.colossalai_hybrid import options, support
 from harness.engines.colossalai_hybrid.plugin import build_plugin
 from harness.engines.colossalai_hybrid.state import Assembly, PlainNames, ReplicatedState
 from harness.engines.colossalai_zero_state import ZeroState
 from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors, evaluating
 from harness.engines.recipe import DTYPES, Placement, Recipe
-from harness.engines.standins import colossalai_shardformer, gloo_transfer_handles
+from harness.engines.standins import colossalai_shardformer, gloo_lists, gloo_transfer_handles
 from harness.workload.objective import Batch
-from harness.workload.traits import ModelTraits
+from harness.workload.traits import ModelTraits, traits_of
 
 
 class ColossalHybrid(BoosterEngine):
@@ -64,9 +64,14 @@ class ColossalHybrid(BoosterEngine):
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
         return options.refusal(case, cls.options_of(case), traits)
 
+    @classmethod
+    def unsupported(cls, case: Case) -> str | None:
+        return support.unsupported(traits_of(case.model).class_name)
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         colossalai_shardformer.install(job.env.device)
+        gloo_lists.install(job.env.device)
         gloo_transfer_handles.install(job.env.device)
         plain = PlainNames.of(job.model)
         self._plugin = build_plugin(job, self.options, self.scaler_arguments)

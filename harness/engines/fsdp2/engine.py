@@ -13,16 +13,32 @@ from harness.case import Case
 from harness.engines import dtensor_state
 from harness.engines.device_meshes import device_mesh
 from harness.engines.distributed_checkpoint import DistributedCheckpointLoop
-from harness.engines.fsdp2 import options, sharding
+from harness.engines.fsdp2 import options, sharding, support
 from harness.engines.fsdp2.pipeline import Pipeline
 from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors, evaluating
 from harness.engines.recipe import DTYPES, CheckpointOffer, Placement, Recipe
+from harness.engines.standins import fsdp2_streams
 from harness.workload.objective import Batch
 from harness.workload.traits import ModelTraits
 
 
 def _process_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
+
+
+def _total_norm(parameters: list[Any]) -> Any:
+    gradients = [parameter.grad for parameter in parameters]
+    if hasattr(nn.utils, "get_total_norm"):
+        return nn.utils.get_total_norm(gradients)
+    return torch.linalg.vector_norm(torch.stack([*map(torch.linalg.vector_norm, gradients)]))
+
+
+def _clip_with_norm(parameters: list[Any], max_norm: float, norm: Tensor) -> None:
+    if hasattr(nn.utils, "clip_grads_with_norm_"):
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        return
+    for parameter in parameters:  # torch 2.5.1 leaves this to its users
+        parameter.grad.mul_((max_norm / (norm + 1e-6)).clamp(max=1.0))
 
 
 class FSDP2(DistributedCheckpointLoop):
@@ -38,6 +54,10 @@ class FSDP2(DistributedCheckpointLoop):
         return options.refusal(case, cls.options_of(case), traits)
 
     @classmethod
+    def unsupported(cls, case: Case) -> str | None:
+        return super().unsupported(case) or support.unsupported(case, cls.options_of(case))
+
+    @classmethod
     def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
         offer = super().checkpoint_offer(case, traits)
         if cls.options_of(case)["parallelism"] != "pp":
@@ -48,6 +68,7 @@ class FSDP2(DistributedCheckpointLoop):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        fsdp2_streams.install(job.env.device)
         self._reduces_unused = job.traits.routed or self.options["reduce_scatter_unused_params"]
         self.recipe = self._recipe()
         shape = options.mesh_shape(self.options, job.env.world_size)
@@ -156,12 +177,12 @@ class FSDP2(DistributedCheckpointLoop):
                 by_mesh.setdefault(parameter.device_mesh, []).append(parameter)
         squares = torch.zeros((), device=self.job.env.device)
         for parameters in by_mesh.values():
-            norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+            norm = _total_norm(parameters)
             squares += norm.full_tensor().square()
         if self._pipeline is not None:
             dist.all_reduce(squares, group=self._mesh.get_group("pp"))
         for parameters in by_mesh.values():
-            nn.utils.clip_grads_with_norm_(parameters, max_norm, squares.sqrt())
+            _clip_with_norm(parameters, max_norm, squares.sqrt())
         return squares.sqrt()
 
     def masters(self) -> Tensors:

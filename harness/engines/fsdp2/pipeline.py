@@ -1,6 +1,8 @@
 """One rank's stage of an nn.Sequential, under a schedule of torch.distributed.pipelining."""
 
 import copy
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +12,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from harness.case import Options
 from harness.workload.objective import Batch
+
+
+@functools.cache
+def _schedules_can_scale() -> bool:
+    """Older ones only sum over the micro-batches, and leave the division to the loss."""
+    from torch.distributed.pipelining import ScheduleGPipe
+
+    return "scale_grads" in inspect.signature(ScheduleGPipe).parameters
 
 
 class Pipeline:
@@ -44,12 +54,12 @@ class Pipeline:
             stage if issubclass(schedule, schedules.PipelineScheduleSingle) else [stage],
             len(micro_batches),
             loss_fn=loss,
-            scale_grads=self._options["scale_grads"],
+            **({"scale_grads": self._options["scale_grads"]} if _schedules_can_scale() else {}),
         )
 
     def run(self, micro_batches: Sequence[Batch], loss: Callable[[Any, Tensor], Tensor]) -> None:
         """Leaves the gradient of the mean of `loss(output, label)` in the stage's parameters."""
-        divisor = 1 if self._options["scale_grads"] else len(micro_batches)
+        divisor = 1 if self._options["scale_grads"] and _schedules_can_scale() else len(micro_batches)
         if self._schedule is None:
             self._schedule = self._build_schedule(
                 micro_batches, lambda output, label: loss(output, label) / divisor

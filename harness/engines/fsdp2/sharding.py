@@ -25,6 +25,15 @@ def fsdp2_api() -> Any:
     return before_it_was_public
 
 
+def split_layers(model: nn.Module) -> list[nn.Linear | nn.Embedding]:
+    uses = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.Linear | nn.Embedding) and uses[id(module.weight)] == 1
+    ]
+
+
 def parallelize_layers(model: nn.Module, mesh: DeviceMesh, style: str) -> None:
     """Splits each untied linear layer and embedding. Activations stay whole, so any model fits."""
     from torch.distributed.tensor import Replicate
@@ -35,13 +44,10 @@ def parallelize_layers(model: nn.Module, mesh: DeviceMesh, style: str) -> None:
     )
 
     parallel = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}[style]
-    uses = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
-    plan = {
-        name: parallel(input_layouts=Replicate(), output_layouts=Replicate())
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | nn.Embedding) and uses[id(module.weight)] == 1
-    }
-    parallelize_module(model, mesh, plan)
+    # One by one: torch 2.5.1 misreads a plan's path if a name recurs in it, as in "child.child".
+    for layer in split_layers(model):
+        plan = parallel(input_layouts=Replicate(), output_layouts=Replicate())
+        parallelize_module(layer, mesh, plan)
 
 
 def _groups(model: nn.Module, wrap: str) -> list[list[nn.Module]]:

@@ -76,6 +76,11 @@ class Lightning(Engine):
         return setup.refusal(case, traits, options)
 
     @classmethod
+    def unsupported(cls, case: Case) -> str | None:
+        options = cls.options_of(case)
+        return SETUPS[str(options["strategy"])].unsupported(case, options)
+
+    @classmethod
     def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
         options = cls.options_of(case)
         return CheckpointOffer(

@@ -14,10 +14,12 @@ from harness.engines import dtensor_state
 from harness.engines.checkpoint_files import read_file_or_shards
 from harness.engines.ddp import reentrant_refusal
 from harness.engines.distributed_checkpoint import read_shards
-from harness.engines.fsdp2 import sharding
+from harness.engines.fsdp2 import sharding, support
+from harness.engines.gloo_support import why_no_average
 from harness.engines.optimizer_names import optimizer_order, state_by_name
 from harness.engines.protocol import Checkpoint, Job, OptimizerState, ShardEnds, Tensors
 from harness.engines.recipe import DTYPES, Placement, Recipe
+from harness.engines.standins import fsdp2_streams
 from harness.engines.wrap_units import blocks
 from harness.ranks import DistEnv
 from harness.workload.traits import ModelTraits
@@ -50,6 +52,10 @@ class Setup(ABC):
     def refusal(case: Case, traits: ModelTraits, options: Options) -> str | None:
         if options["true_half"] and case.precision == "fp32":
             return "true_half needs fp16 or bf16"
+        return None
+
+    @staticmethod
+    def unsupported(case: Case, options: Options) -> str | None:
         return None
 
     def __init__(self, job: Job, options: Options) -> None:
@@ -214,8 +220,17 @@ class ModelParallelSetup(Setup):
             return "every rank must run the same FSDP2 units"
         return Setup.refusal(case, traits, options)
 
+    @staticmethod
+    def unsupported(case: Case, options: Options) -> str | None:
+        split = int(options["tensor_parallel_size"])
+        if split > 1 and (reason := support.why_no_tensor_parallelism(case, "colwise")):
+            return reason
+        averages = case.most_ranks > split and _recipe(case, options).reduction != torch.float16
+        return why_no_average("FSDP2") if averages else None
+
     def __init__(self, job: Job, options: Options) -> None:
         super().__init__(job, options)
+        fsdp2_streams.install(job.env.device)
         self.recipe = _recipe(job.case, options)
         split, flag = int(options["tensor_parallel_size"]), _precision_flag(job.case, options)
         sharded = job.case.checkpoint_form != "full"

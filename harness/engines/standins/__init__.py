@@ -17,13 +17,16 @@ def installed() -> tuple[str, ...]:
     return tuple(_installed)
 
 
-def stand_in(name: str) -> Callable[[Callable[[], None]], Callable[[torch.device], None]]:
-    """Turns a patch into `install(device)`, which applies it once, and only on a CPU."""
+def stand_in(name: str, needed: Callable[[], bool] = lambda: True) -> Callable[[Callable[[], None]], Callable[[torch.device], None]]:
+    """Turns a patch into `install(device)`, which applies it once, and only on a CPU.
+
+    `needed` probes for a gap that only some releases have.
+    """
 
     def decorate(patch: Callable[[], None]) -> Callable[[torch.device], None]:
         @functools.wraps(patch)
         def install(device: torch.device) -> None:
-            if device.type == "cpu" and name not in _installed:
+            if device.type == "cpu" and name not in _installed and needed():
                 patch()
                 _installed.append(name)
 
