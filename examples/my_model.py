@@ -23,14 +23,13 @@ class Ratings(nn.Module):
 
     def forward(self, words: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.body(torch.cat([self.words(words).mean(1), features], 1))
-        return self.stars(hidden), self.price(hidden)[:, 0]
+        return self.stars(hidden), self.price(hidden)
 
 
 def loss(output: tuple[Tensor, Tensor], batch: dict[str, Tensor]) -> Tensor:
     stars, price = output
-    return functional.cross_entropy(stars, batch["stars"]) + functional.mse_loss(
-        price, batch["price"]
-    )
+    price_error = functional.mse_loss(price, batch["price"])
+    return functional.cross_entropy(stars, batch["stars"]) + price_error
 
 
 def ratings() -> tuple:
@@ -40,7 +39,7 @@ def ratings() -> tuple:
             "words": torch.randint(WORDS, (7,)),
             "features": torch.randn(FEATURES),
             "stars": torch.randint(STARS, ()),
-            "price": torch.rand(()),
+            "price": torch.rand(1),
         }
         for _ in range(512)
     ]

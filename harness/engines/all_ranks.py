@@ -1,7 +1,9 @@
 """Hands every rank what each rank holds, in two collectives for any number of small tensors."""
 
+import functools
 import io
 import pickle
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -23,24 +25,27 @@ def _sent_apart(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     raise NotImplementedError
 
 
-class _Receiver(pickle.Unpickler):
+def _receive(
+    sender: int, group: Any, own: Iterator[Tensor], dtype: torch.dtype, shape: tuple[int, ...]
+) -> Tensor:
     """Every rank reads the same pickles in the same order, so their broadcasts meet."""
+    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if sender == dist.get_rank():
+        tensor.copy_(next(own).detach())
+    dist.broadcast(tensor.view(-1).view(torch.uint8), sender, group)
+    return tensor.cpu()
 
+
+class _Receiver(pickle.Unpickler):
     def __init__(self, data: bytes, sender: int, group: Any, own: list[Tensor]) -> None:
         super().__init__(io.BytesIO(data))
-        self._sender, self._group, self._own = sender, group, iter(own)
+        # No method: it would make a cycle through the memo, which the collector does not see.
+        self._receive = functools.partial(_receive, sender, group, iter(own))
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         return self._receive if found is _sent_apart else found
-
-    def _receive(self, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        device = "cuda" if dist.get_backend(self._group) == "nccl" else "cpu"
-        tensor = torch.empty(shape, dtype=dtype, device=device)
-        if self._sender == dist.get_rank():
-            tensor.copy_(next(self._own).detach())
-        dist.broadcast(tensor.view(-1).view(torch.uint8), self._sender, self._group)
-        return tensor.cpu()
 
 
 class _ValuePickler(pickle.Pickler):

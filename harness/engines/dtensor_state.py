@@ -59,7 +59,9 @@ def whole(held: Mapping[Key, Any]) -> dict[Key, Any]:
         for key, value in values.items():
             by_key.setdefault(key, {})[rank] = value
     joined = {}
-    for key, by_rank in by_key.items():
+    del values
+    for key in list(by_key):
+        by_rank = by_key.pop(key)  # so that the parts are freed as they are joined
         rank = dist.get_rank() if key in held else min(by_rank)
         joined[key] = _join(by_rank, rank) if isinstance(by_rank[rank], _Shard) else by_rank[rank]
     return joined

@@ -59,7 +59,9 @@ class Pipeline:
 
     def run(self, micro_batches: Sequence[Batch], loss: Callable[[Any, Tensor], Tensor]) -> None:
         """Leaves the gradient of the mean of `loss(output, label)` in the stage's parameters."""
-        divisor = 1 if self._options["scale_grads"] and _schedules_can_scale() else len(micro_batches)
+        divisor = (
+            1 if self._options["scale_grads"] and _schedules_can_scale() else len(micro_batches)
+        )
         if self._schedule is None:
             self._schedule = self._build_schedule(
                 micro_batches, lambda output, label: loss(output, label) / divisor

@@ -17,7 +17,9 @@ def installed() -> tuple[str, ...]:
     return tuple(_installed)
 
 
-def stand_in(name: str, needed: Callable[[], bool] = lambda: True) -> Callable[[Callable[[], None]], Callable[[torch.device], None]]:
+def stand_in(
+    name: str, needed: Callable[[], bool] = lambda: True
+) -> Callable[[Callable[[], None]], Callable[[torch.device], None]]:
     """Turns a patch into `install(device)`, which applies it once, and only on a CPU.
 
     `needed` probes for a gap that only some releases have.
