@@ -8,7 +8,6 @@ It prints a Markdown table. Each miss, alarm and crash goes to standard error wi
 import argparse
 import contextlib
 import sys
-from pathlib import Path
 
 from benchmarks import false_alarms, fault_runs, releases
 
@@ -21,11 +20,9 @@ def main() -> None:
     add("--only", action="append", choices=PARTS, help="measure just this part")
     add("--correct-runs", type=int, default=2000, metavar="N")
     add("--runs-of-a-fault", type=int, default=8, choices=range(1, 11), metavar="N")
-    cache = Path.home() / ".cache" / "shardcheck" / "releases"
-    add("--cache", type=Path, default=cache, metavar="DIR", help="for DeepSpeed's releases")
     arguments = parser.parse_args()
     measures = {
-        "releases": releases.measure(arguments.cache),
+        "releases": releases.measure(),
         "faults": fault_runs.measure(arguments.runs_of_a_fault),
         "scale": fault_runs.measure_scale_errors(),
         "correct": false_alarms.measure(arguments.correct_runs),

@@ -9,7 +9,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.bisect.release_cache import installed
@@ -50,11 +49,11 @@ BUGS = [
 ]
 
 
-def _outcomes_on(release: str, cache: Path) -> dict[str, Any]:
+def _outcomes_on(release: str) -> dict[str, Any]:
     ids = [bug.case.id for bug in BUGS if release in bug.wrong + bug.right]
     done = subprocess.run(
         [sys.executable, "-m", __name__, *ids],
-        env=os.environ | {"PYTHONPATH": str(installed("deepspeed", release, cache))},
+        env=os.environ | {"PYTHONPATH": str(installed("deepspeed", release))},
         stdout=subprocess.PIPE,
         text=True,
         check=True,
@@ -66,10 +65,10 @@ def _outcomes_on(release: str, cache: Path) -> dict[str, Any]:
     return outcomes
 
 
-def measure(cache: Path) -> Iterator[tuple[str, str, str]]:
+def measure() -> Iterator[tuple[str, str, str]]:
     releases = sorted({release for bug in BUGS for release in bug.wrong + bug.right})
     with ThreadPoolExecutor(RELEASES_AT_A_TIME) as pool:
-        results = pool.map(lambda release: _outcomes_on(release, cache), releases)
+        results = pool.map(_outcomes_on, releases)
         on = dict(zip(releases, results, strict=True))
     for bug in BUGS:
         calibrated, loose = (

@@ -37,6 +37,11 @@ def spell(value: OptionValue) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def _portable(path: str) -> str:
+    """An absolute path by its last folder and its name, so that two machines' ids match."""
+    return "/".join(path.split("/")[-2:]) if path.startswith("/") else path
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """A user's config file, as the engine's adapter has read it."""
@@ -127,8 +132,11 @@ class Case:
     def id(self) -> str:
         """The test id. It joins with ':' because pytest's -k cannot match '='."""
         options = [f"{name}:{spell(value)}" for name, value in self.options.items()]
-        rest = [name if value is True else f"{name}:{value}" for name, value in self._settings()]
-        head = [self.check, self.engine, *options, self.model, self.precision]
+        settings = dict(self._settings())
+        if self.engine_config:
+            settings["engine_config"] = _portable(self.engine_config.path)
+        rest = [name if value is True else f"{name}:{value}" for name, value in settings.items()]
+        head = [self.check, self.engine, *options, _portable(self.model), self.precision]
         return "-".join([*head, f"ranks:{self.world_size}", *rest])
 
     @property

@@ -84,7 +84,7 @@ def _crashes_on(tensor: DTensor, placements: list[Placement]) -> bool:
     """As torch 2.5.1 does, in the backward pass of a conversion that changes nothing."""
     if list(tensor.placements) != placements:
         return False
-    probe = tensor.detach().requires_grad_()
+    probe: Any = tensor.detach().requires_grad_()
     try:
         probe.redistribute(tensor.device_mesh, placements).to_local().sum().backward()
     except AssertionError as error:

@@ -1,9 +1,7 @@
 """Chunk-based ZeRO under Lightning: a Fabric strategy over Gemini, held to DDP.
 
-The strategy is harness/engines/lightning/gemini_strategy.py. Lightning's own former one left
-three lessons. Its tests were skipped unnoticed for want of the library, and importing that library
-broke later forks: both are tested here. Run alone, they deadlocked without a word: every test
-here, like any dist test, has a deadline that ends in each rank's stack.
+The strategy is harness/engines/lightning/gemini_strategy.py. Two hazards of such a strategy are
+tested too: a skip for want of its library that nobody notices, and an import that breaks forks.
 """
 
 import subprocess

@@ -90,8 +90,14 @@ jobs:
         if: ${{ !cancelled() }}
         run: |
           sed -n '1,2000s/^/    /p' diff.txt >> "$GITHUB_STEP_SUMMARY"
-          rm -rf last-night
-          mv tonight last-night
+          mkdir -p last-night
+          # A runner that died, or a row that broke as a whole, keeps its earlier results.
+          for part in tonight/*; do
+            if [ -z "$(find "$part" -name 'the_row_as_a_whole-*')" ]; then
+              rm -rf "last-night/${part#tonight/}"
+              mv "$part" last-night/
+            fi
+          done
       - uses: actions/cache/save@v4
         if: ${{ !cancelled() }}
         with:

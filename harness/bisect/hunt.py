@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from harness.bisect.history import History
 from harness.bisect.trials import Trial, Trials
 from harness.case import UsageError
-from harness.cli.status import Status
 from harness.judge.verdict import CannotJudge
 from harness.results.drift import distance
 from harness.results.record import Record, Standing
+from harness.status import Status
 
 
 class Hunt:
@@ -34,9 +35,12 @@ class Hunt:
         if bad.outcome is Standing.DIVERGES and not self._drift:
             return
         if not self._drift:
-            moved = "; its errors differ, which --drift would follow" * (distance(good, bad) > 0)
+            hint = "its errors differ, which --drift would follow"
+            if not distance(good, bad) > 0:
+                ran_with = ", ".join(map(" ".join, bad.versions.items()))
+                hint = f"it computes the same bits. Does the case use it? It ran with {ran_with}"
             raise UsageError(
-                f"the bad end, {history.describe(history.bad)}, agrees with DDP{moved}"
+                f"the bad end, {history.describe(history.bad)}, agrees with DDP; {hint}"
             )
         self._whole_drift = distance(self._reference, bad)
         _say(f"the bad end has drifted by {self._whole_drift:.3g} of the bounds")
@@ -93,10 +97,16 @@ class Hunt:
 
 
 def _counterpart(good: Record, stored: Sequence[Record]) -> Record:
-    same = [record for record in stored if record.id == good.id and record.is_sound]
+    same = [record for record in stored if record.is_sound and _case_of(record) == _case_of(good)]
     if not same:
         raise UsageError(f"the stored results hold no agreeing run of {good.id}")
     return max(same, key=lambda record: record.versions == good.versions)
+
+
+def _case_of(record: Record) -> dict[str, object]:
+    """Without the folders of its files, which differ in a worktree."""
+    files = {key: Path(record.case.get(key) or "").name for key in ("model", "engine_config")}
+    return record.case | files
 
 
 def _say(text: str, end: str = "\n") -> None:

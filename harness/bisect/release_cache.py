@@ -31,9 +31,9 @@ def releases_of(package: str, prereleases: bool = False) -> list[Version]:
     return sorted({Version(Version(text).public) for text in listed[1].split(",")})
 
 
-def installed(package: str, release: str, cache: Path | None = None) -> Path:
+def installed(package: str, release: str) -> Path:
     """The folder for PYTHONPATH. The package's own requirements come from the environment."""
-    cache = cache or cache_folder() / "releases" / sysconfig.get_config_var("SOABI")
+    cache = cache_folder() / "releases" / sysconfig.get_config_var("SOABI")
     folder = cache / f"{canonicalize_name(package)}-{release}"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=cache) as scratch:
@@ -50,14 +50,18 @@ def installed(package: str, release: str, cache: Path | None = None) -> Path:
 def _pip(*arguments: str) -> subprocess.CompletedProcess[str]:
     # The user's constraints are for the environment, and would pin the very release at issue.
     environment = os.environ | {"DS_BUILD_OPS": "0", "PIP_CONSTRAINT": os.devnull}
-    return subprocess.run(
-        [sys.executable, "-m", "pip", "--no-input", "--disable-pip-version-check", *arguments],
-        env=environment,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=PIP_TIMEOUT,
-    )
+    command = [sys.executable, "-m", "pip", "--no-input", "--disable-pip-version-check", *arguments]
+    try:
+        return subprocess.run(
+            command,
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=PIP_TIMEOUT,
+        )
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 1, "", f"it took over {PIP_TIMEOUT} s")
 
 
 def _last_line(done: subprocess.CompletedProcess[str]) -> str:

@@ -11,7 +11,7 @@ from harness.checks.saving import GROWTH_INTERVAL, SAVED_AFTER, Save, load, othe
 from harness.checks.training import Training, training
 from harness.judge.saved import state_figures
 from harness.judge.tensors import exact
-from harness.judge.trace import Moment, Record, Trace
+from harness.judge.trace import Figures, Moment, Trace
 
 SAVING_DISTURBS = "saving changed the run that saved"
 # The batches that an engine trains on before it loads are none of the run's.
@@ -113,7 +113,7 @@ def _train_to_the_save(run: Training, uninterrupted: list[ExaminedStep]) -> None
 
 def _goes_on_alike(run: Training, steps: list[ExaminedStep], label: str, cause: str) -> bool:
     situation = "resuming" if label == "resumed" else "saving"
-    record: Record = []
+    record: Figures = []
     for number, step in enumerate(steps, SAVED_AFTER + 1):
         moment = Moment(number, situation)
         losses = torch.tensor(run.step(number, step.loss_weight).losses)

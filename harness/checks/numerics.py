@@ -1,6 +1,5 @@
 """The numerics check: a few plain steps and an evaluation pass, under either judge."""
 
-from harness.case import Case
 from harness.checks.bench import Bench
 from harness.checks.examiner import Examiner, start_figures
 from harness.checks.free_running import FreeRunningDDP
@@ -11,7 +10,6 @@ from harness.judge.snapshot import was_skipped
 from harness.judge.tensors import holds
 from harness.judge.trace import Moment
 
-STEPS = Case.steps  # unless the case asks for others
 EVALUATED_BEFORE = 2
 
 

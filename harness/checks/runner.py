@@ -11,8 +11,9 @@ from harness.checks.on_rank import RankResult, run_check
 from harness.checks.result import Result
 from harness.checks.scratch import scratch_folder
 from harness.checks.transfer import handed_over
-from harness.engines.catalog import engine_class, library_version, why_unavailable
+from harness.engines.catalog import engine_class, why_unavailable
 from harness.engines.protocol import Engine, refusal_of
+from harness.engines.versions import library_version
 from harness.judge.decide import decide
 from harness.judge.verdict import CannotJudge, Verdict
 from harness.ranks import prestart, resolve_backend, run_on_ranks
@@ -69,7 +70,8 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
         )
     backend = resolve_backend()
     engine.prepare(case, backend)
-    models = not alone or traits.class_name.startswith("transformers.")
+    is_transformer = traits.class_name.startswith("transformers.")
+    models = not alone or is_transformer
     if not alone:
         prestart(preload_of(()))
 
@@ -97,11 +99,14 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
             )
     if verdict.findings and traits.draws:
         verdict = _noting(verdict, "the model draws random numbers, if to no effect that was seen")
+    versions = versions_of(engine, case)
+    if is_transformer:
+        versions["transformers"] = library_version("transformers")
     result = Result(
         case=case,
         verdict=verdict,
         backend=backend,
-        versions=versions_of(engine, case),
+        versions=versions,
         stand_ins=tuple(dict.fromkeys(name for rank in ranks for name in rank.stand_ins)),
         command=command_for(case),
         shares_gpus=any(rank.shares_a_gpu for rank in ranks),

@@ -20,8 +20,9 @@ from harness.bisect.trials import Trials
 from harness.cache import cache_folder
 from harness.case import UsageError
 from harness.cli import check
-from harness.cli.status import Status
+from harness.judge.verdict import CannotJudge
 from harness.results.store import read_results
+from harness.status import Status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,7 +97,7 @@ def _progress_folder(
         except KeyboardInterrupt:
             print("\ninterrupted; the same command goes on from here", file=sys.stderr)
             raise
-        except Exception:
+        except (UsageError, CannotJudge):
             shutil.rmtree(folder)
             raise
         else:

@@ -15,12 +15,12 @@ from harness.case import (
     Case,
     UsageError,
 )
-from harness.cli.status import Status
 from harness.judge.verdict import CannotJudge, Outcome
 from harness.ranks import RanksError, settings
 from harness.ranks.nodes import nodes
 from harness.results.record import Standing
 from harness.results.store import Store
+from harness.status import Status
 
 _STATUSES = {
     Outcome.AGREES: Status.OK,
@@ -92,7 +92,7 @@ def _check(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--timeout must be a positive number, not {arguments.timeout}")
     speaks = nodes.index == 0
     store = Store(arguments.results) if "results" in arguments and speaks else None
-    case = _case_of(arguments)
+    case = case_of(arguments)
     if case.engine_config and speaks:
         print(describe_config(case), flush=True)
     timeout = getattr(arguments, "timeout", None) or patience_for(case)
@@ -117,11 +117,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(words)
 
 
-def case_from_words(words: Sequence[str]) -> Case:
-    return _case_of(parse(words))
-
-
-def _case_of(arguments: argparse.Namespace) -> Case:
+def case_of(arguments: argparse.Namespace) -> Case:
     from harness.checks.api import make_case
 
     options: dict[str, str] = {}

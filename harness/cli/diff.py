@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from harness.cli.status import Status
 from harness.results.diff import Diff
 from harness.results.store import read_results
+from harness.status import Status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,4 +17,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     diff = Diff(read_results(arguments.before), read_results(arguments.after))
     print(*diff.lines(), sep="\n")
-    return Status.DIVERGES if diff.has_regression else Status.OK
+    return Status.FAILED if diff.has_regression else Status.OK

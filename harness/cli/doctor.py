@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from harness import ranks
 from harness.case import UsageError
-from harness.cli.status import Status
+from harness.status import Status
 
 RANKS = 2
 TIMEOUT = 120
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         works = _try_backend("nccl")
     else:
         print(f"  nccl: not available. {_why_no_gpu()}")
-    return Status.OK if works else Status.DIVERGES
+    return Status.OK if works else Status.FAILED
 
 
 def _gpus() -> tuple[str, ...]:
@@ -42,7 +42,7 @@ def _gpus() -> tuple[str, ...]:
 
 def _machine() -> Iterator[str]:
     from harness.checks.memory import GIB, available_bytes
-    from harness.engines.catalog import library_version
+    from harness.engines.versions import library_version
 
     yield f"Python {platform.python_version()}, torch {library_version('torch')}"
     yield f"{len(os.sched_getaffinity(0))} cores, {available_bytes() / GIB:.1f} GiB of memory free"
@@ -52,7 +52,8 @@ def _machine() -> Iterator[str]:
 
 def _engines() -> Iterator[str]:
     from harness.checks.runner import preload_of
-    from harness.engines.catalog import engine_class, engine_names, library_version, why_unavailable
+    from harness.engines.catalog import engine_class, engine_names, why_unavailable
+    from harness.engines.versions import library_version
 
     names_by_state = defaultdict(list)
     for name in engine_names():
@@ -82,12 +83,12 @@ def _import_failure(modules: tuple[str, ...]) -> str | None:
 
 
 def _tools() -> Iterator[str]:
-    from harness.engines.catalog import library_version
+    from harness.engines.versions import library_version
 
     if importlib.util.find_spec("transformers"):
         yield f"transformers {library_version('transformers')}"
     else:
-        yield "transformers: missing, so five models and hf: are too: pip install transformers"
+        yield "transformers: missing, so hf: and some models are too: pip install transformers"
     compiler = os.environ.get("CXX") or "g++"
     for title, program, purpose, package in (
         ("compiler", compiler, "ColossalAI's CPU Adam", "g++"),

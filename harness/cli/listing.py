@@ -3,8 +3,8 @@
 import argparse
 import inspect
 
-from harness.case import spell
-from harness.cli.status import Status
+from harness.case import UsageError, spell
+from harness.status import Status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help and a mistyped flag do not wait for torch.
     from components_to_test.registry import non_distributed_component_funcs as registry
-    from harness.engines.catalog import engine_class, engine_names, library_version, why_unavailable
+    from harness.engines.catalog import engine_class, engine_names, why_unavailable
+    from harness.engines.versions import library_version
 
     print("models:")
     width = max(map(len, registry.names()))
@@ -24,7 +25,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     print("\nengines, with the options for --set (the default first):")
     for name in engine_names():
-        engine = engine_class(name)
+        try:
+            engine = engine_class(name)
+        except UsageError as error:
+            print(f"  {name}  ({error})")
+            continue
         state = why_unavailable(engine) or f"{engine.library} {library_version(engine.library)}"
         print(f"  {name}  ({state})")
         for option, values in engine.axes.items():

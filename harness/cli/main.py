@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from harness.case import UsageError
 from harness.cli import bisect, check, diff, doctor, listing, report, run
-from harness.cli.status import Status
 from harness.judge.verdict import CannotJudge
+from harness.status import Status
 
 COMMANDS = {
     "run": run,

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from harness.cli.status import Status
 from harness.report.page import write_page
 from harness.results.store import read_results
+from harness.status import Status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

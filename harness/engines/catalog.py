@@ -6,7 +6,6 @@ import importlib.metadata
 import importlib.util
 import itertools
 import pkgutil
-from pathlib import Path
 
 from harness.case import Case, UsageError, require_known
 from harness.engines.protocol import Engine
@@ -72,18 +71,5 @@ def why_unavailable(engine: type[Engine], case: Case | None = None) -> str | Non
             engines = itertools.chain([engine], map(engine_class, BUILT_IN))
             commands = (other.install_command for other in engines if other.library == library)
             return f"{library} is not installed: {next(commands, f'pip install {library}')}"
-    return None if case is None else engine.unsupported(case)
-
-
-@functools.cache
-def library_version(library: str) -> str:
-    """Of the copy that ranks will import. A bare checkout has none, and is named by its path."""
-    spec = importlib.util.find_spec(library)
-    if spec is None or spec.origin is None:
-        return "not installed"
-    package = Path(spec.origin).parent
-    for release in importlib.metadata.distributions(name=library):
-        editable = "editable" in (release.read_text("direct_url.json") or "")
-        if editable or Path(str(release.locate_file(""))).resolve() == package.parent.resolve():
-            return release.version
-    return f"from {package}"
+    gap = None if case is None else engine.unsupported(case)
+    return gap and f"not in these releases: {gap}"

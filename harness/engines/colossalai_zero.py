@@ -1,7 +1,5 @@
 """ColossalAI's ZeRO stages 1 and 2, through LowLevelZeroPlugin."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 
@@ -9,13 +7,14 @@ from harness.case import Case
 from harness.engines.colossalai_adam import hybrid_adam
 from harness.engines.colossalai_booster import BoosterEngine
 from harness.engines.colossalai_zero_state import ZeroState
-from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors
+from harness.engines.protocol import Job, Tensors
 from harness.engines.recipe import DTYPES, Recipe
 from harness.engines.standins import colossalai_cpu_adam
+from harness.engines.through_state import ReadsThroughState
 from harness.workload.traits import ModelTraits
 
 
-class ColossalZero(BoosterEngine):
+class ColossalZero(ReadsThroughState, BoosterEngine):
     name = "colossalai-zero"
     axes = {
         "stage": (1, 2),
@@ -98,28 +97,10 @@ class ColossalZero(BoosterEngine):
             self.boost(plugin, job.optimizer.build(job.model.named_parameters()))
         self._state = ZeroState(self.optimizer, dict(job.model.named_parameters()))
 
-    def masters(self) -> Tensors:
-        return self._state.masters()
-
-    def optimizer_state(self) -> OptimizerState:
-        return self._state.optimizer_state()
-
     def working_weights(self) -> Tensors:
         self._state.await_weights()
         parameters = self.job.model.named_parameters(remove_duplicate=False)
         return {name: parameter.data for name, parameter in parameters}
-
-    def shard_ends(self) -> ShardEnds:
-        return self._state.shard_ends()
-
-    def loss_scale(self) -> float:
-        return self._state.loss_scale()
-
-    def set_aside(self) -> dict[str, Any]:
-        return self._state.set_aside()
-
-    def put_back(self, part: str, kept: Any) -> None:
-        self._state.put_back(part, kept)
 
     def close(self) -> None:
         self._state.await_weights()

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from harness.judge.trace import Figure, Moment, Record, Trace
+from harness.judge.trace import Figure, Figures, Moment, Trace
 from harness.judge.verdict import Finding, Measure, Verdict, shortlist
 
 NOISE_MARGIN = 4.0
@@ -87,7 +87,7 @@ def _where(finding: Finding) -> str:
     return f"{finding.headline}{tensors}, {finding.error:.3g} against {finding.bound:.3g}"
 
 
-def _with_bounds(records: Iterable[tuple[int, Record]]) -> list[_Bounded]:
+def _with_bounds(records: Iterable[tuple[int, Figures]]) -> list[_Bounded]:
     """A tensor's noise is the baseline's worst over the run: one lucky step sets no bound."""
     entries = [
         (rank, moment, figure)

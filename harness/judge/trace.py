@@ -21,17 +21,17 @@ class Figure(NamedTuple):
     cause: str = ""  # what it would mean if this failed
 
 
-Record = list[tuple[Moment, list[Figure]]]
+Figures = list[tuple[Moment, list[Figure]]]
 
 
 @dataclass
 class Trace:
     rank: int
-    figures: Record = field(default_factory=list)  # a failure here is the engine's
-    baseline: Record = field(default_factory=list)  # a failure here is DDP's
-    premises: Record = field(default_factory=list)  # a failure here leaves nothing to judge by
+    figures: Figures = field(default_factory=list)  # a failure here is the engine's
+    baseline: Figures = field(default_factory=list)  # a failure here is DDP's
+    premises: Figures = field(default_factory=list)  # a failure here leaves nothing to judge by
     doubts: list[str] = field(default_factory=list)
-    loose: Record = field(default_factory=list)  # shown beside the verdict
+    loose: Figures = field(default_factory=list)  # shown beside the verdict
     # Checksums of state that every rank must hold alike, by (quantity, tensor).
     checksums: list[tuple[Moment, dict[tuple[str, str], int]]] = field(default_factory=list)
     # The (quantity, tensor) pairs that some rank must compare before the run can agree.

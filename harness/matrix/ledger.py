@@ -9,7 +9,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from harness.case import Case
-from harness.engines.catalog import engine_class, library_version
+from harness.engines.catalog import engine_class
+from harness.engines.versions import library_version
 from harness.judge.verdict import Finding, Verdict
 from harness.workload.traits import traits_of
 
@@ -72,7 +73,7 @@ def concerning(bugs: Iterable[Bug], case: Case, backend: str) -> list[Bug]:
 
 def _facts(case: Case, backend: str) -> dict[str, Any]:
     return {
-        **vars(traits_of(case.model)),
+        **vars(traits_of(case.model, case.full_size)),
         **engine_class(case.engine).options_of(case),
         **vars(case),
         **{axis: getattr(case, axis) is not None for axis in SWITCHED_AXES},

@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 
 from harness.case import UsageError, require_known
-from harness.cli.status import Status
 from harness.nightly.nights import Night
 from harness.nightly.rows import read_rows
 from harness.nightly.running import run_row
 from harness.report.page import write_page
 from harness.results.diff import Diff
 from harness.results.store import read_results
+from harness.status import Status
 
 
 def main(words: list[str]) -> int:
@@ -47,7 +47,7 @@ def main(words: list[str]) -> int:
     summary = "\n".join([*lines, f"report: {night.folder / 'report.html'}"])
     (night.folder / "summary.txt").write_text(f"{summary}\n", encoding="utf-8")
     print(f"\n{summary}")
-    return Status.OK if all(passed.values()) and not diff.has_regression else Status.DIVERGES
+    return Status.OK if all(passed.values()) and not diff.has_regression else Status.FAILED
 
 
 if __name__ == "__main__":

@@ -53,8 +53,9 @@ def _built(row: Row, environment: Path) -> str:
 
 
 def _variables(environment: Path) -> dict[str, str]:
-    """Nothing of the caller's Python reaches the row."""
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    """Nothing of the caller's Python reaches the row, nor the caller's pins."""
+    own = ("PYTHONPATH", "PIP_CONSTRAINT")
+    inherited = {name: value for name, value in os.environ.items() if name not in own}
     path = os.pathsep.join([str(environment / "bin"), os.environ.get("PATH", "")])
     return inherited | {"PATH": path, "DS_BUILD_OPS": "0"}
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from harness.plugin.marker import parameters
+
 if TYPE_CHECKING:
     from harness.case import Case
     from harness.matrix.ledger import Bug
@@ -65,7 +67,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
         if hasattr(session.config, "workerinput"):  # which sees every test, and will run only some
             users = []
-        cases = (item.callspec.params.get("case") for item in users if hasattr(item, "callspec"))
+        cases = (parameters(item).get("case") for item in users)
         start_imports(case for case in cases if isinstance(case, Case))
 
 

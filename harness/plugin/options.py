@@ -40,6 +40,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="under --dist-require, accept ranks that share a GPU",
     )
     group.addoption(
+        "--dist-accept-skip",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="under --dist-require, accept the skips whose reason holds this text",
+    )
+    group.addoption(
         "--dist-debug",
         type=int,
         metavar="RANK",

@@ -11,6 +11,7 @@ import pytest
 
 from harness import ranks
 from harness.case import Case
+from harness.judge.verdict import CannotJudge
 from harness.plugin.marker import is_dist, parameters
 from harness.plugin.summary import skip_reason
 from harness.results.record import Record, Standing
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from harness.checks.result import Result
 
 MESSAGE_LENGTH = 8000
+_CANNOT_JUDGE = pytest.StashKey[bool]()
 
 
 class Recorder:
@@ -54,6 +56,11 @@ class Recorder:
             if not record.is_sound and not any(report.failed for report in reports):
                 self._put(replace(record, known=f"expected by {item.nodeid}"))
         return handled
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        if call.excinfo and call.excinfo.errisinstance(CannotJudge):
+            item.stash[_CANNOT_JUDGE] = True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._reports is not None:
@@ -104,6 +111,6 @@ def _concluded(record: Record, reports: list[pytest.TestReport], item: pytest.It
     if record.ran and not record.is_sound:
         return replace(record, known=known)
     outcome = Standing.CRASHES if record.case and not record.ran else Standing.FAILS
-    if "CannotJudge" in getattr(getattr(ending.longrepr, "reprcrash", None), "message", "")[:40]:
+    if _CANNOT_JUDGE in item.stash:
         outcome = Standing.CANNOT_JUDGE
     return replace(record, outcome=outcome, known=known, message=text)

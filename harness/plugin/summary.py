@@ -100,7 +100,7 @@ class Summary:
         option = self._config.getoption
         shared = self._tally.facts["shared_gpus"] and not option("dist_share_gpus")
         unmet = {
-            "these skips fail the run": self._tally.has_skips,
+            "these skips fail the run": self._tally.has_skips(option("dist_accept_skip")),
             "ranks that share a GPU fail the run, without --dist-share-gpus": shared,
         }
         return [line for line, holds in unmet.items() if holds and option("dist_require")]

@@ -1,7 +1,7 @@
 """What happened to the dist tests of a run, and the lines that say so."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 
@@ -26,9 +26,10 @@ class Tally:
     def is_empty(self) -> bool:
         return not (self.outcomes or self.skipped_modules or self.too_large or self.uneven)
 
-    @property
-    def has_skips(self) -> bool:
-        return bool(self.skip_reasons or self.skipped_modules)
+    def has_skips(self, accepted: Sequence[str]) -> bool:
+        """Other than those whose reason holds one of the `accepted` texts."""
+        reasons = (*self.skip_reasons.values(), *self.skipped_modules.values())
+        return not all(any(text in reason for text in accepted) for reason in reasons)
 
     def lines(self) -> Iterator[str]:
         yield f"ranks: {self._devices()}"

@@ -1,1 +1,1 @@
-"""Stored verdicts, and what is made of them: a diff and a page. Imports no torch."""
+"""Stored verdicts, and what changed between two sets of them. Imports no torch."""

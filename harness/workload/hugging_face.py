@@ -146,7 +146,7 @@ def _draw_batch(config: Any, model_class: Any, _: int, draw: torch.Generator) ->
         data["input_ids"] = tokens(text.vocab_size)
         if isinstance(end := getattr(text, "eos_token_id", None), int) and end < text.vocab_size:
             # Some heads read the end of each text, and want as many ends in each.
-            data["input_ids"].masked_fill_(data["input_ids"] == end, max(end - 1, 0) or 1)
+            data["input_ids"].masked_fill_(data["input_ids"] == end, (end + 1) % text.vocab_size)
             data["input_ids"][:, -1] = end
         if "attention_mask" in inspect.signature(model_class.forward).parameters:
             data["attention_mask"] = torch.ones_like(data["input_ids"])

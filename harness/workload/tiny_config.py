@@ -56,6 +56,9 @@ def _shrunk_value(name: str, value: Any, config: Mapping[str, Any]) -> Any:
         return value
     if name.endswith(("_token_id", "_token_index")):
         return value if value < VOCABULARY else VOCABULARY - 1
+    widths = [config[key] for key in _NAMES_BY_LIMIT[HIDDEN].split() if config.get(key)]
+    if name in (*_HEAD_COUNTS, *_KEY_VALUE_HEAD_COUNTS) and widths and widths[0] < HIDDEN:
+        return value  # its width stays too, and four heads may not divide that
     if name in _HEAD_COUNTS:
         return HEADS
     if name in _KEY_VALUE_HEAD_COUNTS:  # grouped and multi-query attention stay what they are

@@ -7,7 +7,7 @@ import pytest
 from harness import check
 from harness.case import UsageError
 from harness.checks.api import make_case
-from harness.cli.check import case_from_words
+from harness.cli.check import case_of, parse
 from harness.engines.deepspeed import DeepSpeed
 from harness.engines.deepspeed.config import build_config
 from harness.engines.protocol import LossScaling
@@ -57,12 +57,8 @@ def given_to_the_engine(case):
 
 def test_a_trainers_file_decides_the_case_and_its_other_options_reach_the_engine(case_with):
     case = case_with(TRAINERS, precision="fp16", clip=0.5)
-    assert (case.options["stage"], case.precision, case.accumulate, case.clip) == (
-        2,
-        "fp16",
-        4,
-        0.5,
-    )
+    assert (case.options["stage"], case.precision) == (2, "fp16")
+    assert (case.accumulate, case.clip) == (4, 0.5)
     config = given_to_the_engine(case)
     zero = config["zero_optimization"]
     assert (zero["allgather_partitions"], zero["round_robin_gradients"]) == (False, True)
@@ -72,7 +68,7 @@ def test_a_trainers_file_decides_the_case_and_its_other_options_reach_the_engine
     changes = "\n".join(case.engine_config.changes)
     named = ("AdamW", "WarmupLR", "nvme", "allgather_bucket_size", "tensorboard", "quantized")
     assert [word for word in (*named, "hysteresis", "micro_batch") if word not in changes] == []
-    assert case_from_words(case.command.split()[2:]) == case
+    assert case_of(parse(case.command.split()[2:])) == case
 
 
 @pytest.mark.parametrize(
@@ -112,6 +108,7 @@ def test_a_flag_that_contradicts_the_file_is_an_error(case_with, options, flags,
         ({"fp16": {"enabled": True}}, {"precision": "fp32"}),
         ({"bf16": {"enabled": False}}, {"precision": "bf16"}),
         ({"gradient_clipping": 0}, {"clip": 1.0}),
+        ({"bf16": {"enabled": True}}, {"options": {"torch_autocast": True}}),
     ],
 )
 def test_so_is_one_that_contradicts_its_precision_or_clipping(case_with, config, flags):

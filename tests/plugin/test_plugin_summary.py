@@ -2,6 +2,7 @@
 
 import pytest
 
+ACCEPT_OLD = "--dist-accept-skip=old"
 from harness.plugin import tally
 from harness.ranks import devices
 
@@ -82,6 +83,8 @@ def test_summary(pytester, run, workers):
         ("pytest.mark.dist, pytest.mark.skip", [], 0),
         ("pytest.mark.dist, pytest.mark.skip", ["--dist-require"], 1),
         ("pytest.mark.dist, pytest.mark.xfail", ["--dist-require"], 0),
+        ("pytest.mark.dist, pytest.mark.skip('too old')", ["--dist-require", ACCEPT_OLD], 0),
+        ("pytest.mark.dist, pytest.mark.skip('no GPU')", ["--dist-require", ACCEPT_OLD], 1),
         ("pytest.mark.skip", ["--dist-require"], 0),
         ("pytest.importorskip('absent'), pytest.mark.dist", ["--dist-require"], 1),
     ],

@@ -1,7 +1,6 @@
 """Gemini through GeminiPlugin and the Booster."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from harness.case import Case
 from harness.engines.colossalai_adam import hybrid_adam, prepare_hybrid_adam
@@ -9,12 +8,13 @@ from harness.engines.colossalai_booster import BoosterEngine
 from harness.engines.colossalai_gemini import options, process
 from harness.engines.colossalai_gemini.state import GeminiState
 from harness.engines.colossalai_gemini.tight_memory import tighten
-from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors
+from harness.engines.protocol import Job
+from harness.engines.through_state import ReadsThroughState
 from harness.workload.objective import Batch
 from harness.workload.traits import ModelTraits
 
 
-class ColossalGemini(BoosterEngine):
+class ColossalGemini(ReadsThroughState, BoosterEngine):
     name = "colossalai-gemini"
     axes = options.AXES
     # Auto placement imports the legacy package, which takes each rank a second.
@@ -52,27 +52,6 @@ class ColossalGemini(BoosterEngine):
             return False
         with process.no_release_in_flight(self.model):
             return super().evaluate(micro_batches)
-
-    def masters(self) -> Tensors:
-        return self._state.masters()
-
-    def optimizer_state(self) -> OptimizerState:
-        return self._state.optimizer_state()
-
-    def working_weights(self) -> Tensors:
-        return self._state.working_weights()
-
-    def shard_ends(self) -> ShardEnds:
-        return self._state.shard_ends()
-
-    def loss_scale(self) -> float:
-        return self._state.loss_scale()
-
-    def set_aside(self) -> dict[str, Any]:
-        return self._state.set_aside()
-
-    def put_back(self, part: str, kept: Any) -> None:
-        self._state.put_back(part, kept)
 
     def close(self) -> None:
         process.release(self.booster.plugin)

@@ -15,14 +15,15 @@ from harness.engines.colossalai_hybrid import options, support
 from harness.engines.colossalai_hybrid.plugin import build_plugin
 from harness.engines.colossalai_hybrid.state import Assembly, PlainNames, ReplicatedState
 from harness.engines.colossalai_zero_state import ZeroState
-from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors, evaluating
+from harness.engines.protocol import Job, OptimizerState, Tensors, evaluating
 from harness.engines.recipe import DTYPES, Placement, Recipe
 from harness.engines.standins import colossalai_shardformer, gloo_lists, gloo_transfer_handles
+from harness.engines.through_state import ReadsThroughState
 from harness.workload.objective import Batch
 from harness.workload.traits import ModelTraits, traits_of
 
 
-class ColossalHybrid(BoosterEngine):
+class ColossalHybrid(ReadsThroughState, BoosterEngine):
     name = "colossalai-hybrid"
     axes = options.AXES
     mode_axes = ("parallel", "zero", "zero_stage")
@@ -66,7 +67,7 @@ class ColossalHybrid(BoosterEngine):
 
     @classmethod
     def unsupported(cls, case: Case) -> str | None:
-        return support.unsupported(traits_of(case.model).class_name)
+        return support.unsupported(traits_of(case.model, case.full_size).class_name)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -191,18 +192,6 @@ class ColossalHybrid(BoosterEngine):
 
     def padding(self, name: str) -> int:
         return self._assembly.padding.get(name, 0)
-
-    def shard_ends(self) -> ShardEnds:
-        return self._state.shard_ends()
-
-    def loss_scale(self) -> float:
-        return self._state.loss_scale()
-
-    def set_aside(self) -> dict[str, Any]:
-        return self._state.set_aside()
-
-    def put_back(self, part: str, kept: Any) -> None:
-        self._state.put_back(part, kept)
 
     def close(self) -> None:
         from colossalai.shardformer.layer.utils import Randomizer

@@ -7,7 +7,7 @@ import functools
 import importlib.util
 from pathlib import Path
 
-from harness.engines.catalog import library_version
+from harness.engines.versions import library_version
 
 # By family: a name that later releases of transformers dropped, and the file that had it.
 _DROPPED = {

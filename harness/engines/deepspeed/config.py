@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from harness.case import Case, Options
-from harness.engines.deepspeed.config_file import nested
+from harness.engines.deepspeed.config_file import set_nested
 from harness.engines.deepspeed.loop import configured_accumulation
 from harness.engines.deepspeed.options import casts_weights
 from harness.engines.protocol import LossScaling
@@ -18,12 +18,18 @@ Config = dict[str, Any]
 
 # A fifth of the model fills several buckets, and in a small model some tensors outgrow one.
 SHARES_OF_MODEL = {"none": 0.0, "small": 0.2, "large": 2.0}
-SIZES = ("reduce_bucket_size", "sub_group_size", "prefetch_bucket_size", "max_reuse_distance")
+SCALED_OPTIONS = (
+    "reduce_bucket_size",
+    "sub_group_size",
+    "prefetch_bucket_size",
+    "max_reuse_distance",
+)
 
 
 def build_config(case: Case, options: Options, scaling: LossScaling, elements: int) -> Config:
     """`elements` is the size of the model."""
-    sizes = {name: math.ceil(SHARES_OF_MODEL[str(options[name])] * elements) for name in SIZES}
+    shares = {name: SHARES_OF_MODEL[str(options[name])] for name in SCALED_OPTIONS}
+    sizes = {name: math.ceil(share * elements) for name, share in shares.items()}
     options = {**options, **sizes}
     config: Config = {
         "train_micro_batch_size_per_gpu": 1,  # only counts samples: the harness brings batches
@@ -37,7 +43,7 @@ def build_config(case: Case, options: Options, scaling: LossScaling, elements: i
         **_precision_sections(case, options, scaling),
     }
     if case.engine_config:
-        nested(case.engine_config.kept, into=config)
+        set_nested(case.engine_config.kept, into=config)
     if case.checkpoint_form == "full" and options["stage"] == 3:
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     if options["gradient_allreduce_op"] != "mean":

@@ -105,7 +105,7 @@ def _parse(path: str, text: str) -> _Pairs:
     return tree
 
 
-def nested(flat: Mapping[str, Any], into: dict[str, Any]) -> dict[str, Any]:
+def set_nested(flat: Mapping[str, Any], into: dict[str, Any]) -> None:
     """Sets each dotted key in `into`."""
     for key, value in flat.items():
         *sections, name = key.split(".")
@@ -113,4 +113,3 @@ def nested(flat: Mapping[str, Any], into: dict[str, Any]) -> dict[str, Any]:
         for section in sections:
             place = place.setdefault(section, {})
         place[name] = value
-    return into

@@ -83,9 +83,10 @@ class _Reading:
 
     def read_precision(self) -> None:
         file, asked = self.file, self.flags.get("precision")
-        if "bf16" not in file.lines:  # its older name
-            renamed = {key: self.kept[key] for key in self.kept if key.startswith("bfloat16.")}
-            self.kept |= {f"bf16.{key.partition('.')[2]}": value for key, value in renamed.items()}
+        tables: list[dict[str, Any]] = [self.kept, file.values, file.lines]
+        for table in tables if "bf16" not in file.lines else ():  # it may have its older name
+            older = [key for key in table if key.startswith("bfloat16.")]
+            table |= {key.replace("bfloat16", "bf16", 1): table[key] for key in older}
         bf16 = "bfloat16" if "bfloat16" in file.lines and "bf16" not in file.lines else "bf16"
         switches = {"fp16": "fp16.enabled", "bf16": f"{bf16}.enabled"}
         on = [precision for precision, key in switches.items() if file.get(key, bool)]
@@ -98,6 +99,8 @@ class _Reading:
             precision = self.settle(key, "--precision ", self.dtype(key), asked)
             if precision in (None, "fp32"):
                 raise file.error("torch_autocast.enabled", "needs a 16-bit dtype or --precision")
+        elif on and self.options.get("torch_autocast"):
+            raise file.error(switches[on[0]], "is true, which --set torch_autocast contradicts")
         elif on:
             precision = self.settle(switches[on[0]], "--precision ", on[0], asked)
         else:
@@ -107,7 +110,7 @@ class _Reading:
                     switches[precision], f"is false, which --precision {asked} contradicts"
                 )
             if asked in switches or "auto" in map(file.values.get, switches.values()):
-                self.changes.append(f"the precision is left open: {precision}, as --precision says")
+                self.changes.append(f"the precision is left open: {precision}; --precision sets it")
         self.flags["precision"] = precision
         unused = [name for name in switches if name != precision or not self.casts_weights]
         self.take_out("bfloat16", "fp16.enabled", "bf16.enabled", "torch_autocast.dtype", *unused)
@@ -141,7 +144,7 @@ class _Reading:
         accumulate = self.settle(key, "--accumulate ", count, self.flags.get("accumulate"))
         self.flags["accumulate"] = 1 if accumulate is None else accumulate
         if count is None:
-            self.was_open(key, f"{self.flags['accumulate']}, as --accumulate says")
+            self.was_open(key, f"{self.flags['accumulate']}; --accumulate sets it")
         self.take_out("gradient_accumulation_steps")
         if sizes := self.take_out(*keys.BATCH_SIZES):
             self.changes.append(f"{', '.join(sizes)}: the model's loader decides")
@@ -153,7 +156,8 @@ class _Reading:
         clip = self.settle(key, "--clip ", limit, self.flags.get("clip"))
         self.flags["clip"] = None if limit == 0 or clip is None else float(clip)
         if limit is None:
-            self.was_open(key, f"{clip or 'no clipping'}, as --clip says")
+            off = "no clipping, whatever the Trainer's or DeepSpeed's default"
+            self.was_open(key, f"{clip or off}; --clip sets it")
         self.take_out(key)
 
     def read_optimizer(self) -> None:
@@ -204,7 +208,7 @@ class _Reading:
 
     def leave_out_what_cannot_be_judged(self) -> None:
         if self.kept.get("bf16.bf16_optimizer_states") and self.decided.get("offload_optimizer"):
-            self.take_out("bf16.bf16_optimizer_states")
+            self.leave_out("bf16.bf16_optimizer_states", f"{keys.OWN_OPTIMIZER} with offload")
         if not self.kept.get("bf16.bf16_optimizer_states"):
             self.leave_out("bf16.bf16_master_weights_and_grads", keys.OWN_OPTIMIZER)
         for name, reason in keys.LEFT_OUT.items():

@@ -17,7 +17,7 @@ from harness.workload.traits import traits_of
 
 
 def _methods_called(case: Case, options: Options) -> Iterator[str]:
-    if options["reduce_scatter_unused_params"] or traits_of(case.model).routed:
+    if options["reduce_scatter_unused_params"] or traits_of(case.model, case.full_size).routed:
         yield "set_reduce_scatter_unused_params"
     if options["gradient_division"] != "avg":
         yield "set_force_sum_reduction_for_comms"
@@ -49,7 +49,7 @@ def why_no_tensor_parallelism(case: Case, style: str) -> str | None:
     if not _refuses_uneven_rows():
         return None
     cut_by_rows = nn.Linear if style == "colwise" else nn.Embedding
-    layers = split_layers(find_model(case.model).build(seed=0))
+    layers = split_layers(find_model(case.model, case.full_size).build(seed=0))
     rows = [len(layer.weight) for layer in layers if isinstance(layer, cut_by_rows)]
     sizes = (case.world_size, case.resume_world_size or case.world_size)
     if any(count % size for count in rows for size in sizes):

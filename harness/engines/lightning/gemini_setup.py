@@ -10,11 +10,12 @@ from harness.engines.colossalai_gemini import options as gemini
 from harness.engines.colossalai_gemini import process
 from harness.engines.colossalai_gemini.state import GeminiState
 from harness.engines.lightning.setups import Setup, launch
-from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors
+from harness.engines.protocol import Job
+from harness.engines.through_state import ReadsThroughState
 from harness.workload.traits import ModelTraits
 
 
-class GeminiSetup(Setup):
+class GeminiSetup(ReadsThroughState, Setup):
     own_axes = ("joint_setup",)
 
     @staticmethod
@@ -41,27 +42,6 @@ class GeminiSetup(Setup):
     def update(self) -> float | None:
         self.optimizer.step()
         return self.optimizer.get_grad_norm()
-
-    def masters(self) -> Tensors:
-        return self._state.masters()
-
-    def optimizer_state(self) -> OptimizerState:
-        return self._state.optimizer_state()
-
-    def working_weights(self) -> Tensors:
-        return self._state.working_weights()
-
-    def shard_ends(self) -> ShardEnds:
-        return self._state.shard_ends()
-
-    def loss_scale(self) -> float:
-        return self._state.loss_scale()
-
-    def set_aside(self) -> dict[str, Any]:
-        return self._state.set_aside()
-
-    def put_back(self, part: str, kept: Any) -> None:
-        self._state.put_back(part, kept)
 
     def close(self) -> None:
         process.release(self.fabric.strategy.plugin)
