@@ -16,7 +16,7 @@ from harness.case import (
     UsageError,
 )
 from harness.judge.verdict import CannotJudge, Outcome
-from harness.ranks import RanksError, settings
+from harness.ranks import RanksError, prestart, settings
 from harness.ranks.nodes import nodes
 from harness.results.record import Standing
 from harness.results.store import Store
@@ -81,6 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
+    prestart()  # the ranks' server imports torch while this process does
     # Imported here, so that --help and a mistyped flag do not wait for torch.
     from torch.multiprocessing import ProcessRaisedException
 

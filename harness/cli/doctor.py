@@ -103,8 +103,9 @@ def _try_backend(backend: str) -> bool:
         with ranks.settings.overridden(backend=backend):
             sums = ranks.run_on_ranks(_sum_of_ranks, world_size=RANKS, timeout=TIMEOUT)
     except Exception as error:
-        variable = f"{backend.upper()}_SOCKET_IFNAME"
-        print(f"  {backend}: the all-reduce FAILED. Check {variable}, and the cause:\n{error}")
+        variables = [name for name in os.environ if name.startswith(f"{backend.upper()}_")]
+        hint = f" Try it without {', '.join(sorted(variables))}." * bool(variables)
+        print(f"  {backend}: the all-reduce FAILED.{hint}\n{error}")
         return False
     works = sums == [sum(range(1, RANKS + 1))] * RANKS
     shared = ", which share the GPU" * (backend == "nccl" and len(_gpus()) < RANKS)

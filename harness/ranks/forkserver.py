@@ -25,6 +25,8 @@ _SERVER_VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
     # Lets an import call torch.cuda.is_available() without spoiling later forks.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # Beside triton, importing torch 2.5.1's compiler would start a thread and worker processes.
+    "TORCH_WARM_POOL": "0",
 }
 
 

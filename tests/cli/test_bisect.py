@@ -113,7 +113,8 @@ def test_commits_are_bisected_beside_a_checkout_that_stays_as_it_is(
 
     def state():
         views = (["status"], ["diff"], ["worktree", "list"], ["show-ref", "--head"], ["reflog"])
-        return [git(repository, *view) for view in views], sorted(os.listdir(".git"))
+        files = set(os.listdir(".git")) - {"packed-refs"}  # git makes it when it deletes any ref
+        return [git(repository, *view) for view in views], files
 
     before = state()
     status, output = shardcheck(f"bisect --repo . --good HEAD~3 --bad HEAD {CASE}")

@@ -104,11 +104,11 @@ def test_doctor_proves_a_backend_and_fails_where_ranks_cannot_meet(shardcheck, m
     assert re.search(r"ddp: torch \d.*compiler: .*nccl: ", output, re.DOTALL)
 
     shut_down()  # warm ranks have met already
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "absent")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status, output = shardcheck("doctor")
     assert status == 1
-    assert "the all-reduce FAILED. Check GLOO_SOCKET_IFNAME" in output
+    assert re.search("the all-reduce FAILED. Try it without .*GLOO_DEVICE_TRANSPORT", output)
 
 
 def run_matrix_with_plugin(folder, entry_points, selection):
