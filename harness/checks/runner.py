@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from harness.case import Case, UsageError
+from harness.checks import RANK_IMPORTS
 from harness.checks.memory import require_room
 from harness.checks.on_rank import RankResult, run_check
 from harness.checks.result import Result
@@ -28,7 +29,7 @@ listeners: list[Callable[[Result], None]] = []
 
 def preload_of(engine_imports: tuple[str, ...], models: bool = True) -> tuple[str, ...]:
     """What ranks import ahead. What all engines share comes first, to be imported only once."""
-    return (run_check.__module__, *([MODEL_IMPORTS] if models else []), *engine_imports)
+    return (RANK_IMPORTS, *([MODEL_IMPORTS] if models else []), *engine_imports)
 
 
 def start_imports(cases: Iterable[Case]) -> None:

@@ -15,6 +15,7 @@ from harness.case import (
     Case,
     UsageError,
 )
+from harness.checks import RANK_IMPORTS
 from harness.judge.verdict import CannotJudge, Outcome
 from harness.ranks import RanksError, prestart, settings
 from harness.ranks.nodes import nodes
@@ -81,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    prestart()  # the ranks' server imports torch while this process does
+    prestart([RANK_IMPORTS])  # the ranks' server imports torch while this process does
     # Imported here, so that --help and a mistyped flag do not wait for torch.
     from torch.multiprocessing import ProcessRaisedException
 
