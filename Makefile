@@ -30,7 +30,7 @@ gpu-check:
 	$(if $(ENVIRONMENT),$(firstword $(wildcard .venv/bin/python) python3),$(PYTHON)) -m benchmarks.gpu_check
 
 test: $(ENVIRONMENT)
-	$(PYTHON) -m pytest tests $(ARGS)
+	$(PYTHON) -m pytest tests -n $(WORKERS) --dist loadfile $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
