@@ -37,7 +37,8 @@ class Commits:
     def open(self, worktree: Path) -> None:
         self._worktree = worktree
         self.close()  # what a killed run left
-        _git(self.repository, "worktree", "add", "--force", "--detach", str(worktree), self.bad)
+        add = ("worktree", "add", "--force", "--detach", "--no-checkout")
+        _git(self.repository, *add, str(worktree), self.bad)
 
     def close(self) -> None:
         remove = ("worktree", "remove", "--force", "--force", str(self._worktree))
@@ -49,13 +50,21 @@ class Commits:
 
     def set_up(self, version: str, words: list[str]) -> Setup:
         try:
-            _git(self._worktree, "checkout", "--force", "--detach", version)
+            self._check_out(version)
             # Bytecode is known by its source's size and second, which two commits can share.
             _git(self._worktree, "clean", "--force", "-d", "-x")
         except UsageError as error:
             raise Unusable(str(error)) from None
         root = self._worktree / self._prefix
         return Setup([root, root / "src"], list(map(self._in_worktree, words)))
+
+    def _check_out(self, version: str) -> None:
+        """A partial clone may lack large files, such as pictures, that no check needs."""
+        checkout = ("checkout", "--quiet", "--force", "--detach", version)
+        problem = _git(self._worktree, *checkout, check=False).stderr.strip()
+        arrived = _git(self._worktree, "rev-parse", "HEAD").stdout.strip() == version
+        if not arrived or _git(self._worktree, "ls-files", "--deleted", "*.py").stdout:
+            raise Unusable(f"git cannot check it out: {problem}")
 
     def _in_worktree(self, word: str) -> str:
         """A model's or a config's file is that of the commit, if the commit has it."""

@@ -32,7 +32,9 @@ def fork_is_safe() -> bool:
     child = os.fork()
     if child == 0:
         os._exit(bool(torch and torch.cuda._is_in_bad_fork()))
-    return os.waitpid(child, 0)[1] == 0 and not _native_threads()
+    # Looking for a GPU is such a call too, but costs ranks nothing where there is none.
+    spoils_gpus = os.waitpid(child, 0)[1] != 0 and torch and torch.cuda.device_count() > 0
+    return not spoils_gpus and not _native_threads()
 
 
 def _native_threads() -> list[str]:

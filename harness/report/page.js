@@ -110,7 +110,8 @@ function grid(shown, rowOf, columnOf) {
 
 function showMatrix() {
   const shown = filtered();
-  const inRow = (record, name) => (record.row ? `${name} [${record.row}]` : name);
+  const hasRows = distinct(records.map(FACETS.row)).length > 1;
+  const inRow = (record, name) => (hasRows && record.row ? `${name} [${record.row}]` : name);
   const cases = shown.filter(FACETS.engine);
   const others = shown.filter((record) => !record.case.engine);
   byId("matrix").replaceChildren(

@@ -60,7 +60,7 @@ def commit(tmp_path):
             (repository / "mine.py").write_text(ENGINE.format(factor=factor))
             git(repository, "add", ".")
             git(repository, "commit", "--allow-empty", "-m", f"Scale by {factor}")
-        return repository, git(repository, "rev-list", "--reverse", "HEAD").split()
+        return repository, git(repository, "rev-list", "--reverse", "--all").split()
 
     return write
 
@@ -107,7 +107,11 @@ def test_wrong_ends_are_refused(publish, shardcheck, ends, problem):
 def test_commits_are_bisected_beside_a_checkout_that_stays_as_it_is(
     commit, shardcheck, monkeypatch
 ):
-    repository, commits = commit(RIGHT, RIGHT, WRONG, WRONG)
+    repository, _ = commit()
+    (repository / "picture.gif").write_text("what a partial clone leaves out")
+    _, commits = commit(RIGHT, RIGHT, WRONG, WRONG)
+    blob = git(repository, "rev-parse", "HEAD:picture.gif").strip()
+    (repository / ".git" / "objects" / blob[:2] / blob[2:]).unlink()
     (repository / "mine.py").write_text("work in progress")
     monkeypatch.chdir(repository)
 
