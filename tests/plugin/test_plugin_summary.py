@@ -2,10 +2,10 @@
 
 import pytest
 
-ACCEPT_OLD = "--dist-accept-skip=old"
 from harness.plugin import tally
 from harness.ranks import devices
 
+ACCEPT_OLD = "--dist-accept-skip=old"
 MIXED = """
 from types import SimpleNamespace
 import pytest
