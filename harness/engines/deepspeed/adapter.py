@@ -26,18 +26,16 @@ from harness.engines.protocol import (
     Checkpoint,
     Engine,
     Job,
-    OptimizerState,
-    ShardEnds,
-    Tensors,
     evaluating,
 )
 from harness.engines.recipe import CheckpointOffer
 from harness.engines.standins import deepspeed_accelerator
+from harness.engines.through_state import ReadsThroughState
 from harness.workload.objective import Batch
 from harness.workload.traits import ModelTraits
 
 
-class DeepSpeed(Engine):
+class DeepSpeed(ReadsThroughState, Engine):
     name = "deepspeed"
     library = "deepspeed"
     install_command = "DS_BUILD_OPS=0 pip install deepspeed"
@@ -160,18 +158,6 @@ class DeepSpeed(Engine):
             else:
                 self._loss_of_batch(micro_batches[0])
         return True
-
-    def masters(self) -> Tensors:
-        return self._state.masters()
-
-    def optimizer_state(self) -> OptimizerState:
-        return self._state.optimizer_state()
-
-    def working_weights(self) -> Tensors:
-        return self._state.working_weights()
-
-    def shard_ends(self) -> ShardEnds:
-        return self._state.shard_ends()
 
     def loss_scale(self) -> float:
         if self._grad_scaler:
