@@ -13,6 +13,7 @@ from harness.ranks.pickling import Parcel
 from harness.ranks.rank_warnings import RankWarning
 
 _LENGTH = struct.Struct("!Q")
+_CHUNK = 2**16
 
 
 @dataclass
@@ -122,14 +123,15 @@ class Channel:
         self.socket.sendall(encode(message))
 
     def receive(self) -> Any:
+        """Reads nothing past its end: what follows may be another reader's, with descriptors."""
         while (message := self.take()) is None:
-            self.read()
+            self.read(min(self._missing(), _CHUNK))
         return message
 
-    def read(self) -> None:
+    def read(self, most: int = _CHUNK) -> None:
         """Read once from the socket; raise ``EOFError`` if the other end is gone."""
         try:
-            chunk = self.socket.recv(2**16)
+            chunk = self.socket.recv(most)
         except ConnectionError:
             chunk = b""
         if not chunk:
@@ -138,11 +140,15 @@ class Channel:
 
     def take(self) -> Any:
         """The next message that has arrived in full, or None."""
-        if len(self._received) < _LENGTH.size:
+        if self._missing() > 0:
             return None
         end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
-        if len(self._received) < end:
-            return None
         message = pickle.loads(self._received[_LENGTH.size : end])
         del self._received[:end]
         return message
+
+    def _missing(self) -> int:
+        """Of the next message's length, or else of the message."""
+        known = len(self._received) >= _LENGTH.size
+        body = _LENGTH.unpack_from(self._received)[0] if known else 0
+        return _LENGTH.size + body - len(self._received)

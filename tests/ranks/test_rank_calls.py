@@ -249,6 +249,13 @@ def importing_processes(dist_env, modules):
     return [sys.modules[module].PID for module in modules] + [os.getpid()]
 
 
+def test_servers_that_fork_from_one_another_can_be_asked_for_at_once():
+    modules = ["colorsys", "netrc", "wave"]
+    prestart(modules[:1])
+    prestart(modules[:2])
+    assert run_on_ranks(pid, world_size=1, preload=modules) != [os.getpid()]
+
+
 def test_a_longer_preload_imports_only_the_rest(tmp_path, monkeypatch):
     plain = "import os\nPID = os.getpid()\n"
     thread = "import threading\nthreading.Thread(target=threading.Event().wait, daemon=1).start()"
