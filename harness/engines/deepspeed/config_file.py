@@ -96,6 +96,11 @@ def _parse(path: str, text: str) -> _Pairs:
     try:
         tree = hjson.loads(text, object_pairs_hook=_Pairs)
     except hjson.HjsonDecodeError as error:
+        # To hjson a bare word starts a string, which takes the rest of its line, braces too.
+        if word := re.search(r"(?m)^[^#/\n]*:\s*(True|False|None)\b", text):
+            line = text.count("\n", 0, word.start(1)) + 1
+            problem = f"{word[1]} is Python; write true, false or null"
+            raise UsageError(f"{path}, line {line}: {problem}") from None
         unclosed = "; is a brace or a quote not closed?" * (error.pos >= len(text.rstrip()))
         raise UsageError(f"{path}, line {error.lineno}: {error.msg}{unclosed}") from None
     except (IndexError, RecursionError):  # how it takes a comment that never ends

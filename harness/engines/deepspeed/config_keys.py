@@ -3,6 +3,10 @@
 ZERO = "zero_optimization"
 
 BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu")
+USUAL = (
+    *(ZERO, "fp16", "bf16", "bfloat16", "torch_autocast", "optimizer", *BATCH_SIZES),
+    *("gradient_accumulation_steps", "gradient_clipping", "steps_per_print"),
+)
 LOSS_SCALING = tuple(
     f"fp16.{name}"
     for name in (

@@ -1,10 +1,11 @@
 """Makes a user's DeepSpeed config part of a case: what it decides, and what has to change."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from harness.case import Case, EngineConfig, Options, OptionValue, spell
+from harness.case import Case, EngineConfig, Options, OptionValue, UsageError, spell
 from harness.engines.deepspeed import config_keys as keys
 from harness.engines.deepspeed.config import SHARES_OF_MODEL
 from harness.engines.deepspeed.config_file import ConfigFile
@@ -15,6 +16,7 @@ ZERO = keys.ZERO
 def read_config(path: str, flags: Mapping[str, Any], options: Options, elements: int) -> dict:
     """The settings of the case, from the file, the user's flags and the user's options."""
     reading = _Reading(ConfigFile(path), flags, options)
+    reading.require_a_deepspeed_config()
     reading.read_stage()
     reading.read_precision()
     reading.read_accumulation()
@@ -66,6 +68,18 @@ class _Reading:
     def was_open(self, key: str, outcome: str) -> None:
         state = '"auto"' if self.file.values.get(key) == "auto" else "not set"
         self.changes.append(f"{key} is {state}: {outcome}")
+
+    def require_a_deepspeed_config(self) -> None:
+        """DeepSpeed ignores the keys that it does not know, and would train without ZeRO."""
+        file = self.file
+        stages = [key for key in file.values if re.search(r"(?i)(^|zero.*)stage$", key)]
+        if stages and ZERO not in file.lines:
+            raise file.error(stages[0], f"is not where DeepSpeed reads the stage: {ZERO}.stage")
+        if file.lines.keys().isdisjoint(keys.USUAL):
+            usual = ", ".join(keys.USUAL)
+            raise UsageError(
+                f"{file.path}, line 1: it is no DeepSpeed config, having none of {usual}"
+            )
 
     def read_stage(self) -> None:
         key = f"{ZERO}.stage"
