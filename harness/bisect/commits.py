@@ -56,7 +56,9 @@ class Commits:
         except UsageError as error:
             raise Unusable(str(error)) from None
         root = self._worktree / self._prefix
-        return Setup([root, root / "src"], list(map(self._in_worktree, words)))
+        own_words, lacking = zip(*map(self._in_worktree, words), strict=True)
+        note = "".join(f", with your checkout's {file}" for file in lacking if file)
+        return Setup([root, root / "src"], list(own_words), note)
 
     def _check_out(self, version: str) -> None:
         """A partial clone may lack large files, such as pictures, that no check needs."""
@@ -66,15 +68,17 @@ class Commits:
         if not arrived or _git(self._worktree, "ls-files", "--deleted", "*.py").stdout:
             raise Unusable(f"git cannot check it out: {problem}")
 
-    def _in_worktree(self, word: str) -> str:
-        """A model's or a config's file is that of the commit, if the commit has it."""
+    def _in_worktree(self, word: str) -> tuple[str, Path | None]:
+        """A model's or a config's file is that of the commit. Also returns one that it lacks."""
         found = re.fullmatch(r"(--engine-config=)?([^-].*?)(:\w+)?", word)
         path = Path(found[2]).expanduser().resolve() if found else None
         if found and path and path.suffix and path.is_relative_to(self.repository):
-            own = self._worktree / path.relative_to(self.repository)
-            if os.path.isfile(own):
-                return f"{found[1] or ''}{own}{found[3] or ''}"
-        return word
+            name = path.relative_to(self.repository)
+            if os.path.isfile(self._worktree / name):
+                return f"{found[1] or ''}{self._worktree / name}{found[3] or ''}", None
+            if os.path.isfile(path):
+                return word, name
+        return word, None
 
     def mismatch(self, version: str, imported: dict[str, str]) -> str | None:
         return None

@@ -17,6 +17,7 @@ class Setup(NamedTuple):
 
     python_path: list[Path]
     words: list[str]  # the arguments of `shardcheck check`
+    note: str = ""  # to follow the verdict on its line
 
 
 class History(Protocol):

@@ -56,7 +56,9 @@ class Hunt:
         return self._history.search(self._is_bad, _say)
 
     def verdict_of(self, version: str) -> str:
-        return self._records[version].message if version in self._records else ""
+        """Without its command, which would not run that version, and may name a worktree."""
+        message = self._records[version].message if version in self._records else ""
+        return message.partition("\n  repeat: ")[0]
 
     def _end(self, version: str, which: str) -> Record:
         trial = self._try(version, f"the {which} end, ")
@@ -92,7 +94,7 @@ class Hunt:
             return trial
         self._records[version] = trial.record
         drifted = not title and trial.record.is_sound and self._has_drifted(trial.record)
-        _say(f"{trial.record.outcome.value}{', but has drifted' * drifted} ({took})")
+        _say(f"{trial.record.outcome.value}{', but has drifted' * drifted} ({took}){trial.output}")
         return trial
 
 

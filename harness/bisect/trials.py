@@ -64,8 +64,8 @@ class Trials:
         )
         record = read_results(results)[0] if any(results.glob(f"*{SUFFIX}")) else None
         if record is None or record.outcome not in (Standing.AGREES, Standing.DIVERGES):
-            return Trial(None, record.message if record else done.stdout, done.returncode)
+            return Trial(None, (record and record.message) or done.stdout, done.returncode)
         if reason := self._history.mismatch(version, record.versions):
             return Trial(None, reason)
         results.rename(kept)  # only verdicts are kept: what failed may work the next time
-        return Trial(record)
+        return Trial(record, setup.note)

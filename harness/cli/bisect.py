@@ -48,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.words[:2] == ["shardcheck", "check"]:  # a `repeat:` line, pasted whole
+        del arguments.words[:2]
     case = check.parse(arguments.words)
     if "results" in case:
         raise UsageError("bisect stores its own results: leave out --results")
