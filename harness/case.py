@@ -39,7 +39,7 @@ def spell(value: OptionValue) -> str:
 
 def _portable(path: str) -> str:
     """An absolute path by its last folder and its name, so that two machines' ids match."""
-    return "/".join(path.split("/")[-2:]) if path.startswith("/") else path
+    return "/".join(path.split("/")[-2:]) if path.startswith("/") else path.removeprefix("./")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,6 @@
 """One case, from what a user says of it."""
 
 import os
-import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,6 +15,7 @@ from harness.ranks import settings as rank_settings
 from harness.ranks.config import Settings
 from harness.workload.model import find_model
 from harness.workload.traits import traits_of
+from harness.workload.user_files import described
 
 T = TypeVar("T")
 
@@ -71,6 +71,7 @@ def make_case(
         Case(model=model, engine=engine, precision=precision, no_sync=no_sync, **settings)
         for precision in precisions
     ]
+    cases = [adapter.fitted(case, traits) for case in cases]
     return next((case for case in cases if not refusal_of(adapter, case, traits)), cases[-1])
 
 
@@ -90,12 +91,10 @@ def _tried(model: str, probe: Callable[[], T]) -> T:
         return probe()
     except (UsageError, CannotJudge):
         raise
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
+    except (Exception, SystemExit) as error:
         hint = ". Its tiny config may be at fault: try --full-size" * model.startswith("hf:")
         raise CannotJudge(
-            f"{model} does not train in plain torch, without any engine: {type(error).__name__}: "
-            f"{error} ({place.filename}, line {place.lineno}){hint}"
+            f"{model} does not train in plain torch, without any engine: {described(error)}{hint}"
         ) from error
 
 

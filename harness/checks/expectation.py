@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from harness.checks.bench import NothingMoreToLearn
+from harness.checks.judgeable import REMEMBERS
 from harness.checks.reference import Baseline, Truth
 from harness.checks.team import Team
 from harness.checks.training import Training
@@ -36,6 +38,9 @@ class References:
         # are smooth. And a truth in fp32 rounds just as DDP does, so shows none of its noise.
         is_split = placement.data_size != bench.env.world_size
         self._jitters = not bench.model.is_built_in and (is_split or not bench.traits.float64)
+        if self._jitters and bench.traits.remembers:
+            bench.trace.doubts.append(f"the model {REMEMBERS}")
+            raise NothingMoreToLearn
 
     def expect(self, step: int, before: Snapshot) -> Expectation | None:
         """None if the true gradient is not finite."""

@@ -26,6 +26,8 @@ def _judge_calibrated(run: Training) -> None:
     ddp = None
     if run.bench.traits.heavy:
         run.bench.trace.notes.append("to save memory, loose_close was not run beside")
+    elif run.bench.traits.remembers:  # its passes would put the baseline out of step
+        run.bench.trace.notes.append("the model keeps state, so loose_close was not run beside")
     else:
         ddp = FreeRunningDDP(run, examiner.state, examiner.baseline)
     for number in range(1, run.bench.case.steps + 1):

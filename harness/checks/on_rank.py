@@ -70,10 +70,12 @@ def run_check(
             _run_again_with_delays(check, bench)
         else:
             _run(check, bench)
+    foreign = bench.model.foreign_optimizer
     notes = {
         "dropout was turned off": bench.model.had_dropout,
         "the model's weights were cast to fp32 first": bench.model.was_cast,
         "the model does not run in float64, so its truth is in fp32": not traits.float64,
+        f"{case.optimizer} took the place of the model's {foreign}": bool(foreign),
     }
     bench.trace.notes += [note for note, holds in notes.items() if holds]
     shares_a_gpu = sharing_variables(env.rank).items() <= os.environ.items()

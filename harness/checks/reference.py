@@ -19,6 +19,7 @@ from harness.engines.recipe import Recipe
 from harness.judge.calibrated import Pass
 from harness.judge.causes import sampled_positions
 from harness.workload.objective import Batch, cast_floats
+from harness.workload.user_files import described
 
 
 class _Replica:
@@ -131,7 +132,11 @@ class Truth(_Replica):
         shares = shares.view(grid)
         for index, batch in enumerate(self.each(batches)):
             self._samples.clear()
-            objective(self.module, cast_floats(batch, self.dtype)).backward()
+            try:
+                objective(self.module, cast_floats(batch, self.dtype)).backward()
+            except Exception as error:
+                problem = f"the model fails in plain torch, without any engine: {described(error)}"
+                raise RuntimeError(problem) from None
             uses += uses.new_tensor([name in self._samples for name in self.trainable])
             places = shares[placement.data_rank, index].split(self._sample_sizes)
             for name, place in zip(self.trainable, places, strict=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness.case import Case, UsageError
 from harness.checks import RANK_IMPORTS
+from harness.checks.judgeable import require_judgeable
 from harness.checks.memory import require_room
 from harness.checks.on_rank import RankResult, run_check
 from harness.checks.result import Result
@@ -63,12 +64,7 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
         raise UsageError(f"{case.engine} refuses this case: {reason}")
     if reason := why_unavailable(engine, case):
         raise CannotJudge(reason)
-    if not traits.repeatable:
-        raise CannotJudge(
-            f"{case.model} differs from itself run to run: from one seed, and with dropout off, it "
-            "gives two losses for one batch, or two gradients. That is no fault of the engine's. "
-            "Look for random numbers, or a clock, in its builder and its passes."
-        )
+    require_judgeable(case, traits)
     backend = resolve_backend()
     engine.prepare(case, backend)
     is_transformer = traits.class_name.startswith("transformers.")

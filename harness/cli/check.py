@@ -19,7 +19,7 @@ from harness.checks import RANK_IMPORTS
 from harness.judge.verdict import CannotJudge, Outcome
 from harness.ranks import RanksError, prestart, settings
 from harness.ranks.nodes import nodes
-from harness.results.record import Standing
+from harness.results.record import Record, Standing
 from harness.results.store import Store
 from harness.status import Status
 
@@ -94,13 +94,19 @@ def _check(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--timeout must be a positive number, not {arguments.timeout}")
     speaks = nodes.index == 0
     store = Store(arguments.results) if "results" in arguments and speaks else None
-    case = case_of(arguments)
+    case = _case_or_stored_failure(arguments, store)
+    if store:
+        store.put(record_of_case(case, Standing.UNFINISHED))
     if case.engine_config and speaks:
         print(describe_config(case), flush=True)
     timeout = getattr(arguments, "timeout", None) or patience_for(case)
     try:
         with settings.overridden(timeout=timeout):
             result = run_case(case, alone=True)
+    except UsageError as error:
+        if store:
+            store.put(record_of_case(case, Standing.SKIPPED, str(error)))
+        raise
     except (ProcessRaisedException, RanksError, CannotJudge) as error:
         if store:
             standing = Standing.CANNOT_JUDGE if isinstance(error, CannotJudge) else Standing.CRASHES
@@ -111,6 +117,22 @@ def _check(arguments: argparse.Namespace) -> int:
     if store:
         store.put(record_of_result(result))
     return _STATUSES[result.verdict.outcome]
+
+
+def _case_or_stored_failure(arguments: argparse.Namespace, store: Store | None) -> Case:
+    """A model that does not run has no case, and its earlier verdicts must not stand alone."""
+    from harness.workload.user_files import BrokenFile
+
+    failure = Record(id=f"the model {arguments.model}", outcome=Standing.CANNOT_JUDGE)
+    try:
+        case = case_of(arguments)
+    except (CannotJudge, BrokenFile) as error:
+        if store:
+            store.put(dataclasses.replace(failure, message=str(error)))
+        raise
+    if store:
+        store.remove(failure)
+    return case
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:

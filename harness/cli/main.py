@@ -1,6 +1,8 @@
 """Picks the subcommand, and turns what it raises into an exit status."""
 
 import argparse
+import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -33,6 +35,9 @@ def main(words: Sequence[str] | None = None) -> int:
         return Status.CANNOT_JUDGE
     except KeyboardInterrupt:
         return Status.INTERRUPTED
+    except BrokenPipeError:  # as into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except Exception:
         # Left to Python, this would exit with 1, which `git bisect run` reads as a divergence.
         traceback.print_exc()

@@ -99,6 +99,11 @@ class Engine(ABC):
         raise UsageError(f"{cls.name} has no config file; give its options with --set")
 
     @classmethod
+    def fitted(cls, case: Case, traits: ModelTraits) -> Case:
+        """A user's case, with the options left open set to what its model cannot run without."""
+        return case
+
+    @classmethod
     def config_fault(cls, case: Case, traits: ModelTraits) -> str | None:
         """What the library rejects in the case's config file. Called on the ranks."""
         return None

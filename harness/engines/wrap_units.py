@@ -24,13 +24,18 @@ def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(tensor) for _, tensor in module.named_parameters(remove_duplicate=False))
 
 
+def never_called(model: nn.Module) -> set[nn.Module]:
+    """Layers whose weights torch's own modules read without calling them, so no hook runs."""
+    return {each.out_proj for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
+
+
 def _wrappable(model: nn.Module, candidates: list[nn.Module]) -> list[nn.Module]:
     """A tied weight must stay in a unit that holds all its users."""
-    everywhere = _uses(model)
+    everywhere, left_out = _uses(model), {model, *never_called(model)}
     return [
         module
         for module in dict.fromkeys(candidates)
-        if module is not model
+        if module not in left_out
         and _has_forward(module)
         and (inside := _uses(module))
         and all(count == everywhere[tensor] for tensor, count in inside.items())

@@ -137,7 +137,7 @@ def _is_worse(before: Record | None, after: Record) -> bool:
 def _reason(record: Record) -> str:
     lines = [line.strip() for line in record.message.splitlines() if line.strip()]
     errors = [line.removeprefix("E").strip() for line in lines if line.startswith("E ")]
-    why = [line for line in lines if line.startswith(_WHY)] or errors[-1:] or lines[-1:]
+    why = [line for line in errors or lines if line.startswith(_WHY)] or errors[:1] or lines[-1:]
     return ": ".join([record.outcome.value, *why[:1]])
 
 

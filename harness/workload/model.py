@@ -13,6 +13,7 @@ from typing import Any
 import numpy
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from components_to_test.registry import ComponentsFunction, non_distributed_component_funcs
 from harness.case import UsageError, require_known
@@ -20,9 +21,10 @@ from harness.workload import dropout
 from harness.workload.hugging_face import HuggingFaceModel
 from harness.workload.objective import LABEL_KEYS, Batch, Objective, cast_floats
 from harness.workload.optimizer import TORCH_OPTIMIZERS
-from harness.workload.user_files import load_user_file
+from harness.workload.user_files import MODULE_PREFIX, load_user_file
 
 FEWEST_BATCHES_READ = 64
+_KINDS = {optimizer: kind for kind, optimizer in TORCH_OPTIMIZERS.items()}
 
 
 @contextlib.contextmanager
@@ -50,7 +52,12 @@ class Model:
                 "a model's function must return (model_builder, train_dataloader, "
                 "test_dataloader, optimizer_class, criterion)"
             )
-        self._builder, _, _, self._optimizer_class, self._criterion = components
+        self._builder, _, _, optimizer, self._criterion = components
+        self._optimizer_class = getattr(optimizer, "func", optimizer)  # of a partial
+        if isinstance(self._builder, nn.Module):
+            raise UsageError("return a builder of the model, such as its class, not the model")
+        if isinstance(self._criterion, type):
+            raise UsageError(f"return a criterion, not its class: {self._criterion.__name__}()")
         self._read: list[Batch] = []
         self._asked_for = 0
         self._forward: inspect.Signature | None = None
@@ -59,7 +66,8 @@ class Model:
 
     @property
     def is_built_in(self) -> bool:
-        return self.function.__module__.startswith("components_to_test.")
+        module = self.function.__module__
+        return module.startswith("components_to_test.") and MODULE_PREFIX not in module
 
     @property
     def can_recompute(self) -> bool:
@@ -120,9 +128,9 @@ class Model:
         """A loader left half read would keep its workers, and depend on the cases before."""
         with _seeded(0):
             batches = list(map(_as_batch, itertools.islice(self.function()[1], count)))
-        if len(batches) < 2:
+        if all(_same_tensors(batch, batches[0]) for batch in batches[1:]):
             raise UsageError(
-                "the model's training loader must give at least two batches, "
+                "the model's training loader must give at least two batches that differ, "
                 "or all ranks would compute the same gradient and reducing it would go unchecked"
             )
         self._read, self._asked_for = batches, count
@@ -130,8 +138,21 @@ class Model:
     @property
     def optimizer(self) -> str:
         """The model's own optimizer if the judge can replay it, else AdamW."""
-        kinds = {optimizer: kind for kind, optimizer in TORCH_OPTIMIZERS.items()}
-        return kinds.get(self._optimizer_class, "adamw")
+        return _KINDS.get(self._optimizer_class, "adamw")
+
+    @property
+    def foreign_optimizer(self) -> str | None:
+        """The name of its own optimizer, if the judge cannot replay that."""
+        own = self._optimizer_class
+        return None if own is None or own in _KINDS else getattr(own, "__name__", str(own))
+
+
+def _same_tensors(ours: Batch, theirs: Batch) -> bool:
+    """False for batches whose tensors are hidden in objects."""
+    ones, others = ([t for t in tree_leaves(b) if torch.is_tensor(t)] for b in (ours, theirs))
+    if not any(map(torch.is_tensor, tree_leaves(ours.data))):
+        return ours.data is theirs.data
+    return len(ones) == len(others) and all(map(torch.equal, ones, others))
 
 
 def _as_batch(item: Any) -> Batch:
@@ -158,6 +179,8 @@ def find_model(name: str, full_size: bool = False) -> Model:
 def _find_model(name: str, full_size: bool) -> Model:
     if name.startswith("hf:"):
         return Model(HuggingFaceModel.find(name.removeprefix("hf:"), full_size))
+    if name.endswith(".py"):
+        raise UsageError(f"name the function that gives the model, as in {name}:FUNCTION")
     file, colon, function_name = name.rpartition(":")
     if not colon or not file.endswith(".py"):
         require_known("model", name, non_distributed_component_funcs.names())

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from harness.judge.verdict import CannotJudge
 from harness.workload.freeing import give_back_memory
 from harness.workload.model import Model, find_model
 from harness.workload.objective import Batch, cast_floats
 from harness.workload.repeatability import try_repeating
+from harness.workload.side_effects import SideEffects, try_side_effects
 
 # Enough for a model that routes by its data to take more than one route.
 BATCHES_PROBED = 8
@@ -36,9 +38,11 @@ class ModelTraits:
     alternating: bool = False  # which parameters get a gradient changes from pass to pass
     reentrant: bool = False  # it recomputes with use_reentrant=True
     recomputing_shows: bool = False  # in its parameters' names, or in its buffers
-    evaluates: bool = True  # in evaluation mode it gives a loss, and changes no buffer
+    evaluates: bool = True  # in evaluation mode it gives a loss, and changes no state
     float64: bool = True  # it trains with its weights and inputs in float64
     draws: bool = False  # it draws random numbers as it trains, if to no effect that was seen
+    rewrites: tuple[str, ...] = ()  # the parameters that its forward pass changes
+    remembers: bool = False  # it keeps state outside its parameters and buffers
 
     @property
     def heavy(self) -> bool:
@@ -84,7 +88,10 @@ def _probe(model: Model) -> ModelTraits:
         loss = objective(module, copy.deepcopy(batch))
         reused |= len(calls) > len(set(calls))
         loss.backward()
-        return frozenset(name for name in trainable if parameters[name].grad is not None)
+        gradients = {name: g for name in trainable if (g := parameters[name].grad) is not None}
+        if sparse := [name for name, gradient in gradients.items() if gradient.is_sparse]:
+            raise CannotJudge(f"{min(sparse)} gets a sparse gradient: build it with sparse=False")
+        return frozenset(gradients)
 
     batches, used_sets = model.batches(range(BATCHES_PROBED)), set()
     for batch in batches:
@@ -98,7 +105,8 @@ def _probe(model: Model) -> ModelTraits:
     )
     module.zero_grad()
     recomputing = _try_recomputing(model)
-    repeating = try_repeating(model)
+    repeating, evaluates = try_repeating(model), _evaluates(model)
+    effects = SideEffects() if model.is_built_in else try_side_effects(model, evaluates)
     return ModelTraits(
         class_name=f"{type(module).__module__}.{type(module).__name__}",
         elements=sum(parameter.numel() for parameter in parameters.values()),
@@ -119,9 +127,11 @@ def _probe(model: Model) -> ModelTraits:
         alternating=alternating,
         reentrant=bool(recomputing and recomputing.reentrant),
         recomputing_shows=bool(recomputing and recomputing.shows),
-        evaluates=_evaluates(model),
+        evaluates=evaluates and not effects.remembers,
         float64=model.is_built_in or _runs_in_float64(model),
         draws=repeating.draws,
+        rewrites=effects.rewrites,
+        remembers=effects.remembers,
     )
 
 

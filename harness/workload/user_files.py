@@ -1,13 +1,24 @@
 """Imports a user's file of models."""
 
 import importlib.util
+import site
 import sys
+import sysconfig
+import traceback
 import zlib
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import UsageError
+
+MODULE_PREFIX = "shardcheck_models_"
+_HARNESS = f"{Path(__file__).parents[1]}/"
+
+
+class BrokenFile(UsageError):
+    """A user's file that fails as it is imported."""
 
 
 def register_models(path: Path) -> None:
@@ -24,11 +35,29 @@ def register_models(path: Path) -> None:
 
 def _module_name(path: Path) -> str:
     # Not the file's own name, which may be that of an installed module.
-    return f"shardcheck_models_{zlib.crc32(bytes(path.resolve())):08x}"
+    own = f"{MODULE_PREFIX}{zlib.crc32(bytes(path.resolve())):08x}"
+    return ".".join([*(package.name for package in _packages(path)[::-1]), own])
+
+
+def _packages(path: Path) -> list[Path]:
+    """Those that hold the file, the innermost first."""
+    return list(takewhile(_is_package, path.resolve().parents))
+
+
+def _is_package(folder: Path) -> bool:
+    return folder.name.isidentifier() and (folder / "__init__.py").exists()
+
+
+def _make_importable(folder: Path) -> None:
+    """Before what is installed, and after PYTHONPATH, where a bisection puts its version."""
+    installed = {*site.getsitepackages(), site.getusersitepackages()}
+    places = [place for place, entry in enumerate(sys.path) if entry in installed]
+    if str(folder) not in sys.path:
+        sys.path.insert(min(places, default=len(sys.path)), str(folder))
 
 
 def load_user_file(path: Path) -> ModuleType:
-    """Runs the file once. It can import its neighbours, as it could if run as a script."""
+    """Runs the file once. It can import its neighbours, and the package that it lies in."""
     path = path.expanduser().resolve()
     name = _module_name(path)
     if name in sys.modules:
@@ -36,11 +65,26 @@ def load_user_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise UsageError(f"there is no Python file {path}")
-    sys.path.append(str(path.parent))
+    packages = _packages(path)
+    if packages:
+        _make_importable(packages[-1].parent)
+        sys.path.append(str(path.parent))  # last, as its modules were not named to stand alone
+    else:
+        _make_importable(path.parent)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         del sys.modules[name]
-        raise UsageError(f"{path} raised {type(error).__name__}: {error}") from error
+        hint = '; put its script under if __name__ == "__main__"' * isinstance(error, SystemExit)
+        raise BrokenFile(f"{path} raised {described(error)}{hint}") from error
     return module
+
+
+def described(error: BaseException) -> str:
+    """With the last place on its way that is in the user's own code, if any is."""
+    not_theirs = ("<", sysconfig.get_path("stdlib"), *site.getsitepackages(), _HARNESS)
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(not_theirs)]
+    place = (theirs or frames)[-1]
+    return f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"

@@ -1,5 +1,7 @@
 """What real models bring: other batches and outputs, dropout, fp32-only code, noise, and size."""
 
+import copy
+import functools
 import random
 
 import pytest
@@ -105,6 +107,56 @@ def random_in_backward():
     return components(Model)
 
 
+def carries_its_hidden_state():
+    class Model(Net):
+        carried = 0
+
+        def hidden(self, x):
+            hidden = super().hidden(x) + self.carried / 2
+            self.carried = hidden.detach()
+            return hidden
+
+    return components(Model)
+
+
+def with_a_teacher():
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.teacher = copy.deepcopy(self.first).requires_grad_(False)
+
+        def hidden(self, x):
+            self.teacher.weight.data.lerp_(self.first.weight.data, 0.01)
+            return super().hidden(x) + self.teacher(x)
+
+    return components(Model)
+
+
+def attention():
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.attend = nn.MultiheadAttention(7, 1)
+
+        def hidden(self, x):
+            return self.attend(*[super().hidden(x)] * 3)[0].clone()
+
+    return components(Model)
+
+
+def batch_norm():
+    return components(lambda: nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)))
+
+
+def another_optimizer():
+    builder, train, test, _, criterion = components(Net)
+    return builder, train, test, functools.partial(torch.optim.RMSprop, lr=0.1), criterion
+
+
+def one_batch_over_and_over():
+    return components(Net, lambda x, y: (torch.ones(4, 5), torch.arange(4) % 3))
+
+
 def built_once():
     model = Net()
     return components(lambda: model)
@@ -145,6 +197,8 @@ def named(function):
         (functional_dropout, "dropout was turned off"),
         (fp32_only, "does not run in float64"),
         (in_bf16, "cast to fp32"),
+        (carries_its_hidden_state, "no evaluation pass"),
+        (another_optimizer, "adamw took the place of the model's RMSprop"),
     ],
 )
 def test_it_agrees_under_a_sound_engine_and_a_small_fault_still_shows(model, note):
@@ -164,9 +218,35 @@ def test_hidden_noise_is_reported_as_the_models(model):
         check(named(model), "ddp")
 
 
-def test_a_builder_must_build():
-    with pytest.raises(UsageError, match="a new model"):
-        check(named(built_once), "ddp")
+@pytest.mark.parametrize(
+    ("model", "settings", "cause"),
+    [
+        (with_a_teacher, {}, "changes teacher.weight in its own forward pass"),
+        (carries_its_hidden_state, {"check": "checkpoint"}, "keeps state from pass to pass"),
+        (carries_its_hidden_state, {"options": {"parallelism": "tp"}}, "keeps state"),
+    ],
+)
+def test_what_a_model_does_to_itself_is_not_blamed_on_the_engine(model, settings, cause):
+    with pytest.raises(CannotJudge, match=cause):
+        check(named(model), "fsdp2", **settings)
+
+
+@pytest.mark.parametrize("options", [{"wrap": "layers"}, {"parallelism": "tp"}])
+def test_a_layer_that_its_parent_never_calls_stays_with_it(options):
+    assert check(named(attention), "fsdp2", options=options).verdict.outcome is Outcome.AGREES
+
+
+def test_batch_norm_gets_the_buffers_that_deepspeed_needs_in_16_bits():
+    assert make_case(named(batch_norm), "deepspeed", {}, precision="bf16").options["buffer_dtype"]
+    assert "buffer_dtype" not in make_case(named(batch_norm), "deepspeed", {}).options
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"), [(built_once, "a new model"), (one_batch_over_and_over, "that differ")]
+)
+def test_what_would_leave_a_fault_unseen_is_refused(model, cause):
+    with pytest.raises(UsageError, match=cause):
+        check(named(model), "ddp")
 
 
 def test_a_model_that_does_not_train_says_so():

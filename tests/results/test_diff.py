@@ -70,6 +70,12 @@ def test_a_new_divergence_comes_with_the_command_that_bisects_it():
     assert "--repo" in "\n".join(Diff([AGREES], [DIVERGES]).lines())
 
 
+def test_a_failed_test_is_summed_up_by_its_assertion():
+    message = "def test():\nE   AssertionError: assert 2 == 3\nE    +  where 2 = f()\n\ntest.py:2"
+    failed = replace(AGREES, outcome=Standing.FAILS, message=message)
+    assert "fails: AssertionError: assert 2 == 3" in "\n".join(Diff([AGREES], [failed]).lines())
+
+
 def test_a_record_comes_back_whole_whatever_its_id(tmp_path):
     infinite = (Measure("loss", "", 1, math.inf, 0.0),)
     records = [replace(KNOWN, id="../../" + "é/" * 300, measures=infinite), AGREES]

@@ -14,7 +14,7 @@ from harness.case import Case, Options
 from harness.engines.deepspeed import checkpoints
 from harness.engines.deepspeed.config import build_config, config_fault
 from harness.engines.deepspeed.loop import train_step
-from harness.engines.deepspeed.options import AXES, recipe_of
+from harness.engines.deepspeed.options import AXES, casts_weights, recipe_of, with_cast_buffers
 from harness.engines.deepspeed.pinned import PINNED
 from harness.engines.deepspeed.pipeline import Pipeline
 from harness.engines.deepspeed.process_state import ProcessState
@@ -67,6 +67,11 @@ class DeepSpeed(ReadsThroughState, Engine):
         cls, path: str, flags: Mapping[str, Any], options: Options, elements: int
     ) -> dict[str, Any]:
         return read_config(path, flags, options, elements)
+
+    @classmethod
+    def fitted(cls, case: Case, traits: ModelTraits) -> Case:
+        is_cast = casts_weights(case, cls.options_of(case))
+        return with_cast_buffers(case) if traits.running_stats and is_cast else case
 
     @classmethod
     def config_fault(cls, case: Case, traits: ModelTraits) -> str | None:

@@ -1,5 +1,7 @@
 """DeepSpeed's options, and the recipe that it promises under them."""
 
+from dataclasses import replace
+
 import torch
 
 from harness.case import Case, Options, OptionValue
@@ -96,3 +98,18 @@ def recipe_of(case: Case, options: Options) -> Recipe:
         skips_nonfinite=not (unwrapped or unchecked) or case.precision == "fp16",
         schedules_skipped_steps=unwrapped,
     )
+
+
+def with_cast_buffers(case: Case) -> Case:
+    """Unless the user has said what dtype they are to have."""
+    config, cast = case.engine_config, {"buffer_dtype": "weights"}
+    if "buffer_dtype" in {**(config.options if config else {}), **case.options}:
+        return case
+    if not config:
+        return replace(case, options={**case.options, **cast})
+    changes = (
+        *config.changes,
+        f"data_types.buffer_dtype: {case.precision}, for running statistics",
+    )
+    config = replace(config, options={**config.options, **cast}, changes=changes)
+    return replace(case, engine_config=config)

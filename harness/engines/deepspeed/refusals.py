@@ -167,7 +167,7 @@ def _layout_refusals(case: Case, options: Options, traits: ModelTraits) -> Itera
         and casts_weights(case, options)
         and options["buffer_dtype"] == "default"
     ):
-        yield "batch norm takes no fp32 statistics beside 16-bit weights: buffer_dtype=weights"
+        yield "running statistics beside 16-bit weights need buffer_dtype=weights"
     out_of_turn = options["pipeline"] or options["forwards_first"]
     if out_of_turn and case.recompute and case.accumulate > 1 and traits.running_stats:
         yield "recomputing out of turn changes the order of running averages"

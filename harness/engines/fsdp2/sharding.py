@@ -27,10 +27,13 @@ def fsdp2_api() -> Any:
 
 def split_layers(model: nn.Module) -> list[nn.Linear | nn.Embedding]:
     uses = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
+    left_out = wrap_units.never_called(model)
     return [
         module
         for module in model.modules()
-        if isinstance(module, nn.Linear | nn.Embedding) and uses[id(module.weight)] == 1
+        if isinstance(module, nn.Linear | nn.Embedding)
+        and uses[id(module.weight)] == 1
+        and module not in left_out
     ]
 
 
