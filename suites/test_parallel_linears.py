@@ -6,12 +6,13 @@ from typing import Any
 import pytest
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from harness import DistEnv, Divergence
 from harness.engines.standins import gloo_lists
-from suites.layouts import part_of, require_equal
+from suites.layouts import MESH_SHAPE, part_of, require_equal
 from suites.meshes import (
     colossalai_mesh,
     on_colossalai_mesh,
@@ -191,7 +192,9 @@ def placement(layout: str) -> Placement:
 @on_torch_mesh
 @each(TORCH_LAYERS)
 def test_dtensor(dist_env: DistEnv, layer: Layer, split: str) -> None:
-    mesh = torch_mesh(dist_env.device)["0"] if split == "S0" else torch_mesh(dist_env.device, (4,))
+    group = torch_mesh(dist_env.device, MESH_SHAPE if split == "S0" else (4,)).get_group(0)
+    # A mesh of its own: torch 2.5.1 splits layers only over the last dimension of a larger one.
+    mesh = DeviceMesh.from_group(group, dist_env.device.type)
     whole, layouts = layer.whole(dist_env), layer.layouts(split)
     style = ColwiseParallel if layer.kind == "column" else RowwiseParallel
     plan = style(input_layouts=placement(layer.input), output_layouts=placement(layer.output))

@@ -31,6 +31,11 @@ class _TorchWithStreams:
         stream=contextlib.nullcontext,
     )
 
+    @staticmethod
+    def split_with_sizes_copy(*args: Any, out: list[torch.Tensor], **kwargs: Any) -> None:
+        """CUDA's kernel leaves version counters alone, which gathering weights again relies on."""
+        torch.split_with_sizes_copy(*args, out=[tensor.data for tensor in out], **kwargs)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)
 
@@ -42,7 +47,7 @@ def _names_cuda() -> bool:
     return module is not None and "cuda" in module.FSDPCommContext.lazy_init.__code__.co_names
 
 
-@stand_in("FSDP2's CUDA streams", needed=_names_cuda)
+@stand_in("FSDP2's CUDA streams and copy kernel", needed=_names_cuda)
 def install() -> None:
     for name in _MODULES:
         vars(sys.modules[f"{_PACKAGE}.{name}"]).update(torch=_TorchWithStreams())
