@@ -37,7 +37,7 @@ def spell(value: OptionValue) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _portable(path: str) -> str:
+def portable_path(path: str) -> str:
     """An absolute path by its last folder and its name, so that two machines' ids match."""
     return "/".join(path.split("/")[-2:]) if path.startswith("/") else path.removeprefix("./")
 
@@ -134,9 +134,9 @@ class Case:
         options = [f"{name}:{spell(value)}" for name, value in self.options.items()]
         settings = dict(self._settings())
         if self.engine_config:
-            settings["engine_config"] = _portable(self.engine_config.path)
+            settings["engine_config"] = portable_path(self.engine_config.path)
         rest = [name if value is True else f"{name}:{value}" for name, value in settings.items()]
-        head = [self.check, self.engine, *options, _portable(self.model), self.precision]
+        head = [self.check, self.engine, *options, portable_path(self.model), self.precision]
         return "-".join([*head, f"ranks:{self.world_size}", *rest])
 
     @property

@@ -11,7 +11,7 @@ from harness.workload.model import Model
 from harness.workload.size import count_elements
 
 GIB = 2**30
-# Measured, with a margin; docs/figures.md has the runs.
+# docs/figures.md has the runs behind these.
 BYTES_AN_ELEMENT_A_RANK = {"numerics": 64, "overflow": 80, "checkpoint": 112}
 BYTES_A_RANK = GIB // 2
 # (limit, use, where its reclaimable cache is counted) under cgroup v2 and v1.

@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from harness.case import UsageError
+from harness.case import UsageError, portable_path
 from harness.results.record import Record
 
 
@@ -36,6 +36,7 @@ def write_page(records: Sequence[Record], file: Path) -> None:
 def _entry(record: Record) -> dict[str, Any]:
     entry = record.to_json()
     entry["case"] = {k: record.case.get(k) for k in ("engine", "model", "check", "precision")}
+    entry["case"]["model"] = entry["case"]["model"] and portable_path(entry["case"]["model"])
     # Nine tenths of a page are these, and only one case's are looked at at a time.
     if entry.pop("measures"):
         short = [[*m[:3], f"{m.error:.3g}", f"{m.bound:.3g}"] for m in record.measures]
