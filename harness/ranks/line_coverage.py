@@ -8,8 +8,8 @@ from typing import Any
 
 
 def parents_arguments() -> dict[str, Any] | None:
-    coverage = sys.modules.get("coverage")
-    current = coverage.Coverage.current() if coverage else None
+    control = sys.modules.get("coverage.control")  # a user's own coverage.py has none
+    current = control.Coverage.current() if control else None
     if current is None:
         return None
     config = current.config
