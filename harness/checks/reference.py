@@ -18,6 +18,7 @@ from harness.engines.protocol import Tensors
 from harness.engines.recipe import Recipe
 from harness.judge.calibrated import Pass
 from harness.judge.causes import sampled_positions
+from harness.workload.buffers import load_buffers
 from harness.workload.objective import Batch, cast_floats
 from harness.workload.user_files import described
 
@@ -63,9 +64,7 @@ class _Replica:
             if self.bench.traits.heavy:
                 parameter.data = parameter.new_empty(parameter.shape)
             parameter.copy_(weight.to(self.recipe.weights))
-        for name, buffer in self.module.named_buffers():
-            if name in buffers and buffers[name].shape == buffer.shape:
-                buffer.copy_(buffers[name])
+        load_buffers(self.module, buffers)
 
     def unload(self) -> None:
         """A heavy model's weights take no memory between its passes."""

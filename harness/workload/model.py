@@ -148,10 +148,9 @@ class Model:
 
 
 def _same_tensors(ours: Batch, theirs: Batch) -> bool:
-    """False for batches whose tensors are hidden in objects."""
-    ones, others = ([t for t in tree_leaves(b) if torch.is_tensor(t)] for b in (ours, theirs))
-    if not any(map(torch.is_tensor, tree_leaves(ours.data))):
+    if not any(map(torch.is_tensor, tree_leaves(ours.data))):  # an object hides them
         return ours.data is theirs.data
+    ones, others = ([t for t in tree_leaves(b) if torch.is_tensor(t)] for b in (ours, theirs))
     return len(ones) == len(others) and all(map(torch.equal, ones, others))
 
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from harness.judge.tensors import identical
+from harness.workload.buffers import load_buffers
 from harness.workload.model import Model
 
 MOST_PASSES, FEWEST_PASSES, ELEMENTS_PASSED = 32, 3, 2**22
@@ -21,14 +23,13 @@ def try_side_effects(model: Model, evaluates: bool) -> SideEffects:
     module, batch = model.build(seed=0), model.batches([0])[0]
     objective = model.objective(torch.device("cpu"))
     for parameter in module.parameters():
-        parameter.data = parameter.data + NUDGE if parameter.requires_grad else parameter.data
+        if parameter.requires_grad:
+            parameter.data = parameter.data + NUDGE
     weights = {name: weight.detach().clone() for name, weight in module.named_parameters()}
     buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
 
     def loss(training: bool = True) -> float:
-        for name, buffer in module.named_buffers():
-            if name in buffers and buffers[name].shape == buffer.shape:
-                buffer.data = buffers[name].clone()
+        load_buffers(module, buffers)
         with torch.set_grad_enabled(training):
             return objective(module.train(training), copy.deepcopy(batch)).item()
 
@@ -41,6 +42,6 @@ def try_side_effects(model: Model, evaluates: bool) -> SideEffects:
     rewrites = tuple(
         name
         for name, weight in module.named_parameters()
-        if name in weights and not torch.allclose(weight, weights[name], 0, 0, equal_nan=True)
+        if name in weights and not identical(weight.detach(), weights[name])
     )
     return SideEffects(rewrites, remembers=len(set(map(repr, losses))) > 1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.judge.verdict import CannotJudge
+from harness.workload.buffers import load_buffers
 from harness.workload.freeing import give_back_memory
 from harness.workload.model import Model, find_model
 from harness.workload.objective import Batch, cast_floats
@@ -95,9 +96,7 @@ def _probe(model: Model) -> ModelTraits:
 
     batches, used_sets = model.batches(range(BATCHES_PROBED)), set()
     for batch in batches:
-        for name, buffer in module.named_buffers():  # so that only the batch differs
-            if name in first_buffers and first_buffers[name].shape == buffer.shape:
-                buffer.copy_(first_buffers[name])
+        load_buffers(module, first_buffers)  # so that only the batch differs
         used_sets.add(used_by(batch))
     last_used = used_by(batches[-1])
     alternating = last_used not in used_sets or any(
