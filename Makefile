@@ -5,6 +5,9 @@ ROWS ?=
 NIGHTLY_HOME ?= .nightly
 # Extra pytest arguments, as in: make dist ARGS='-k "fsdp2 and overflow"'
 ARGS ?=
+# For `make gpu-check`: nccl, or emulated to rehearse it; and where each run leaves its folder.
+BACKEND ?= nccl
+OUT ?= .gpu-check
 # On CPU ranks, a second case at a time fills the gaps in which the first waits for its peers.
 WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 
@@ -27,7 +30,8 @@ nightly: $(ENVIRONMENT)
 
 # From a plain checkout, in the environment that is there: nothing is installed.
 gpu-check:
-	$(if $(ENVIRONMENT),$(firstword $(wildcard .venv/bin/python) python3),$(PYTHON)) -m benchmarks.gpu_check
+	$(if $(ENVIRONMENT),$(firstword $(wildcard .venv/bin/python) python3),$(PYTHON)) -m benchmarks.gpu_check \
+		--backend '$(BACKEND)' --out '$(OUT)'
 
 test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest tests -n $(WORKERS) --dist loadfile $(ARGS)

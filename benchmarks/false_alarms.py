@@ -14,7 +14,7 @@ from harness.judge.verdict import Outcome
 from harness.matrix.covering import Space
 from harness.matrix.ledger import concerning
 from harness.matrix.mode import ROUTE_AXES, Mode, modes_of
-from harness.workload.traits import traits_of
+from harness.workload.probing import traits_of
 
 AXES = {"world_size": range(1, 9), "seed": range(100, 200)}
 ROUTES = {**ROUTE_AXES, "resume_world_size": (1, 2, 3, 4)}

@@ -15,7 +15,8 @@ from harness.engines.protocol import Engine, refusal_of
 from harness.judge.verdict import Verdict
 from harness.matrix.ledger import concerning, reckon
 from harness.matrix.ledger_file import built_in_files, read_ledgers
-from harness.workload.traits import ModelTraits, traits_of
+from harness.workload.probing import traits_of
+from harness.workload.traits import ModelTraits
 
 SEEDS = range(200, 210)
 HALF, FP16 = ("fp16", "bf16"), ("fp16",)

@@ -10,8 +10,10 @@ from torch import nn
 
 from components_to_test.registry import ModelBuilder, non_distributed_component_funcs
 from harness import DistEnv, has_inf_or_nan, parameterize
+from harness.building import BuildError
+from harness.engines.colossalai_adam import install_kernels, prepare_hybrid_adam
 from harness.engines.colossalai_legacy_context import join_legacy_context, module_class_restored
-from harness.engines.standins import colossalai_cpu_adam
+from harness.ranks import resolve_backend
 from suites.requirements import engine_preload, needs
 
 pytestmark = [
@@ -71,10 +73,19 @@ def check_stays_finite(
     dist.destroy_process_group(this_rank_alone)
 
 
+@pytest.fixture
+def built_kernels() -> None:
+    try:
+        prepare_hybrid_adam(resolve_backend())
+    except BuildError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.usefixtures("built_kernels")
 @pytest.mark.dist(world_size=[1, 2])
 def test_legacy_zero3_stays_finite(dist_env: DistEnv) -> None:
     join_legacy_context(dist_env.device)
-    colossalai_cpu_adam.install(dist_env.device)
+    install_kernels(dist_env.device)
     check_stays_finite(device=dist_env.device)
 
 

@@ -9,7 +9,7 @@ from components_to_test.registry import non_distributed_component_funcs
 from harness.case import Case, UsageError
 from harness.engines.catalog import engine_names, matrix_engine
 from harness.matrix.tiers import cases_of
-from harness.workload.traits import traits_of
+from harness.workload.probing import ModelFails, traits_of
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -18,8 +18,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     for name in non_distributed_component_funcs.names():
         try:
             models[name] = traits_of(name)
-        except ModuleNotFoundError as error:
-            reason = f"the model {name} needs {error.name}: pip install {error.name}"
+        except ModelFails as error:
+            if not error.missing:
+                raise
+            reason = f"the model {name} needs {error.missing}: pip install {error.missing}"
             skipped = Case(model=name, engine="ddp")
             tests.append(pytest.param(skipped, marks=pytest.mark.skip(reason)))
     for name in engine_names():

@@ -65,6 +65,9 @@ def test_from_a_wheel(tmp_path, source, environment):
         environment / "python", "-m", "pytest", "examples", cwd=home
     )
 
+    on_emulated_gpus = ["check", "simple_net", "--engine", "ddp", "--backend", "emulated"]
+    assert "ran with: emulated GPUs" in run(shardcheck, *on_emulated_gpus, cwd=home)
+
     files = ["my_model.py", *["ds_config.json"] * bool(importlib.util.find_spec("deepspeed"))]
     for file in files:
         command = re.search("shardcheck (check .*)", (home / "examples" / file).read_text())[1]

@@ -1,42 +1,45 @@
 """One case, from what a user says of it."""
 
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from harness.case import PRECISIONS, Case, Options, UsageError, require_known, spell
-from harness.checks.memory import require_room
+from harness.case import PRECISIONS, Case, Options, require_known, spell
+from harness.checks.memory import traits_if_it_fits
 from harness.checks.result import Result
 from harness.checks.runner import run_case
 from harness.engines.catalog import engine_class
 from harness.engines.protocol import refusal_of
-from harness.judge.verdict import CannotJudge
 from harness.ranks import settings as rank_settings
-from harness.ranks.config import Settings
-from harness.workload.model import find_model
-from harness.workload.traits import traits_of
-from harness.workload.user_files import described
-
-T = TypeVar("T")
+from harness.ranks.config import BACKENDS, Settings
+from harness.workload.probing import traits_of
 
 # What the usual timeout allows for: a model's elements times its passes on all ranks.
 WORK_IN_A_TIMEOUT = 10**8
 
 
-def check(model: str, engine: str, *, options: Options | None = None, **settings: Any) -> Result:
+def check(
+    model: str,
+    engine: str,
+    *,
+    options: Options | None = None,
+    backend: str | None = None,
+    **settings: Any,
+) -> Result:
     """Trains `model` under `engine` beside DDP, and raises `Divergence` if they differ.
 
     `options` are the engine's own, such as ``{"stage": 2}``. `settings` are those of
     `shardcheck check`: check, precision, world_size, accumulate, no_sync, clip, recompute,
     optimizer, two_groups, schedule, seed, steps, judge, checkpoint_form, resume,
-    resume_world_size, full_size and engine_config.
+    resume_world_size, full_size and engine_config. Without a `backend`, the run's own holds.
     """
     __tracebackhide__ = True
-    case = make_case(model, engine, options or {}, **settings)
-    if case.engine_config:
-        print(describe_config(case))
-    with rank_settings.overridden(timeout=patience_for(case)):
-        result = run_case(case)
+    require_known("backend", backend := backend or rank_settings.backend, BACKENDS)
+    with rank_settings.overridden(backend=backend):
+        case = make_case(model, engine, options or {}, **settings)
+        if case.engine_config:
+            print(describe_config(case))
+        with rank_settings.overridden(timeout=patience_for(case)):
+            result = run_case(case)
     result.require_agreement()
     return result
 
@@ -55,17 +58,14 @@ def make_case(
     settings["options"] = _checked(engine, options)
     no_sync = settings.pop("no_sync", False)  # which may need a config's accumulation
     outline = Case(model=model, engine=engine, **settings)
-    found = _tried(model, lambda: find_model(model, outline.full_size))
-    elements = _tried(model, lambda: require_room(outline, found))
+    traits = traits_if_it_fits(outline)
     if engine_config is not None:
-        elements = elements or traits_of(model).elements
         path = os.fspath(engine_config)
-        settings = adapter.read_config(path, settings, settings["options"], elements)
-    traits = _tried(model, lambda: traits_of(model, outline.full_size))
+        settings = adapter.read_config(path, settings, settings["options"], traits.elements)
 
     modes = {name: adapter.axes[name][0] for name in adapter.mode_axes}
     settings["options"] = modes | settings["options"]
-    settings["optimizer"] = settings.get("optimizer") or found.optimizer
+    settings["optimizer"] = settings.get("optimizer") or traits.own_optimizer
     precisions = [settings.pop("precision")] if "precision" in settings else PRECISIONS
     cases = [
         Case(model=model, engine=engine, precision=precision, no_sync=no_sync, **settings)
@@ -83,19 +83,6 @@ def _checked(engine: str, options: Options) -> Options:
         require_known(f"value of {name}", spell(value).lower(), values)
         chosen[name] = values[spell(value).lower()]
     return chosen
-
-
-def _tried(model: str, probe: Callable[[], T]) -> T:
-    """Says that a failure in the model's own code came before any engine did."""
-    try:
-        return probe()
-    except (UsageError, CannotJudge):
-        raise
-    except (Exception, SystemExit) as error:
-        hint = ". Its tiny config may be at fault: try --full-size" * model.startswith("hf:")
-        raise CannotJudge(
-            f"{model} does not train in plain torch, without any engine: {described(error)}{hint}"
-        ) from error
 
 
 def patience_for(case: Case) -> float:

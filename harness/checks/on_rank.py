@@ -25,7 +25,9 @@ from harness.engines.protocol import Engine
 from harness.judge.trace import Trace
 from harness.ranks import DistEnv
 from harness.ranks.process_group import sharing_variables
+from harness.workload.determinism import bit_for_bit, make_comparable, unrepeatable_op
 from harness.workload.model import Model
+from harness.workload.specimen import Specimen
 from harness.workload.traits import ModelTraits
 
 CHECK_FUNCTIONS = {
@@ -59,14 +61,15 @@ def run_check(
     """`saved_by` is the case whose checkpoint, in `scratch`, this one is to take over."""
     if case.engine_config and (fault := engine.config_fault(case, traits)):
         return RankResult(Trace(env.rank), (), config_fault=fault)
-    if env.device.type == "cuda":
-        _make_cuda_comparable()
+    make_comparable(env.device)
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     reshards = saved_by is not None and saved_by.world_size != case.world_size
     bench = Bench(case, env, engine, _model_of(model), traits, scratch, Trace(env.rank), reshards)
     check = check_transfer if saved_by else CHECK_FUNCTIONS[case.check]
     with bench.model.running():
-        if env.device.type == "cuda" and case.check == "numerics":
+        if env.device.type == "cuda" and case.check == "checkpoint":
+            _run_bit_for_bit(check, bench)
+        elif env.device.type == "cuda" and case.check == "numerics" and not env.emulated:
             _run_again_with_delays(check, bench)
         else:
             _run(check, bench)
@@ -109,9 +112,15 @@ def _run_again_with_delays(check: Callable[[Bench], None], bench: Bench) -> None
             _run(check, bench)
 
 
-def _make_cuda_comparable() -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = False
-    torch.use_deterministic_algorithms(True, warn_only=True)
+def _run_bit_for_bit(check: Callable[[Bench], None], bench: Bench) -> None:
+    op = _unrepeatable_op_of(bench.model, bench.env.device)
+    with bit_for_bit(op):
+        _run(check, bench)
+    if op:
+        bench.trace.notes.append(f"{op} has no deterministic kernel, so any attention ran unfused")
+
+
+@functools.cache
+def _unrepeatable_op_of(model: Model, device: torch.device) -> str | None:
+    specimen = Specimen(model, model.build(0), device)
+    return unrepeatable_op(lambda: specimen.gradients_of(specimen.loss()))

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from harness.case import Case
 from harness.judge.verdict import CannotJudge, Divergence, Outcome, Verdict
+from harness.ranks.devices import EMULATED_GPUS, stand_ins_title
 
 _VERBS = {
     Outcome.AGREES: "agrees with DDP",
     Outcome.DIVERGES: "diverges from DDP",
     Outcome.CANNOT_JUDGE: "cannot be judged",
 }
+_PLACES = {"nccl": "NCCL on GPUs", "gloo": "gloo on CPU, no GPU", "emulated": EMULATED_GPUS}
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,10 @@ class Result:
     shares_gpus: bool = False
 
     def __str__(self) -> str:
-        where = "NCCL on GPUs" if self.backend == "nccl" else "gloo on CPU, no GPU"
-        where += ", with ranks that share a GPU" * self.shares_gpus
+        where = _PLACES[self.backend] + ", with ranks that share a GPU" * self.shares_gpus
         versions = ", ".join(f"{library} {version}" for library, version in self.versions.items())
-        stand_ins = f"; CPU stand-ins for {'; '.join(self.stand_ins)}" if self.stand_ins else ""
+        title = stand_ins_title(self.backend)
+        stand_ins = f"; {title} for {'; '.join(self.stand_ins)}" if self.stand_ins else ""
         lines = [*self.verdict.lines(), f"ran with: {where}; {versions}{stand_ins}"]
         if self.verdict.outcome is not Outcome.AGREES:
             lines.append(f"repeat: {self.command}")

@@ -5,10 +5,11 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from harness.building import BuildError
 from harness.case import Case, UsageError
 from harness.checks import RANK_IMPORTS
 from harness.checks.judgeable import require_judgeable
-from harness.checks.memory import require_room
+from harness.checks.memory import traits_if_it_fits
 from harness.checks.on_rank import RankResult, run_check
 from harness.checks.result import Result
 from harness.checks.scratch import scratch_folder
@@ -18,9 +19,8 @@ from harness.engines.protocol import Engine, refusal_of
 from harness.engines.versions import library_version
 from harness.judge.decide import decide
 from harness.judge.verdict import CannotJudge, Verdict
-from harness.ranks import prestart, resolve_backend, run_on_ranks
-from harness.workload.model import find_model, portable_name
-from harness.workload.traits import traits_of
+from harness.ranks import prestart, resolve_backend, run_on_ranks, settings
+from harness.workload.finding import function_of, portable_name
 
 MODEL_IMPORTS = "harness.checks.preloaded_models"
 
@@ -28,9 +28,13 @@ MODEL_IMPORTS = "harness.checks.preloaded_models"
 listeners: list[Callable[[Result], None]] = []
 
 
+class CannotRunHere(CannotJudge):
+    """This machine lacks something, and the message says how to get it. A test skips."""
+
+
 def preload_of(engine_imports: tuple[str, ...], models: bool = True) -> tuple[str, ...]:
     """What ranks import ahead. What all engines share comes first, to be imported only once."""
-    return (RANK_IMPORTS, *([MODEL_IMPORTS] if models else []), *engine_imports)
+    return (*RANK_IMPORTS, *([MODEL_IMPORTS] if models else []), *engine_imports)
 
 
 def start_imports(cases: Iterable[Case]) -> None:
@@ -50,23 +54,27 @@ def versions_of(engine: type[Engine], case: Case) -> dict[str, str]:
 
 
 def command_for(case: Case) -> str:
-    return dataclasses.replace(case, model=portable_name(case.model)).command
+    command = dataclasses.replace(case, model=portable_name(case.model)).command
+    return command + f" --backend {settings.backend}" * (settings.backend != "auto")
 
 
 def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = False) -> Result:
     """`alone` says that no other case follows, so nothing is imported for others' sake."""
     __tracebackhide__ = True
     engine = engine or engine_class(case.engine)
-    model = find_model(case.model, case.full_size)
-    require_room(case, model)
-    traits = traits_of(case.model, case.full_size)
+    traits = traits_if_it_fits(case)
     if reason := refusal_of(engine, case, traits):
         raise UsageError(f"{case.engine} refuses this case: {reason}")
     if reason := why_unavailable(engine, case):
-        raise CannotJudge(reason)
-    require_judgeable(case, traits)
+        raise CannotRunHere(reason)
     backend = resolve_backend()
-    engine.prepare(case, backend)
+    if backend == "gloo" and engine.needs_gpu(case):
+        raise CannotRunHere(f"{case.engine} refuses a CPU in this case: try --backend emulated")
+    require_judgeable(case, traits)
+    try:
+        engine.prepare(case, backend)
+    except BuildError as error:
+        raise CannotRunHere(str(error)) from None
     is_transformer = traits.class_name.startswith("transformers.")
     models = not alone or is_transformer
     if not alone:
@@ -76,7 +84,7 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
         __tracebackhide__ = True
         return run_on_ranks(
             run_check,
-            *(leg, engine, model.function, traits, scratch, saved_by),
+            *(leg, engine, function_of(case.model, case.full_size), traits, scratch, saved_by),
             world_size=leg.world_size,
             pool=case.engine,
             preload=preload_of(engine.preload_for(case), models),

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from harness.case import Case
 from harness.checks.bench import Bench, NothingMoreToLearn
@@ -81,9 +80,9 @@ class Training:
         case, placement = self.bench.case, self.engine.placement
         turn = (step - 1) * placement.data_size + placement.data_rank
         first = case.seed * BATCHES_BETWEEN_SEEDS + turn * case.accumulate
-        batches = self.bench.model.batches(range(first, first + case.accumulate))
-        # A copy, because a model may write into its input.
-        batches = tree_map_only(Tensor, lambda t: t.to(self.bench.env.device, copy=True), batches)
+        batches = self.bench.model.batches_on(
+            self.bench.env.device, range(first, first + case.accumulate)
+        )
         return [Batch(cast_floats(data, self.recipe.weights), label) for data, label in batches]
 
     def step(self, step: int, loss_weight: float = 1.0) -> StepReport:

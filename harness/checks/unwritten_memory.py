@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from unittest import mock
 
 import torch
 
@@ -14,17 +15,17 @@ def unwritten_memory_as_nan() -> Iterator[None]:
     """torch's deterministic mode fills new tensors, but not a storage that is made larger."""
     mode = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode(mode or "warn")
-    torch.UntypedStorage.resize_ = _resize_and_fill  # type: ignore[method-assign, assignment]
+    resize = torch.UntypedStorage.resize_
+
+    def resize_and_fill(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+        written = storage.nbytes()
+        resize(storage, size)
+        if size > written:
+            storage[written:size].fill_(NAN_BYTE)
+        return storage
+
     try:
-        yield
+        with mock.patch.object(torch.UntypedStorage, "resize_", resize_and_fill):
+            yield
     finally:
-        del torch.UntypedStorage.resize_
         torch.set_deterministic_debug_mode(mode)
-
-
-def _resize_and_fill(self: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
-    written = self.nbytes()
-    super(torch.UntypedStorage, self).resize_(size)
-    if size > written:
-        self[written:size].fill_(NAN_BYTE)
-    return self

@@ -17,11 +17,13 @@ from harness.case import (
 )
 from harness.checks import RANK_IMPORTS
 from harness.judge.verdict import CannotJudge, Outcome
-from harness.ranks import RanksError, prestart, settings
+from harness.ranks import BackendUnavailable, RanksError, prestart, settings
+from harness.ranks.config import BACKEND_HELP, BACKENDS
 from harness.ranks.nodes import nodes
 from harness.results.record import Record, Standing
 from harness.results.store import Store
 from harness.status import Status
+from harness.workload import PROBE_IMPORTS
 
 _STATUSES = {
     Outcome.AGREES: Status.OK,
@@ -60,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "or also through plain torch, or from the weights alone",
     )
     add("--resume-world-size", type=int, metavar="N", help="also load the checkpoint on N ranks")
+    add("--backend", choices=BACKENDS, help=BACKEND_HELP)
     add("--timeout", type=float, metavar="SECONDS", help="after which the ranks count as hung")
     add("--results", type=Path, metavar="DIR", help="store the verdict in this folder")
 
@@ -72,7 +75,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(str(error)) from None
     status: int = Status.CANNOT_JUDGE
     try:
-        status = _check(arguments)
+        with settings.overridden(backend=getattr(arguments, "backend", settings.backend)):
+            status = _check(arguments)
+    except BackendUnavailable as error:
+        raise CannotJudge(str(error)) from None
     except UsageError:
         status = Status.WRONG_USAGE
         raise
@@ -82,7 +88,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    prestart([RANK_IMPORTS])  # the ranks' server imports torch while this process does
+    prestart(PROBE_IMPORTS)  # the ranks' servers import torch while this process does
+    prestart(RANK_IMPORTS)
     # Imported here, so that --help and a mistyped flag do not wait for torch.
     from torch.multiprocessing import ProcessRaisedException
 

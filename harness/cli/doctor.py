@@ -9,7 +9,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from harness import ranks
+from harness.building import compiler
 from harness.case import UsageError
+from harness.engines.cuda_toolkit import cuda_tools
+from harness.ranks.devices import ON_THE_CPU
+from harness.ranks.gpus import find_gpus
 from harness.status import Status
 
 RANKS = 2
@@ -26,28 +30,31 @@ def run(arguments: argparse.Namespace) -> int:
         for line in lines:
             print(f"  {line}", flush=True)
     print("backends:")
-    works = _try_backend("gloo")
-    if _gpus():
-        works = _try_backend("nccl")
-    else:
-        print(f"  nccl: not available. {_why_no_gpu()}")
-    return Status.OK if works else Status.FAILED
+    on_the_cpu, on_gpus = _try_backend("gloo"), find_gpus()
+    _try_backend("emulated")
+    if on_gpus.usable:
+        return Status.OK if _try_backend("nccl") else Status.FAILED
+    if on_gpus.problem:
+        print(f"  nccl: UNUSABLE, so a run stops: {on_gpus.problem}. {ON_THE_CPU}")
+        return Status.FAILED
+    print(f"  nccl: not available. {_why_no_gpu()}")
+    return Status.OK if on_the_cpu else Status.FAILED
 
 
-def _gpus() -> tuple[str, ...]:
-    from harness.ranks.devices import gpu_names
-
-    return gpu_names()
+def _gpus() -> list[str]:
+    return list(find_gpus().usable.values())
 
 
 def _machine() -> Iterator[str]:
-    from harness.checks.memory import GIB, available_bytes
+    from harness.checks.memory import GIB
     from harness.engines.versions import library_version
+    from harness.workload.size import available_bytes
 
     yield f"Python {platform.python_version()}, torch {library_version('torch')}"
     yield f"{len(os.sched_getaffinity(0))} cores, {available_bytes() / GIB:.1f} GiB of memory free"
     cards = ", ".join(f"{count} x {name}" for name, count in Counter(_gpus()).items())
-    yield f"GPUs: {cards or 'none, so ranks run on the CPU, with stand-ins for the device'}"
+    without = "none, so ranks run on the CPU, with stand-ins for the device"
+    yield f"GPUs: {cards or find_gpus().problem or without}"
 
 
 def _engines() -> Iterator[str]:
@@ -73,7 +80,7 @@ def _engines() -> Iterator[str]:
 
 def _import_failure(modules: tuple[str, ...]) -> str | None:
     try:
-        with ranks.settings.overridden(backend="gloo"):
+        with ranks.settings.overridden(backend="nccl" if _gpus() else "gloo"):
             ranks.run_on_ranks(_sum_of_ranks, world_size=1, preload=modules, timeout=TIMEOUT)
     except ranks.PreloadFailed as error:
         return str(error).strip().splitlines()[-1]
@@ -89,19 +96,23 @@ def _tools() -> Iterator[str]:
         yield f"transformers {library_version('transformers')}"
     else:
         yield "transformers: missing, so hf: and some models are too: pip install transformers"
-    compiler = os.environ.get("CXX") or "g++"
     for title, program, purpose, package in (
-        ("compiler", compiler, "ColossalAI's CPU Adam", "g++"),
-        ("git", "git", "bisect --repo", "git"),
+        ("compiler", compiler(), "emulated GPUs and ColossalAI's CPU Adam need", "g++"),
+        ("git", "git", "bisect --repo needs", "git"),
     ):
-        missing = f"no {program}, which {purpose} needs: apt install {package}"
+        missing = f"no {program}, which {purpose}: apt install {package}"
         yield f"{title}: {shutil.which(program) or missing}"
+    for tool in cuda_tools():
+        yield f"{tool.name}, for ColossalAI's Adam on a GPU: {tool.state}"
 
 
 def _try_backend(backend: str) -> bool:
     try:
         with ranks.settings.overridden(backend=backend):
             sums = ranks.run_on_ranks(_sum_of_ranks, world_size=RANKS, timeout=TIMEOUT)
+    except ranks.BackendUnavailable as error:
+        print(f"  {backend}: not available: {error}")
+        return False
     except Exception as error:
         variables = [name for name in os.environ if name.startswith(f"{backend.upper()}_")]
         hint = f" Try it without {', '.join(sorted(variables))}." * bool(variables)

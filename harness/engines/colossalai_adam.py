@@ -2,17 +2,28 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from harness.engines import colossalai_cuda_adam
 from harness.engines.protocol import Job
-from harness.engines.standins import colossalai_cpu_adam
+from harness.engines.standins import backend_of, colossalai_cpu_adam, colossalai_fused_adam
 
 
 def prepare_hybrid_adam(backend: str) -> None:
-    """For `Engine.prepare`: builds the CPU kernel before any rank waits for it."""
-    if backend == "gloo" and colossalai_cpu_adam.is_needed():
+    """For `Engine.prepare`: builds its kernels before any rank waits for them."""
+    if backend == "nccl":
+        colossalai_cuda_adam.build()
+    if colossalai_cpu_adam.is_needed():
         colossalai_cpu_adam.build()
+
+
+def install_kernels(device: torch.device) -> None:
+    colossalai_cpu_adam.install(device)
+    colossalai_fused_adam.install(device)
+    if backend_of(device) == "nccl":
+        colossalai_cuda_adam.install()
 
 
 def hybrid_adam(job: Job, named_parameters: Iterable[tuple[str, Tensor]]) -> Optimizer:
@@ -22,6 +33,6 @@ def hybrid_adam(job: Job, named_parameters: Iterable[tuple[str, Tensor]]) -> Opt
     plan = job.optimizer
     if plan.kind not in ("adam", "adamw"):
         raise ValueError(f"HybridAdam cannot stand for {plan.kind}")
-    colossalai_cpu_adam.install(job.env.device)
+    install_kernels(job.env.device)
     groups = plan.groups(named_parameters)
     return HybridAdam(groups, adamw_mode=plan.kind == "adamw", **plan.defaults)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from harness.case import Case
-from harness.engines.colossalai_adam import hybrid_adam
+from harness.engines.colossalai_adam import hybrid_adam, prepare_hybrid_adam
 from harness.engines.colossalai_booster import BoosterEngine, scaler_arguments
 from harness.engines.colossalai_legacy_context import (
     TensorsOf,
@@ -27,7 +27,6 @@ from harness.engines.protocol import (
     evaluating,
 )
 from harness.engines.recipe import DTYPES, CheckpointOffer, Recipe
-from harness.engines.standins import colossalai_cpu_adam
 from harness.workload.objective import Batch
 from harness.workload.traits import ModelTraits
 
@@ -80,8 +79,8 @@ class ColossalLegacy(Engine):
 
     @classmethod
     def prepare(cls, case: Case, backend: str) -> None:
-        if backend == "gloo" and cls.options_of(case)["hybrid_adam"]:
-            colossalai_cpu_adam.build()
+        if cls.options_of(case)["hybrid_adam"]:
+            prepare_hybrid_adam(backend)
 
     def __init__(self, job: Job) -> None:
         from colossalai.legacy.zero import ShardedOptimizerV2

@@ -4,12 +4,11 @@ import torch
 import torch.distributed as dist
 
 from harness.case import Case
-from harness.engines.colossalai_adam import hybrid_adam
+from harness.engines.colossalai_adam import hybrid_adam, prepare_hybrid_adam
 from harness.engines.colossalai_booster import BoosterEngine
 from harness.engines.colossalai_zero_state import ZeroState
 from harness.engines.protocol import Job, Tensors
 from harness.engines.recipe import DTYPES, Recipe
-from harness.engines.standins import colossalai_cpu_adam
 from harness.engines.through_state import ReadsThroughState
 from harness.workload.traits import ModelTraits
 
@@ -48,8 +47,8 @@ class ColossalZero(ReadsThroughState, BoosterEngine):
 
     @classmethod
     def prepare(cls, case: Case, backend: str) -> None:
-        if backend == "gloo" and cls.options_of(case)["hybrid_adam"]:
-            colossalai_cpu_adam.build()
+        if cls.options_of(case)["hybrid_adam"]:
+            prepare_hybrid_adam(backend)
 
     def __init__(self, job: Job) -> None:
         from colossalai.booster.plugin import LowLevelZeroPlugin

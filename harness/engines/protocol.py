@@ -136,6 +136,11 @@ class Engine(ABC):
         return None
 
     @classmethod
+    def needs_gpu(cls, case: Case) -> bool:
+        """True where the library refuses a CPU, and has no stand-ins. Emulated GPUs will do."""
+        return False
+
+    @classmethod
     def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
         return CheckpointOffer()
 

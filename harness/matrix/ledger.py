@@ -12,7 +12,7 @@ from harness.case import Case
 from harness.engines.catalog import engine_class
 from harness.engines.versions import library_version
 from harness.judge.verdict import Finding, Verdict
-from harness.workload.traits import traits_of
+from harness.workload.probing import traits_of
 
 Condition = Mapping[str, Any]
 # A condition asks only whether these are on.
@@ -78,6 +78,7 @@ def _facts(case: Case, backend: str) -> dict[str, Any]:
         **vars(case),
         **{axis: getattr(case, axis) is not None for axis in SWITCHED_AXES},
         "backend": backend,
+        "device": "cpu" if backend == "gloo" else "cuda",
     }
 
 

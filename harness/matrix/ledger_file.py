@@ -150,7 +150,8 @@ def _valid_conditions(engines: Iterable[str]) -> dict[str, list[OptionValue] | N
         "resume": [*RESUMES],
         "resume_world_size": [False, True],
         "clip": [False, True],
-        "backend": ["gloo", "nccl"],
+        "backend": ["gloo", "nccl", "emulated"],
+        "device": ["cpu", "cuda"],
     }
     for engine in engines:
         for name, values in engine_class(engine).axes.items():
@@ -161,7 +162,7 @@ def _valid_conditions(engines: Iterable[str]) -> dict[str, list[OptionValue] | N
 def _can_hold(key: str, value: Any) -> bool:
     if key == "model":
         return ":" in str(value) or value in non_distributed_component_funcs.names()
-    return isinstance(value, str if key in ("engine", "class_name") else int)
+    return isinstance(value, str if key in ("engine", "class_name", "own_optimizer") else int)
 
 
 def _conditions(tables: Any, valid: dict[str, list[OptionValue] | None]) -> tuple[Condition, ...]:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.case import (
@@ -22,7 +22,7 @@ from harness.matrix.covering import Space, cover
 from harness.matrix.goals import Axes, Goal, Row
 from harness.matrix.ledger import SWITCHED_AXES, Bug, Condition, concerning
 from harness.matrix.ledger_file import built_in_files, read_ledgers
-from harness.workload.model import is_built_in
+from harness.workload.finding import is_built_in
 from harness.workload.traits import ModelTraits
 
 COMMON_AXES: Axes = {
@@ -65,11 +65,22 @@ def _ledger_of(engine: str) -> list[Bug]:
     return [bug for bug in bugs if engine in bug.engines and not bug.other_releases]
 
 
+def plainest_backend(engine: type[Engine], case: Case) -> str:
+    return "emulated" if engine.needs_gpu(case) else "gloo"
+
+
 @dataclass(frozen=True)
 class Mode:
     engine: type[Engine]
     options: Options
     models: Mapping[str, ModelTraits]
+    left_out: frozenset[str] = frozenset()  # options of the engine that stay at their default
+
+    @functools.cached_property
+    def backend(self) -> str:
+        """Whose known bugs the arrays avoid. They are the same on whichever backend they run."""
+        case = Case(model="", engine=self.engine.name, options=self.options)
+        return plainest_backend(self.engine, case)
 
     def is_large(self, model: str) -> bool:
         return self.models[model].elements > LARGE_MODEL_ELEMENTS
@@ -84,7 +95,7 @@ class Mode:
 
     @property
     def axes(self) -> Axes:
-        own = {name: v for name, v in self.engine.axes.items() if name not in self.options}
+        own = {name: self.engine.axes[name] for name, _ in self._own_defaults}
         # The first that the mode accepts is the loose judge's, which must not become a user's.
         by_size = sorted(
             self.models, key=lambda n: (not is_built_in(n), self.models[n].elements, n)
@@ -108,7 +119,8 @@ class Mode:
 
     @functools.cached_property
     def _own_defaults(self) -> list[tuple[str, Any]]:
-        return [(name, v[0]) for name, v in self.engine.axes.items() if name not in self.options]
+        fixed = {*self.options, *self.left_out}
+        return [(name, v[0]) for name, v in self.engine.axes.items() if name not in fixed]
 
     def case(self, row: Row) -> Case:
         changed = {name: row[name] for name, default in self._own_defaults if row[name] != default}
@@ -122,7 +134,7 @@ class Mode:
             reason = refusal_of(self.engine, case, self.models[row["model"]])
         except UsageError as error:
             return str(error)
-        return reason or next((bug.id for bug in concerning(avoided, case, "gloo")), None)
+        return reason or next((bug.id for bug in concerning(avoided, case, self.backend)), None)
 
     def space(self, narrowed: Axes) -> Space:
         return Space({**self.possible, **narrowed}, self.refusal)
@@ -136,15 +148,17 @@ class Mode:
         blinding = [bug for bug in self.bugs if "gradient" in bug.quantities and not bug.situations]
         return Space(space.axes, functools.partial(self.refusal, avoided=self.crashes + blinding))
 
-    def witness(self, bug: Bug) -> Row | None:
+    def witness(self, bug: Bug, backend: str) -> Row | None:
         """The plainest row that meets this bug and no other crash, and if possible must show it."""
         others = [other for other in self.crashes if other is not bug]
 
         def refusal(strictly: bool, row: Row) -> str | None:
-            if reason := self.refusal(row, others):
+            if reason := self.refusal(row):
                 return reason
+            if crashes := concerning(others, self.case(row), backend):
+                return crashes[0].id
             meets = bug.must_show if strictly else bug.concerns
-            return None if meets(self.case(row), "gloo") else "it does not meet the bug"
+            return None if meets(self.case(row), backend) else "it does not meet the bug"
 
         narrowed = [axes for axes in map(self._axes_within, bug.when) if all(axes.values())]
         spaces = (
@@ -194,3 +208,23 @@ def modes_of(engine: type[Engine], models: Mapping[str, ModelTraits]) -> Iterato
         mode = Mode(engine, dict(zip(engine.mode_axes, values, strict=True)), models)
         if mode.space({}).first() is not None:
             yield mode
+
+
+def families_of(modes: Sequence[Mode]) -> Iterator[list[Mode]]:
+    """The modes that run on a CPU, and those that do not, each without the others' options.
+
+    Each family is covered apart, so that a run on CPU ranks misses no pair that it could run.
+    """
+    for backend in dict.fromkeys(mode.backend for mode in modes):
+        own = [mode for mode in modes if mode.backend == backend]
+        others = frozenset(_varied(modes) - _varied(own)) if len(own) < len(modes) else frozenset()
+        yield [replace(mode, left_out=others) for mode in own] if others else own
+
+
+def _varied(modes: Sequence[Mode]) -> set[str]:
+    return {
+        axis
+        for mode in modes
+        for axis, values in mode.possible.items()
+        if axis in mode.engine.axes and len(values) > 1
+    }

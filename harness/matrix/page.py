@@ -9,8 +9,9 @@ from harness.case import CHECKS, Case, OptionValue, spell
 from harness.engines.catalog import BUILT_IN, engine_class
 from harness.matrix.ledger import Bug
 from harness.matrix.ledger_file import built_in_files, read_ledgers
+from harness.matrix.mode import plainest_backend
 from harness.matrix.tiers import cases_of
-from harness.workload.traits import traits_of
+from harness.workload.probing import traits_of
 
 INTRODUCTION = """\
 # Coverage and known bugs
@@ -18,9 +19,9 @@ INTRODUCTION = """\
 `make docs` writes this page from the adapters and the ledger.
 
 A cell counts the cases of the full tier that run an option's value under a check. In brackets
-are those of them that must show a known bug, on CPU ranks and the releases in
-`ci/constraints.txt`. The first value of an option is its default. [Layouts](layouts.md) has the
-bugs of meshes and parallel linears.
+are those of them that must show a known bug, with the releases in `ci/constraints.txt`, on CPU
+ranks or, where a case needs a GPU, on emulated GPUs. The first value of an option is its default.
+[Layouts](layouts.md) has the bugs of meshes and parallel linears.
 """
 
 
@@ -45,7 +46,11 @@ def _row(*cells: str) -> str:
 def _option_table(name: str, cases: Sequence[Case], bugs: Sequence[Bug]) -> Iterator[str]:
     engine = engine_class(name)
     facts = [
-        (case.check, engine.options_of(case), any(bug.must_show(case, "gloo") for bug in bugs))
+        (
+            case.check,
+            engine.options_of(case),
+            any(bug.must_show(case, plainest_backend(engine, case)) for bug in bugs),
+        )
         for case in cases
     ]
 

@@ -66,10 +66,10 @@ def _is_sound(mode: Mode, row: Row) -> bool:
     if mode.refusal(row, mode.crashes):
         return False
     case = mode.case(row)
-    own = concerning(mode.bugs, case, "gloo")
+    own = concerning(mode.bugs, case, mode.backend)
     if case.resume == "torch" and any(q.startswith("saved") for b in own for q in b.quantities):
         return False  # wrong files are not taken to plain torch, so the route would not run
-    later = concerning(mode.bugs, case.transferred or case, "gloo")
+    later = concerning(mode.bugs, case.transferred or case, mode.backend)
     return all(bug in own for bug in later)
 
 

@@ -10,9 +10,9 @@ from harness.engines.protocol import Engine
 from harness.matrix.covering import Space, fewest
 from harness.matrix.goals import Axes, Goal, Row
 from harness.matrix.ledger import concerning
-from harness.matrix.mode import COMMON_AXES, MASKS, Mode, modes_of
+from harness.matrix.mode import COMMON_AXES, MASKS, Mode, families_of, modes_of, plainest_backend
 from harness.matrix.routes import Dealer
-from harness.workload.model import is_built_in
+from harness.workload.finding import is_built_in
 from harness.workload.traits import ModelTraits
 
 __all__ = ["COMMON_AXES", "MASKS", "Mode", "cases_of", "modes_of"]
@@ -51,23 +51,32 @@ class Array(NamedTuple):
 def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str) -> list[Case]:
     """Each tier holds the one below it. Cases that can share warm ranks stand together."""
     modes = list(modes_of(engine, models))
-    arrays = [Array(mode, _smoke_rows(mode)) for mode in modes]
-    variants = (Mode(engine, options, models) for options in engine.smoke_variants)
-    others = _cases_in([Array(mode, _smoke_rows(mode)) for mode in variants])
-    cases = _cases_in(arrays) + others
-    for widened in _widened(arrays, tier):
-        cases = _cases_in(widened) + others
-        # The full tier's own stay in the nightly one, though its arrays may reach their bugs.
-        added = [case for case in engine.pinned if case.model in models]
-        added += _witnesses(modes, cases + added)
-        cases, others = cases + added, others + added
+    cases = [case for family in families_of(modes) for case in _cases_of_family(family, tier)]
+    if modes and tier != "smoke":
+        cases += _witnesses(modes, cases, "emulated")
     unique = {case.id: case for case in cases}.values()
     crashes = modes[0].crashes if modes else []
 
     def place(case: Case) -> tuple[tuple[str, ...], int, bool]:
-        return engine.preload_for(case), case.world_size, bool(concerning(crashes, case, "gloo"))
+        known = concerning(crashes, case, plainest_backend(engine, case))
+        return engine.preload_for(case), case.world_size, bool(known)
 
     return sorted(unique, key=place)  # a crash ends its ranks, so it comes last
+
+
+def _cases_of_family(modes: Sequence[Mode], tier: str) -> list[Case]:
+    first, engine = modes[0], modes[0].engine
+    arrays = [Array(mode, _smoke_rows(mode)) for mode in modes]
+    variants = (replace(first, options=options) for options in engine.smoke_variants)
+    others = _cases_in([Array(v, _smoke_rows(v)) for v in variants if v.backend == first.backend])
+    cases = _cases_in(arrays) + others
+    for widened in _widened(arrays, tier):
+        cases = _cases_in(widened) + others
+        # The full tier's own stay in the nightly one, though its arrays may reach their bugs.
+        added = [case for case in engine.pinned if case.model in first.models]
+        added += _witnesses(modes, cases + added, first.backend)
+        cases, others = cases + added, others + added
+    return cases
 
 
 def _cases_in(arrays: Sequence[Array]) -> list[Case]:
@@ -166,17 +175,15 @@ def _cover_together(
         array.extend(array.mode.sound(array.mode.space(axes)), groups(array.mode), given)
 
 
-def _witnesses(modes: Sequence[Mode], cases: Sequence[Case]) -> list[Case]:
+def _witnesses(modes: Sequence[Mode], cases: Sequence[Case], backend: str) -> list[Case]:
     """A case for each known bug that the arrays do not reach, so that its fix shows."""
-    if not modes:
-        return []
-    sound = [case for case in cases if not concerning(modes[0].crashes, case, "gloo")]
+    sound = [case for case in cases if not concerning(modes[0].crashes, case, backend)]
     witnesses = []
     for bug in modes[0].bugs:
-        met = [case for case in (cases if bug.crash else sound) if bug.concerns(case, "gloo")]
-        if not any(bug.must_show(case, "gloo") for case in met):
-            found = [mode.case(row) for mode in modes if (row := mode.witness(bug))]
-            strict = [case for case in found if bug.must_show(case, "gloo")]
+        met = [case for case in (cases if bug.crash else sound) if bug.concerns(case, backend)]
+        if not any(bug.must_show(case, backend) for case in met):
+            found = [mode.case(row) for mode in modes if (row := mode.witness(bug, backend))]
+            strict = [case for case in found if bug.must_show(case, backend)]
             witnesses += (strict or met or found)[:1]
     return witnesses
 

@@ -9,4 +9,5 @@ pytest_plugins = [
     "harness.plugin.summary",
     "harness.plugin.cases",
     "harness.plugin.results",
+    "harness.plugin.backend",  # last, so that it is configured before a user's models are read
 ]

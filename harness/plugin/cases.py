@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,17 +46,17 @@ def pytest_configure(config: pytest.Config) -> None:
 def _try_users_models() -> None:
     from components_to_test.registry import non_distributed_component_funcs as registry
     from harness.case import UsageError
-    from harness.workload.traits import traits_of
+    from harness.judge.verdict import CannotJudge
+    from harness.workload.finding import is_built_in
+    from harness.workload.probing import traits_of
+    from harness.workload.size import TooLarge
 
-    for name in registry.names():
-        if not registry.get_callable(name).__module__.startswith("components_to_test."):
-            try:
-                traits_of(name)
-            except ModuleNotFoundError:
-                continue  # the matrix skips it, and says what to install
-            except Exception as error:
-                problem = f"{type(error).__name__}: {error}"
-                raise UsageError(f"the model {name} does not train alone: {problem}") from error
+    for name in itertools.filterfalse(is_built_in, registry.names()):
+        try:
+            traits_of(name)
+        except (CannotJudge, TooLarge, UsageError) as error:
+            if not getattr(error, "missing", None):  # then the matrix skips it, and says why
+                raise UsageError(f"the model {name} does not train alone: {error}") from error
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

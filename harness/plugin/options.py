@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from harness import ranks
-from harness.ranks.config import BACKENDS
+from harness.ranks.config import BACKEND_HELP, BACKENDS
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -14,7 +14,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--dist-backend",
         choices=BACKENDS,
-        help="auto (the default) is nccl where there are GPUs, and gloo on the CPU otherwise",
+        help=BACKEND_HELP,
     )
     group.addoption(
         "--dist-tier",
@@ -66,6 +66,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     flags = {name: config.getoption(f"dist_{name}") for name in ("backend", "timeout", "fresh")}
     cleanup = ExitStack()
@@ -75,11 +76,6 @@ def pytest_configure(config: pytest.Config) -> None:
         if config.getoption("capture") != "no" or config.getoption("numprocesses", None):
             raise pytest.UsageError("--dist-debug needs the terminal: add -s, and leave out -n")
         cleanup.enter_context(ranks.settings.overridden(debug_rank=rank))
-    if flags["backend"] == "nccl":
-        try:
-            ranks.resolve_backend()
-        except ranks.RanksError as error:
-            raise pytest.UsageError(f"--dist-backend=nccl: {error}") from None
 
 
 def _seconds(text: str) -> float:

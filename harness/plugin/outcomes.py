@@ -8,7 +8,7 @@ from torch.multiprocessing import ProcessRaisedException
 
 from harness.case import Case
 from harness.checks.result import Result
-from harness.checks.runner import command_for, run_case, versions_of
+from harness.checks.runner import CannotRunHere, command_for, run_case, versions_of
 from harness.engines.catalog import engine_class, why_unavailable
 from harness.judge.verdict import CannotJudge, Outcome
 from harness.matrix.ledger import Bug, reckon
@@ -39,6 +39,8 @@ class CaseTest:
         try:
             with settings.overridden(timeout=timeout):
                 result = run_case(case)
+        except CannotRunHere as error:
+            pytest.skip(str(error))
         except (ProcessRaisedException, RankDied, RanksTimedOut) as error:
             known = [bug for bug in bugs if bug.explains_crash(error)]
             self._tell("summary", "crash as the ledger says" if known else "CRASH")

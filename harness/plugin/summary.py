@@ -13,7 +13,7 @@ import pytest
 
 from harness.plugin.marker import is_dist
 from harness.plugin.running import MARKER
-from harness.plugin.selection import TOO_LARGE, UNEVEN
+from harness.plugin.selection import DESELECTED
 from harness.plugin.tally import Tally
 from harness.ranks import notes
 
@@ -73,14 +73,12 @@ class Summary:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         # Every worker deselects the same tests.
-        too_large = getattr(node, "workeroutput", {}).get("dist_too_large", 0)
-        self._tally.too_large = max(self._tally.too_large, too_large)
+        self._tally.deselected |= getattr(node, "workeroutput", {}).get("dist_deselected", {})
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self._tally.too_large = self._config.stash.get(TOO_LARGE, self._tally.too_large)
-        self._tally.uneven = self._config.stash.get(UNEVEN, 0)
+        self._tally.deselected |= self._config.stash.get(DESELECTED, {})
         if hasattr(self._config, "workeroutput"):
-            self._config.workeroutput["dist_too_large"] = self._tally.too_large
+            self._config.workeroutput["dist_deselected"] = self._tally.deselected
         elif self._unmet_requirements() and session.exitstatus in (
             pytest.ExitCode.OK,
             pytest.ExitCode.NO_TESTS_COLLECTED,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib import metadata
 
 from harness import ranks
+from harness.ranks.devices import stand_ins_title
 from harness.ranks.nodes import nodes
 
 _OUTCOMES = ("passed", "failed", "skipped", "xfailed", "xpassed")
@@ -19,12 +20,11 @@ class Tally:
     skipped_modules: dict[str, str] = field(default_factory=dict)
     #: By kind (library, stand_in, summary, retry, backend, preload), how often each text came up.
     facts: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-    too_large: int = 0
-    uneven: int = 0
+    deselected: dict[str, int] = field(default_factory=dict)
 
     @property
     def is_empty(self) -> bool:
-        return not (self.outcomes or self.skipped_modules or self.too_large or self.uneven)
+        return not (self.outcomes or self.skipped_modules or self.deselected)
 
     def has_skips(self, accepted: Sequence[str]) -> bool:
         """Other than those whose reason holds one of the `accepted` texts."""
@@ -35,7 +35,8 @@ class Tally:
         yield f"ranks: {self._devices()}"
         yield f"versions: {', '.join(self._versions())}"
         if self.facts["stand_in"]:
-            yield f"CPU stand-ins: {'; '.join(sorted(self.facts['stand_in']))}"
+            title = stand_ins_title("nccl" if self.facts["backend"]["nccl"] else "gloo")
+            yield f"{title}: {'; '.join(sorted(self.facts['stand_in']))}"
         yield f"dist tests: {self._counts()}"
         if labels := self.facts["summary"].most_common():
             yield "cases: " + ", ".join(f"{count} {label}" for label, count in labels)
@@ -54,7 +55,7 @@ class Tally:
         if shared := self.facts["shared_gpus"].total():
             devices += f"; but in {shared} of the tests ranks shared a GPU"
         on_gloo = self.facts["backend"]["gloo"]
-        if on_gloo and ranks.resolve_backend() == "nccl":
+        if on_gloo and ranks.resolve_backend() != "gloo":
             return f"{devices}; but {on_gloo} of the tests chose gloo"
         return devices
 
@@ -67,10 +68,7 @@ class Tally:
     def _counts(self) -> str:
         counts = Counter(self.outcomes.values())
         parts = [f"{counts[outcome]} {outcome}" for outcome in _OUTCOMES if counts[outcome]]
-        if self.too_large:
-            parts.append(f"{self.too_large} deselected by --dist-max-world-size")
-        if self.uneven:
-            parts.append(f"{self.uneven} deselected, as {nodes.count} nodes cannot share them out")
+        parts += [f"{count} deselected{reason}" for reason, count in self.deselected.items()]
         return ", ".join(parts) or "none ran"
 
 

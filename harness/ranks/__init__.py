@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness.ranks.config import settings
 from harness.ranks.errors import (
+    BackendUnavailable,
     CannotPickle,
     NodesParted,
     NotEnoughDevices,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from harness.ranks.process_group import DistEnv, launch
 
 __all__ = [
+    "BackendUnavailable",
     "CannotPickle",
     "DistEnv",
     "NodesParted",

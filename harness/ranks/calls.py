@@ -54,7 +54,7 @@ def run_on_ranks(
         group = None if fresh else _warm_group(key)
         if group is None:
             group = RankGroup()
-            group.start(_pools.server(key.preload), placement, joined=True)
+            group.start(_pools.server(key.preload, backend), placement, joined=True)
         replies = group.call(work, timeout)
         _require_in_step(group, replies)
         if not fresh and all(reply.reusable for reply in replies):
@@ -76,7 +76,8 @@ def spawn(func: Callable[..., T], nprocs: int = 1, **kwargs: Any) -> list[T]:
         group = RankGroup()
         try:
             work = _pack(func, (), {"world_size": nprocs, "port": group.port, **kwargs})
-            group.start(_pools.server(settings.spawn_preload), placement, joined=False)
+            server = _pools.server(settings.spawn_preload, placement.backend)
+            group.start(server, placement, joined=False)
             replies = group.call(work, settings.timeout)
             group.stop(settings.timeout)
         finally:
@@ -86,7 +87,7 @@ def spawn(func: Callable[..., T], nprocs: int = 1, **kwargs: Any) -> list[T]:
 
 def prestart(preload: Sequence[str] = ()) -> None:
     """Begin the imports for ranks with this ``preload``, without waiting for them."""
-    _pools.server(_module_names(preload))
+    _pools.server(_module_names(preload), resolve_backend())
 
 
 def shut_down() -> None:

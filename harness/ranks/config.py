@@ -5,7 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-BACKENDS = ("auto", "nccl", "gloo")
+BACKENDS = ("auto", "nccl", "gloo", "emulated")
+BACKEND_HELP = (
+    "auto (the default) is nccl where there are GPUs, and gloo on the CPU where there are none; "
+    "emulated takes the GPU code paths without a GPU"
+)
 MIB = 2**20
 #: Seconds that stand in for every timeout while a rank is being debugged.
 TIME_TO_DEBUG = 24 * 3600.0

@@ -1,29 +1,23 @@
-"""Which GPUs there are, found without touching CUDA in this process."""
+"""Which backend and devices the settings mean on this machine."""
 
-import functools
-import json
 import os
-import subprocess
-import sys
 from collections import Counter
 
+from harness import emulated
+from harness.building import BuildError
 from harness.ranks.config import BACKENDS, settings
-from harness.ranks.errors import NotEnoughDevices, RanksError
+from harness.ranks.errors import BackendUnavailable, NotEnoughDevices
+from harness.ranks.gpus import find_gpus
 
-# NVIDIA, ROCm and WSL. Without any of them there is no need to pay for an import of torch.
-_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
-_LIST_GPUS = """
-import json, torch
-usable = torch.cuda.is_available() and torch.distributed.is_nccl_available()
-count = torch.cuda.device_count() if usable else 0
-gpus = map(torch.cuda.get_device_properties, range(count))
-print(json.dumps([[gpu.name, str(gpu.uuid)] for gpu in gpus]))
-"""
+ON_THE_CPU = "--dist-backend=gloo runs on the CPU (for `shardcheck check`: --backend gloo)"
+EMULATED_GPUS = "emulated GPUs (no GPU was used)"
 
 
 def gpu_names() -> tuple[str, ...]:
-    """The visible GPUs that NCCL can use."""
-    return tuple(name for name, _ in _list_gpus(os.environ.get("CUDA_VISIBLE_DEVICES")))
+    """The GPUs that ranks get."""
+    if settings.backend == "emulated":
+        return ("emulated GPU",) * emulated.DEVICES
+    return () if settings.backend == "gloo" else tuple(find_gpus().usable.values())
 
 
 def leasable_devices(backend: str) -> dict[str, str]:
@@ -31,28 +25,32 @@ def leasable_devices(backend: str) -> dict[str, str]:
     if stated := os.environ.get("SHARDCHECK_DEVICES"):
         return {name.strip(): name.strip() for name in stated.split(",") if name.strip()}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = _list_gpus(visible) if backend == "nccl" else ()
+    gpus = find_gpus().usable if backend == "nccl" else {}
     names = visible.split(",") if visible else map(str, range(len(gpus)))
     # CUDA stops reading the variable at a name that it does not know.
-    return {uuid: name.strip() for (_, uuid), name in zip(gpus, names, strict=False)}
+    return {uuid: name.strip() for uuid, name in zip(gpus, names, strict=False)}
 
 
-@functools.cache
-def _list_gpus(visible_devices: str | None) -> tuple[tuple[str, str], ...]:
-    if visible_devices == "" or not any(map(os.path.exists, _DRIVER_FILES)):
-        return ()
-    listing = subprocess.run(
-        [sys.executable, "-c", _LIST_GPUS], capture_output=True, text=True, timeout=300
-    )
-    if listing.returncode:
-        # Falling back to the CPU here would pass a GPU job that tested no GPU.
-        raise RanksError(f"could not list the GPUs:\n{listing.stderr}")
-    return tuple(map(tuple, json.loads(listing.stdout.splitlines()[-1])))
+def device_variables(backend: str, ranks: int = 1) -> dict[str, str]:
+    """What gives a new process the backend's devices, and no others."""
+    if backend == "emulated":
+        return emulated.variables(max(ranks, emulated.DEVICES))
+    # An engine that sees a GPU takes it, whichever backend its ranks talk over.
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if backend == "gloo" else {}
+    return {emulated.SWITCH: "", **hidden}
 
 
 def resolve_backend(world_size: int = 1) -> str:
     """The backend that ``settings`` means on this machine. Ranks share GPUs if they must."""
-    gpus = 0 if settings.backend == "gloo" else len(gpu_names())
+    if settings.backend == "emulated":
+        try:
+            emulated.build()
+        except BuildError as error:
+            raise BackendUnavailable(str(error)) from None
+    gpus = len(gpu_names())
+    if not gpus and settings.backend != "gloo" and (problem := find_gpus().problem):
+        # Falling back to the CPU would pass a GPU job that tested no GPU.
+        raise BackendUnavailable(f"{problem}. {ON_THE_CPU}")
     return choose_backend(settings.backend, min(world_size, gpus), gpus)
 
 
@@ -62,15 +60,20 @@ def choose_backend(wanted: str, world_size: int, gpus: int) -> str:
     if wanted == "gloo" or (wanted == "auto" and not gpus):
         return "gloo"
     if not gpus:
-        raise RanksError("the nccl backend needs a GPU, and torch sees none")
+        raise BackendUnavailable("the nccl backend needs a GPU, and torch sees none")
     if gpus < world_size:
         raise NotEnoughDevices(f"NCCL needs {world_size} GPUs, one a rank, and there are {gpus}")
-    return "nccl"
+    return "emulated" if wanted == "emulated" else "nccl"
 
 
 def describe_devices() -> str:
     """One line on where ranks run, such as ``nccl on 2 x NVIDIA H100, one GPU a rank``."""
-    if resolve_backend() == "gloo":
-        return "gloo on CPU (no GPU was used)"
+    if (backend := resolve_backend()) != "nccl":
+        return EMULATED_GPUS if backend == "emulated" else "gloo on CPU (no GPU was used)"
     cards = ", ".join(f"{count} x {name}" for name, count in Counter(gpu_names()).items())
     return f"nccl on {cards}, one GPU a rank"
+
+
+def stand_ins_title(backend: str) -> str:
+    """On GPUs, real or emulated, only kernels are stood in for."""
+    return "CPU stand-ins" if backend == "gloo" else "stand-ins"

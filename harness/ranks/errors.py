@@ -17,6 +17,10 @@ class RankMisbehaved(RanksError):
     """A rank flooded its output, left a process running or fell out of step with its group."""
 
 
+class BackendUnavailable(RanksError):
+    """This machine cannot run the backend that was asked for. The message says why."""
+
+
 class NotEnoughDevices(RanksError):
     """This machine, or these nodes, cannot hold the call's ranks."""
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from harness.ranks import server
+from harness.ranks.devices import device_variables
 from harness.ranks.errors import PreloadFailed, RankDied
 from harness.ranks.rank_state import current_context
 from harness.ranks.wire import Channel
@@ -33,7 +34,9 @@ _SERVER_VARIABLES = {
 class Forkserver:
     """Starts at once and imports in the background; the first ``fork`` waits for that."""
 
-    def __init__(self, preload: Sequence[str]) -> None:
+    def __init__(self, preload: Sequence[str], backend: str) -> None:
+        self.backend = backend
+        self._variables = _SERVER_VARIABLES | device_variables(backend)
         self.stages = self._stages_for(list(preload))
         self._control, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
@@ -86,7 +89,7 @@ class Forkserver:
         # In a session of its own, Ctrl-C reaches only the parent, which then cleans up.
         self._process = subprocess.Popen(
             server.COMMAND,
-            env={**os.environ, **_SERVER_VARIABLES, **plan},
+            env={**os.environ, **self._variables, **plan},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
@@ -127,7 +130,7 @@ class Branch(Forkserver):
 
     def __init__(self, origin: Forkserver, further: Sequence[str]) -> None:
         self._origin = origin
-        super().__init__(further)
+        super().__init__(further, origin.backend)
 
     @property
     def lost(self) -> bool:
@@ -144,7 +147,7 @@ class Branch(Forkserver):
         self._lifeline, theirs = socket.socketpair()
         with theirs, suppress(RankDied):  # then the first fork says why the origin is gone
             self._origin.request(server.BRANCH, [theirs.fileno(), control_fd, self._log.fileno()])
-            Channel(self._control).send((current_context(), _SERVER_VARIABLES, self.stages))
+            Channel(self._control).send((current_context(), self._variables, self.stages))
 
     def _kill(self) -> None:
         with self._lifeline, suppress(OSError):

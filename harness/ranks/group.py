@@ -36,7 +36,7 @@ class RankGroup:
         self.port: int = nodes.gather(self._reservation.getsockname()[1])[0]
         self._selector = selectors.PollSelector()
         self._ranks: list[RankProcess] = []
-        self._on_nccl = False
+        self._on_gpus = False
 
     def start(self, server: Forkserver, placement: Placement, joined: bool) -> None:
         """``joined`` ranks are in a process group before their first call."""
@@ -47,7 +47,7 @@ class RankGroup:
         except BaseException:
             self.kill()
             raise
-        self._on_nccl = placement.backend == "nccl"
+        self._on_gpus = placement.backend != "gloo"
         common = placement.world_size, self.port, placement.backend if joined else None
         starts = [
             encode(Start(context, rank, *common, placement.variables(rank, self.port)))
@@ -132,7 +132,7 @@ class RankGroup:
         self._read_until(lambda: all(rank.dump or not rank.busy for rank in hung), _DUMP_TIMEOUT)
         self._read_until(lambda: False, 0.3)  # a dump comes in pieces, with no mark at its end
         requests = {rank.rank: rank.request_record for rank in self._ranks}
-        records = flight_recorder.fetch(requests, _DUMP_TIMEOUT, keep=self._on_nccl)
+        records = flight_recorder.fetch(requests, _DUMP_TIMEOUT, keep=self._on_gpus)
         for rank in self._ranks:
             rank.record = records[rank.rank]
         for rank in hung:

@@ -1,21 +1,26 @@
 """Where a call's ranks run: on which node and GPU, and the variables that tell them so."""
 
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib import metadata
+
+from packaging.version import Version
 
 from harness.ranks import notes
-from harness.ranks.devices import leasable_devices
+from harness.ranks.devices import device_variables, leasable_devices
 from harness.ranks.errors import NodesParted
 from harness.ranks.leases import lease
 from harness.ranks.nodes import nodes
 from harness.ranks.ports import LOOPBACK
 from harness.ranks.process_group import FIRST_NODE, LOOPBACK_VARIABLES, sharing_variables
 
-#: So that NCCL keeps a record of its collectives for a hang. The first is the older name.
-_RECORDER_SIZES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
+#: So that NCCL keeps a record of its collectives for a hang, as it does unasked from torch 2.7 on.
+#: Later releases warn of this name.
+_RECORDER_SIZE = "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,16 @@ class Placement:
             "MASTER_ADDR": nodes.first_address,
             "MASTER_PORT": str(port),
             "OMP_NUM_THREADS": "1",
+            **device_variables(self.backend, len(self.ranks)),
         }
         if nodes.first_address == LOOPBACK:
             variables |= LOOPBACK_VARIABLES
         if nodes.count > 1:
             variables[FIRST_NODE] = nodes.first_address
-        if self.backend == "nccl" and os.environ.keys().isdisjoint(_RECORDER_SIZES):
-            variables |= dict.fromkeys(_RECORDER_SIZES, "2000")
+        if nodes.count > 1 and self.backend == "emulated":  # each node's are its own
+            variables["NCCL_HOSTID"] = f"shardcheck-node-{nodes.index}"
+        if self.backend == "nccl" and _RECORDER_SIZE not in os.environ and _records_if_asked():
+            variables[_RECORDER_SIZE] = "2000"
         if self.shares_devices:
             # Engines take LOCAL_RANK for the number of their GPU.
             variables |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", **sharing_variables(rank)}
@@ -50,6 +58,11 @@ class Placement:
         elif self.devices:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.devices)
         return variables
+
+
+@functools.cache
+def _records_if_asked() -> bool:
+    return Version(metadata.version("torch")) < Version("2.7")
 
 
 @contextmanager

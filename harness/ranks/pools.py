@@ -28,19 +28,20 @@ class Pools:
         # A fork of this process must neither use nor stop what belongs to the original.
         os.register_at_fork(after_in_child=self._forget)
 
-    def server(self, preload: tuple[str, ...]) -> Forkserver:
+    def server(self, preload: tuple[str, ...], backend: str) -> Forkserver:
+        """One for each backend, since libraries look for their devices as they are imported."""
         with self._lock:
             for lost in [key for key, server in self._servers.items() if server.lost]:
                 self._servers.pop(lost).close()
-            if preload not in self._servers:
-                self._servers[preload] = self._new_server(preload)
-            return self._servers[preload]
+            if (preload, backend) not in self._servers:
+                self._servers[preload, backend] = self._new_server(preload, backend)
+            return self._servers[preload, backend]
 
-    def _new_server(self, preload: tuple[str, ...]) -> Forkserver:
+    def _new_server(self, preload: tuple[str, ...], backend: str) -> Forkserver:
         for shared in range(len(preload) - 1, 0, -1):
-            if origin := self._servers.get(preload[:shared]):
+            if origin := self._servers.get((preload[:shared], backend)):
                 return Branch(origin, preload[shared:])
-        return Forkserver(preload)
+        return Forkserver(preload, backend)
 
     def warm_on(self, key: GroupKey) -> list[tuple[str, ...]]:
         """The devices of the idle groups that would serve, but for their lease."""
@@ -78,7 +79,7 @@ class Pools:
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._servers: dict[tuple[str, ...], Forkserver] = {}
+        self._servers: dict[tuple[tuple[str, ...], str], Forkserver] = {}
         self._idle: dict[GroupKey, RankGroup] = {}
 
 

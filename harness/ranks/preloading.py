@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 
+from harness import emulated
 from harness.ranks.errors import PreloadFailed
 from harness.ranks.rank_state import import_effects
 
@@ -24,7 +25,7 @@ def import_all(modules: Iterable[str]) -> None:
 
 
 def fork_is_safe() -> bool:
-    torch = sys.modules.get("torch")
+    torch = None if emulated.is_on() else sys.modules.get("torch")  # which then has no driver
     if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
         return False
     # Only a child can tell that torch has called into the driver. The trial also makes thread

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from harness import emulated
 from harness.ranks import notes
 from harness.ranks.config import TIME_TO_DEBUG, settings
-from harness.ranks.devices import choose_backend
+from harness.ranks.devices import choose_backend, device_variables, resolve_backend
 from harness.ranks.ports import LOOPBACK
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ class DistEnv:
     rank: int
     world_size: int
     device: torch.device
-    backend: str
+    backend: str  # as torch knows it: nccl or gloo
+    emulated: bool = False  # the GPU, and with it NCCL
 
 
 def sharing_variables(rank: int) -> dict[str, str]:
@@ -57,13 +59,19 @@ def launch(
         local_rank = int(os.environ.get("LOCAL_RANK", rank))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
     wanted = backend or settings.backend
+    if wanted == "emulated" and not emulated.is_on():
+        os.environ.update(device_variables(wanted, local_size))
+        emulated.switch_on()
     gpus = torch.cuda.device_count() if wanted != "gloo" and dist.is_nccl_available() else 0
     # Sharing must be every rank's choice, and ranks on unknown hosts cannot see each other's.
     may_share = local or FIRST_NODE in os.environ
-    backend = choose_backend(wanted, min(local_size, gpus) if may_share else local_rank + 1, gpus)
+    if wanted == "auto" and not gpus:
+        resolve_backend()  # which stops where there is a GPU all the same
+    chosen = choose_backend(wanted, min(local_size, gpus) if may_share else local_rank + 1, gpus)
 
-    device = torch.device("cpu")
-    if backend == "nccl":
+    backend, device = "gloo", torch.device("cpu")
+    if chosen != "gloo":
+        backend = "nccl"
         if gpus < local_size and may_share:
             notes.add("shared_gpus", "")
             os.environ.update(sharing_variables(rank))
@@ -82,7 +90,7 @@ def launch(
     else:
         address = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
         dist.init_process_group(backend, init_method=address, **place)
-    return DistEnv(rank, world_size, device, backend)
+    return DistEnv(rank, world_size, device, backend, backend == "nccl" and emulated.is_on())
 
 
 def _loopback_store(rank: int, world_size: int, port: int) -> torch.distributed.Store:

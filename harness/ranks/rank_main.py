@@ -86,7 +86,7 @@ class _Rank:
         import torch
 
         torch.set_num_threads(1)
-        if start.backend == "gloo":
+        if start.backend in ("gloo", "emulated"):
             _stop_threads_preempting()
         self._dist_env = None
         if start.backend:

@@ -50,7 +50,7 @@ function showHeader() {
     const facts = [
       ...distinct(own.map((record) => record.devices)),
       ...distinct(own.flatMap((record) => Object.entries(record.versions).map((pair) => pair.join(" ")))).sort(),
-      own.some((record) => record.stand_ins.length) ? "with CPU stand-ins" : "",
+      own.some((record) => record.stand_ins.length) ? "with stand-ins" : "",
       own.map((record) => record.time).sort().at(-1),
     ];
     byId("environments").append(html("div", {}, row ? `${row}: ` : "", facts.filter(Boolean).join(" · ")));

@@ -45,6 +45,11 @@ class Diff:
             for key in sorted(earlier.keys() & later.keys())
             for library, old, new in _changed_versions(earlier[key], later[key])
         )
+        self._devices = dict.fromkeys(
+            f"{old} -> {new}" + f" [{key[0]}]" * bool(key[0])
+            for key in sorted(earlier.keys() & later.keys())
+            if (old := earlier[key].devices) != (new := later[key].devices) and old and new
+        )
         for key in sorted(earlier.keys() | later.keys()):
             if key in later and later[key].ran:
                 self._compare(earlier.get(key), later[key])
@@ -62,6 +67,7 @@ class Diff:
     def lines(self) -> Iterator[str]:
         if self._versions:
             yield f"versions: {', '.join(self._versions)}"
+        yield from (f"ranks: {change}" for change in self._devices)
         for kind in Kind:
             if changes := [change for change in self.changes if change.kind is kind]:
                 yield f"{kind.value} ({len(changes)}):"

@@ -2,26 +2,23 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from components_to_test.registry import ComponentsFunction, non_distributed_component_funcs
-from harness.case import UsageError, require_known
+from components_to_test.registry import ComponentsFunction
+from harness.case import UsageError
 from harness.workload import dropout
-from harness.workload.hugging_face import HuggingFaceModel
 from harness.workload.objective import LABEL_KEYS, Batch, Objective, cast_floats
 from harness.workload.optimizer import TORCH_OPTIMIZERS
-from harness.workload.user_files import MODULE_PREFIX, load_user_file
+from harness.workload.user_files import MODULE_PREFIX
 
 FEWEST_BATCHES_READ = 64
 _KINDS = {optimizer: kind for kind, optimizer in TORCH_OPTIMIZERS.items()}
@@ -31,8 +28,11 @@ _KINDS = {optimizer: kind for kind, optimizer in TORCH_OPTIMIZERS.items()}
 def _seeded(seed: int) -> Iterator[None]:
     """Users' code draws from the global generators, and must draw the same on every rank."""
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    with torch.random.fork_rng(devices=[]):
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
         random.seed(seed)
         numpy.random.seed(seed % 2**32)
         try:
@@ -40,6 +40,11 @@ def _seeded(seed: int) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             numpy.random.set_state(numpy_state)
+
+
+def is_ours(function: ComponentsFunction) -> bool:
+    module = function.__module__
+    return module.startswith("components_to_test.") and MODULE_PREFIX not in module
 
 
 class Model:
@@ -66,8 +71,7 @@ class Model:
 
     @property
     def is_built_in(self) -> bool:
-        module = self.function.__module__
-        return module.startswith("components_to_test.") and MODULE_PREFIX not in module
+        return is_ours(self.function)
 
     @property
     def can_recompute(self) -> bool:
@@ -124,6 +128,10 @@ class Model:
             self._read[p if p < count else random.Random(p).randrange(count)] for p in positions
         ]
 
+    def batches_on(self, device: torch.device, positions: Iterable[int]) -> list[Batch]:
+        """Copies, because a model may write into its input."""
+        return tree_map_only(Tensor, lambda t: t.to(device, copy=True), self.batches(positions))
+
     def _read_from_the_start(self, count: int) -> None:
         """A loader left half read would keep its workers, and depend on the cases before."""
         with _seeded(0):
@@ -167,36 +175,3 @@ def _as_batch(item: Any) -> Batch:
     if isinstance(data, Mapping):  # a tokenizer's own class would hide its tensors
         data = dict(data)
     return Batch(cast_floats(data, torch.float32), label)
-
-
-def find_model(name: str, full_size: bool = False) -> Model:
-    """By its name in the registry, as `file.py:function`, or as `hf:NAME_OR_PATH`."""
-    return _find_model(name, full_size)
-
-
-@functools.cache
-def _find_model(name: str, full_size: bool) -> Model:
-    if name.startswith("hf:"):
-        return Model(HuggingFaceModel.find(name.removeprefix("hf:"), full_size))
-    if name.endswith(".py"):
-        raise UsageError(f"name the function that gives the model, as in {name}:FUNCTION")
-    file, colon, function_name = name.rpartition(":")
-    if not colon or not file.endswith(".py"):
-        require_known("model", name, non_distributed_component_funcs.names())
-        return Model(non_distributed_component_funcs.get_callable(name))
-    module = load_user_file(Path(file))
-    functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-    require_known(f"function of {file}", function_name, functions)
-    return Model(getattr(module, function_name))
-
-
-def is_built_in(name: str) -> bool:
-    return find_model(name).is_built_in
-
-
-def portable_name(name: str) -> str:
-    """A name that finds the model in a process where no user's file has registered it."""
-    if ":" in name or is_built_in(name):
-        return name
-    function = find_model(name).function
-    return f"{inspect.getfile(function)}:{function.__name__}"

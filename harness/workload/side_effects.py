@@ -1,47 +1,40 @@
 """What a model's passes change besides its buffers. The judge would blame that on the engine."""
 
-import copy
-from typing import NamedTuple
-
 import torch
+from torch import Tensor
 
 from harness.judge.tensors import identical
-from harness.workload.buffers import load_buffers
-from harness.workload.model import Model
+from harness.workload.specimen import Specimen
 
 MOST_PASSES, FEWEST_PASSES, ELEMENTS_PASSED = 32, 3, 2**22
-# As a step would move them: a teacher that follows its student starts as its copy.
-NUDGE = 1e-3
 
 
-class SideEffects(NamedTuple):
-    rewrites: tuple[str, ...] = ()  # the parameters that a pass changes
-    remembers: bool = False  # the same weights, buffers and batch give another loss later
+def evaluates(specimen: Specimen) -> bool:
+    """Whether it gives a loss in evaluation mode, and changes no buffer there."""
+    before = [buffer.clone() for buffer in specimen.module.buffers()]
+    try:
+        with torch.no_grad():
+            specimen.module.eval()
+            specimen.loss(afresh=False).item()
+    except Exception:  # many models return predictions there, which the criterion cannot take
+        return False
+    finally:
+        specimen.module.train()
+    return same_tensors(list(specimen.module.buffers()), before)
 
 
-def try_side_effects(model: Model, evaluates: bool) -> SideEffects:
-    module, batch = model.build(seed=0), model.batches([0])[0]
-    objective = model.objective(torch.device("cpu"))
-    for parameter in module.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data + NUDGE
-    weights = {name: weight.detach().clone() for name, weight in module.named_parameters()}
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+def remembers(specimen: Specimen, first_loss: Tensor) -> bool:
+    """Whether the same weights, buffers and batch give another loss later."""
+    passes = specimen.passes_within(ELEMENTS_PASSED, FEWEST_PASSES, MOST_PASSES)
+    losses = {repr(specimen.loss().item()) for _ in range(passes)}
+    return losses != {repr(first_loss.item())}
 
-    def loss(training: bool = True) -> float:
-        load_buffers(module, buffers)
-        with torch.set_grad_enabled(training):
-            return objective(module.train(training), copy.deepcopy(batch)).item()
 
-    elements = sum(weight.numel() for weight in weights.values())
-    losses = [loss()]
-    if evaluates:
-        loss(training=False)
-    passes = min(max(ELEMENTS_PASSED // max(elements, 1), FEWEST_PASSES), MOST_PASSES)
-    losses += [loss() for _ in range(passes)]
-    rewrites = tuple(
-        name
-        for name, weight in module.named_parameters()
-        if name in weights and not identical(weight.detach(), weights[name])
-    )
-    return SideEffects(rewrites, remembers=len(set(map(repr, losses))) > 1)
+def rewritten(specimen: Specimen, weights: dict[str, Tensor]) -> tuple[str, ...]:
+    """The parameters that are no longer these."""
+    now = specimen.module.named_parameters()
+    return tuple(n for n, p in now if n in weights and not identical(p.detach().cpu(), weights[n]))
+
+
+def same_tensors(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))

@@ -1,17 +1,19 @@
 """Imports a user's file of models."""
 
 import importlib.util
+import inspect
 import site
 import sys
 import sysconfig
 import traceback
 import zlib
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
-from components_to_test.registry import non_distributed_component_funcs
-from harness.case import UsageError
+from components_to_test.registry import Components, non_distributed_component_funcs
+from harness.case import UsageError, require_known
 
 MODULE_PREFIX = "shardcheck_models_"
 _HARNESS = f"{Path(__file__).parents[1]}/"
@@ -19,6 +21,28 @@ _HARNESS = f"{Path(__file__).parents[1]}/"
 
 class BrokenFile(UsageError):
     """A user's file that fails as it is imported."""
+
+
+@dataclass(frozen=True)
+class FunctionInFile:
+    """Called, it is that function. Only then is the file run, since it may ask for a GPU."""
+
+    path: Path
+    name: str
+
+    @classmethod
+    def find(cls, path: Path, name: str) -> "FunctionInFile":
+        path = path.expanduser().resolve()
+        if not path.is_file():
+            raise UsageError(f"there is no Python file {path}")
+        _let_it_import(path)  # ranks take their `sys.path` from this process, at every call
+        return cls(path, name)
+
+    def __call__(self) -> Components:
+        names = vars(load_user_file(self.path))
+        functions = [name for name, value in names.items() if inspect.isfunction(value)]
+        require_known(f"function of {self.path.name}", self.name, functions)
+        return names[self.name]()
 
 
 def register_models(path: Path) -> None:
@@ -56,8 +80,16 @@ def _make_importable(folder: Path) -> None:
         sys.path.insert(min(places, default=len(sys.path)), str(folder))
 
 
+def _let_it_import(path: Path) -> None:
+    """Its neighbours, and the package that it lies in."""
+    packages = _packages(path)
+    _make_importable(packages[-1].parent if packages else path.parent)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # last, as its modules were not named to stand alone
+
+
 def load_user_file(path: Path) -> ModuleType:
-    """Runs the file once. It can import its neighbours, and the package that it lies in."""
+    """Runs the file once."""
     path = path.expanduser().resolve()
     name = _module_name(path)
     if name in sys.modules:
@@ -65,12 +97,7 @@ def load_user_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise UsageError(f"there is no Python file {path}")
-    packages = _packages(path)
-    if packages:
-        _make_importable(packages[-1].parent)
-        sys.path.append(str(path.parent))  # last, as its modules were not named to stand alone
-    else:
-        _make_importable(path.parent)
+    _let_it_import(path)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)

@@ -9,8 +9,8 @@ from harness.case import UsageError
 from harness.checks.api import make_case
 from harness.checks.runner import run_case
 from harness.judge.verdict import CannotJudge, Outcome
-from harness.workload.model import find_model
-from harness.workload.traits import traits_of
+from harness.workload.finding import find_model
+from harness.workload.probing import traits_of
 
 transformers = pytest.importorskip("transformers")
 

@@ -12,7 +12,7 @@ from harness.engines.catalog import engine_class, engine_names
 from harness.matrix.cheapening import cost_of
 from harness.matrix.covering import Space, cover, fewest
 from harness.matrix.tiers import SLOW_AXES, cases_of, modes_of
-from harness.workload.traits import traits_of
+from harness.workload.probing import traits_of
 
 TRANSFORMERS = ("albert", "beit", "bert", "gpt2", "llama")
 # Written out, so that an adapter which forgets to declare one of its modes fails.

@@ -12,7 +12,7 @@ from harness.judge.verdict import Finding, Verdict
 from harness.matrix.ledger import reckon
 from harness.matrix.ledger_file import built_in_files, read_ledgers
 from harness.matrix.tiers import cases_of
-from harness.workload.traits import traits_of
+from harness.workload.probing import traits_of
 
 REPRODUCERS = Path(__file__).parents[2] / "suites" / "reproducers"
 LEDGER = """format = 1

@@ -1,4 +1,4 @@
-"""The launcher on real NCCL. `make gpu-check` runs these."""
+"""The launcher on GPUs: real ones if there are any, else emulated. `make gpu-check` runs these."""
 
 import re
 from pathlib import Path
@@ -8,17 +8,17 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import rank_faults
-from harness import launch, spawn
+from harness import emulated, launch, spawn
 from harness.checks.stream_delays import side_streams
 from harness.ranks import RanksTimedOut, run_on_ranks, settings
 from harness.ranks.devices import gpu_names
 
-pytestmark = pytest.mark.skipif(not gpu_names(), reason="needs a GPU")
+ARE_REAL = settings.backend != "emulated" and bool(gpu_names())
 
 
 @pytest.fixture(autouse=True)
-def on_nccl():
-    with settings.overridden(backend="nccl", fresh=False, timeout=60):
+def on_gpus():
+    with settings.overridden(backend="nccl" if ARE_REAL else "emulated", fresh=False, timeout=40):
         yield
 
 
@@ -40,7 +40,7 @@ def launched_total(rank, world_size, port):
 def test_ranks_reduce_on_gpus_shared_or_not(size):
     expected = [("cuda", size**2)] * size
     assert run_on_ranks(total, world_size=size) == spawn(launched_total, size) == expected
-    assert not torch.cuda.is_initialized()
+    assert emulated.is_on() or not torch.cuda.is_initialized()
 
 
 @pytest.mark.parametrize("fault", [rank_faults.raises, rank_faults.is_killed])
@@ -52,7 +52,7 @@ def test_a_fault_frees_the_peers(fault):
 
 def test_a_hang_saves_the_flight_recorder():
     run_on_ranks(total, world_size=2)
-    with pytest.raises(RanksTimedOut, match="nccl:all_reduce") as caught:
+    with pytest.raises(RanksTimedOut, match=r"last collective: .*all_reduce") as caught:
         run_on_ranks(total, rank_faults.hangs, world_size=2, timeout=3)
     folder = Path(re.search("is saved in (.*)", str(caught.value))[1])
     assert sorted(file.name for file in folder.iterdir()) == ["trace_0", "trace_1"]
@@ -68,5 +68,6 @@ def read_without_waiting(env):
     return value.clone().item()
 
 
+@pytest.mark.skipif(not ARE_REAL, reason="emulated GPUs do all work in order")
 def test_a_delayed_side_stream_shows_a_missing_wait():
     assert run_on_ranks(read_without_waiting, world_size=1) == [0]

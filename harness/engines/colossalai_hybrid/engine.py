@@ -20,7 +20,8 @@ from harness.engines.recipe import DTYPES, Placement, Recipe
 from harness.engines.standins import colossalai_shardformer, gloo_lists, gloo_transfer_handles
 from harness.engines.through_state import ReadsThroughState
 from harness.workload.objective import Batch
-from harness.workload.traits import ModelTraits, traits_of
+from harness.workload.probing import traits_of
+from harness.workload.traits import ModelTraits
 
 
 class ColossalHybrid(ReadsThroughState, BoosterEngine):

@@ -49,7 +49,7 @@ def make_universal(directory: Path) -> None:
     ds_to_universal.main(arguments)
 
 
-def read(directory: Path, form: str, stage: Any, order: list[str]) -> Checkpoint:
+def read(directory: Path, form: str, stage: Any, order: list[str], tag: str = TAG) -> Checkpoint:
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
     if form == "full":
@@ -57,9 +57,9 @@ def read(directory: Path, form: str, stage: Any, order: list[str]) -> Checkpoint
     if form == "sharded_safetensors":
         return Checkpoint(_as_safetensors(directory), None)
     if stage == 3:
-        return Checkpoint(get_fp32_state_dict_from_zero_checkpoint(str(directory), TAG), None)
+        return Checkpoint(get_fp32_state_dict_from_zero_checkpoint(str(directory), tag), None)
     # The file, which this run wrote, holds DeepSpeed's own objects beside the tensors.
-    saved = torch.load(directory / TAG / "mp_rank_00_model_states.pt", "cpu", weights_only=False)
+    saved = torch.load(directory / tag / "mp_rank_00_model_states.pt", "cpu", weights_only=False)
     if stage > 0:
         return Checkpoint(saved["module"], None)
     optimizer = saved["optimizer"].get("optimizer_state_dict", saved["optimizer"])

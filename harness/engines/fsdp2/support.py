@@ -12,8 +12,8 @@ from harness.engines.distributed_checkpoint import torch_lacks
 from harness.engines.fsdp2.options import mesh_shape
 from harness.engines.fsdp2.sharding import fsdp2_api, split_layers
 from harness.engines.gloo_support import why_no_average
-from harness.workload.model import find_model
-from harness.workload.traits import traits_of
+from harness.workload.finding import find_model
+from harness.workload.probing import traits_of
 
 
 def _methods_called(case: Case, options: Options) -> Iterator[str]:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.case import Case
-from harness.engines.colossalai_adam import prepare_hybrid_adam
-from harness.engines.colossalai_gemini import ColossalGemini
+from harness.engines.lightning.deepspeed_setup import DeepSpeedSetup
+from harness.engines.lightning.fsdp_setup import FSDPSetup
 from harness.engines.lightning.gemini_setup import GeminiSetup
 from harness.engines.lightning.setups import DDPSetup, ModelParallelSetup, Setup
 from harness.engines.protocol import (
@@ -26,6 +26,8 @@ SETUPS: dict[str, type[Setup]] = {
     "ddp": DDPSetup,
     "model_parallel": ModelParallelSetup,
     "gemini": GeminiSetup,
+    "fsdp": FSDPSetup,
+    "deepspeed": DeepSpeedSetup,
 }
 CHECKPOINT = "state.ckpt"  # a file or a folder, as the strategy has it
 
@@ -46,25 +48,34 @@ class Lightning(Engine):
         "joint_setup": (False, True),
         "gradient_as_bucket_view": (False, True),
         "tensor_parallel_size": (1, 2),
+        "stage": (2, 1, 3),
+        "offload": (False, True),
     }
     mode_axes = ("strategy",)
+    smoke_variants = ({"strategy": "deepspeed", "stage": 3},)
     tries_any_reentrance = True
 
     @classmethod
-    def _uses_gemini(cls, case: Case) -> bool:
-        return cls.options_of(case)["strategy"] == "gemini"
+    def _setup_of(cls, case: Case) -> type[Setup]:
+        return SETUPS[str(cls.options_of(case)["strategy"])]
 
     @classmethod
     def libraries(cls, case: Case) -> tuple[str, ...]:
-        return (cls.library, ColossalGemini.library) if cls._uses_gemini(case) else (cls.library,)
+        wrapped = cls._setup_of(case).wraps
+        return (cls.library, wrapped.library) if wrapped else (cls.library,)
 
     @classmethod
     def preload_for(cls, case: Case) -> tuple[str, ...]:
-        return (*cls.preload, *ColossalGemini.preload) if cls._uses_gemini(case) else cls.preload
+        wrapped = cls._setup_of(case).wraps
+        return (*cls.preload, *wrapped.preload) if wrapped else cls.preload
+
+    @classmethod
+    def needs_gpu(cls, case: Case) -> bool:
+        return cls._setup_of(case).needs_gpu
 
     @classmethod
     def keeps_masters(cls, case: Case) -> bool:
-        return not cls.options_of(case)["true_half"]
+        return cls._setup_of(case).keeps_masters(cls.options_of(case))
 
     @classmethod
     def refusal(cls, case: Case, traits: ModelTraits) -> str | None:
@@ -82,52 +93,51 @@ class Lightning(Engine):
 
     @classmethod
     def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
-        options = cls.options_of(case)
-        return CheckpointOffer(
-            forms=("full",) if options["strategy"] == "model_parallel" else (),
-            after_skip=case.precision == "fp16" and not options["true_half"],
-            from_torch=True,
-            other_world_size=True,
-        )
+        return cls._setup_of(case).checkpoint_offer(case, cls.options_of(case))
 
     @classmethod
     def prepare(cls, case: Case, backend: str) -> None:
-        if cls._uses_gemini(case):
-            prepare_hybrid_adam(backend)
+        if wrapped := cls._setup_of(case).wraps:
+            wrapped.prepare(case, backend)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._setup = setup = SETUPS[str(self.options["strategy"])](job, self.options)
+        self._setup = setup = self._setup_of(job.case)(job, self.options)
         self.fabric, self.recipe, self.placement = setup.fabric, setup.recipe, setup.placement
-        if self.options["joint_setup"]:
-            optimizer = setup.build_optimizer()
-            self.scheduler = job.optimizer.scheduler(optimizer)
-            self.model, self.optimizer = self.fabric.setup(job.model, optimizer)
-        else:
-            self.model = self.fabric.setup_module(job.model)
-            optimizer = setup.build_optimizer()
-            self.scheduler = job.optimizer.scheduler(optimizer)
-            self.optimizer = self.fabric.setup_optimizers(optimizer)
+        with setup.running():
+            if self.options["joint_setup"] or setup.sets_up_jointly:
+                optimizer = setup.build_optimizer()
+                self.scheduler = job.optimizer.scheduler(optimizer)
+                self.model, self.optimizer = self.fabric.setup(job.model, optimizer)
+            else:
+                self.model = self.fabric.setup_module(job.model)
+                optimizer = setup.build_optimizer()
+                self.scheduler = job.optimizer.scheduler(optimizer)
+                self.optimizer = self.fabric.setup_optimizers(optimizer)
         setup.attach(self.model, self.optimizer)
 
     def step(self, micro_batches: Sequence[Batch]) -> float | None:
+        with self._setup.running():
+            self._accumulate(micro_batches)
+            norm = self._setup.update()
+            self.optimizer.zero_grad()
+        if self.scheduler is not None:
+            self.scheduler.step()
+        return norm
+
+    def _accumulate(self, micro_batches: Sequence[Batch]) -> None:
         for number, batch in enumerate(micro_batches, 1):
             if self.job.case.no_sync:
                 with self.fabric.no_backward_sync(self.model, enabled=number < len(micro_batches)):
                     self._backward(batch, len(micro_batches))
             else:
                 self._backward(batch, len(micro_batches))
-        norm = self._setup.update()
-        self.optimizer.zero_grad()
-        if self.scheduler is not None:
-            self.scheduler.step()
-        return norm
 
     def _backward(self, batch: Batch, micro_batches: int) -> None:
         self.fabric.backward(self.job.objective(self.model, batch) / micro_batches)
 
     def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
-        with evaluating(self.model):
+        with self._setup.running(), evaluating(self.model):
             self.job.objective(self.model, micro_batches[0])
         return True
 
@@ -151,15 +161,17 @@ class Lightning(Engine):
         state = {"model": self.model, "optimizer": self.optimizer}
         if self.scheduler is not None:
             state["scheduler"] = self.scheduler
-        if getattr(self.fabric.strategy.precision, "scaler", None) is not None:
-            state["scaler"] = self.fabric.strategy.precision.scaler
+        if self._setup.scaler is not None:
+            state["scaler"] = self._setup.scaler
         return state
 
     def save(self, directory: Path) -> None:
-        self.fabric.save(directory / CHECKPOINT, self._stateful())
+        with self._setup.running():
+            self.fabric.save(directory / CHECKPOINT, self._stateful())
 
     def load(self, directory: Path) -> None:
-        self.fabric.load(directory / CHECKPOINT, self._stateful())
+        with self._setup.running():
+            self.fabric.load(directory / CHECKPOINT, self._stateful())
 
     def load_plain(self, file: Path) -> None:
         self.fabric.load(file, {"model": self.model, "optimizer": self.optimizer})

@@ -6,8 +6,8 @@ import torch
 
 from harness.case import Case, Options
 from harness.engines.colossalai_adam import hybrid_adam
+from harness.engines.colossalai_gemini import ColossalGemini, process
 from harness.engines.colossalai_gemini import options as gemini
-from harness.engines.colossalai_gemini import process
 from harness.engines.colossalai_gemini.state import GeminiState
 from harness.engines.lightning.setups import Setup, launch
 from harness.engines.protocol import Job
@@ -17,6 +17,7 @@ from harness.workload.traits import ModelTraits
 
 class GeminiSetup(ReadsThroughState, Setup):
     own_axes = ("joint_setup",)
+    wraps = ColossalGemini
 
     @staticmethod
     def refusal(case: Case, traits: ModelTraits, options: Options) -> str | None:

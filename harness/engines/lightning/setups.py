@@ -1,5 +1,6 @@
 """What differs between Fabric's strategies: how each is launched, and where it keeps its state."""
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -17,8 +18,8 @@ from harness.engines.distributed_checkpoint import read_shards
 from harness.engines.fsdp2 import sharding, support
 from harness.engines.gloo_support import why_no_average
 from harness.engines.optimizer_names import optimizer_order, state_by_name
-from harness.engines.protocol import Checkpoint, Job, OptimizerState, ShardEnds, Tensors
-from harness.engines.recipe import DTYPES, Placement, Recipe
+from harness.engines.protocol import Checkpoint, Engine, Job, OptimizerState, ShardEnds, Tensors
+from harness.engines.recipe import DTYPES, CheckpointOffer, Placement, Recipe
 from harness.engines.standins import fsdp2_streams
 from harness.engines.wrap_units import blocks
 from harness.ranks import DistEnv
@@ -33,7 +34,8 @@ def launch(env: DistEnv, strategy: Any, *plugins: Any, precision: str | None = N
     from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
     # Fabric counts these, and reads only its own rank's.
-    strategy.parallel_devices = [env.device] * env.world_size
+    gpus = [torch.device("cuda", index) for index in range(env.world_size)]
+    strategy.parallel_devices = gpus if env.device.type == "cuda" else [env.device] * len(gpus)
     fabric = Fabric(
         strategy=strategy, precision=precision, plugins=[TorchElasticEnvironment(), *plugins]
     )
@@ -45,6 +47,9 @@ class Setup(ABC):
     """One strategy on one rank. The constructor launches `fabric` and sets `recipe`."""
 
     own_axes: ClassVar[tuple[str, ...]]  # any other must keep its default
+    needs_gpu: ClassVar[bool] = False
+    wraps: ClassVar[type[Engine] | None] = None  # another library's engine, which it needs too
+    sets_up_jointly: ClassVar[bool] = False  # whatever `joint_setup` says
     fabric: Any
     recipe: Recipe
 
@@ -58,11 +63,32 @@ class Setup(ABC):
     def unsupported(case: Case, options: Options) -> str | None:
         return None
 
+    @staticmethod
+    def keeps_masters(options: Options) -> bool:
+        return not options["true_half"]
+
+    @staticmethod
+    def checkpoint_offer(case: Case, options: Options) -> CheckpointOffer:
+        return CheckpointOffer(
+            forms=("full",) if options["strategy"] in ("model_parallel", "fsdp") else (),
+            after_skip=case.precision == "fp16" and not options["true_half"],
+            from_torch=True,
+            other_world_size=True,
+        )
+
     def __init__(self, job: Job, options: Options) -> None:
         self.job = job
         self.options = options
         self.placement = Placement(job.env.rank, job.env.world_size)
         self._order = optimizer_order(job.optimizer, job.model)
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        return getattr(self.fabric.strategy.precision, "scaler", None)
+
+    def running(self) -> contextlib.AbstractContextManager[object]:
+        """Around every call that sets up, runs, saves or loads the model."""
+        return contextlib.nullcontext()
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         return self.job.optimizer.build(self.job.model.named_parameters())
@@ -98,24 +124,25 @@ class Setup(ABC):
         return {}
 
     def loss_scale(self) -> float:
-        scaler = getattr(self.fabric.strategy.precision, "scaler", None)
-        return 1.0 if scaler is None else scaler.get_scale()
+        return 1.0 if self.scaler is None else self.scaler.get_scale()
 
     def read_checkpoint(self, path: Path) -> Checkpoint:
         saved = torch.load(path, "cpu", weights_only=True)
         return Checkpoint(saved["model"], state_by_name(saved["optimizer"], self._order))
 
     def set_aside(self) -> dict[str, Any]:
-        return {}
+        return {} if self.scaler is None else {"loss scale": self.scaler.state_dict()}
 
     def put_back(self, part: str, kept: Any) -> None:
-        raise KeyError(part)
+        if part != "loss scale" or self.scaler is None:
+            raise KeyError(part)
+        self.scaler.load_state_dict(kept)
 
     def close(self) -> None:  # noqa: B027 - Fabric's own strategies leave nothing behind
         pass
 
 
-def _precision_flag(case: Case, options: Options) -> str:
+def precision_flag(case: Case, options: Options) -> str:
     if case.precision == "fp32":
         return "32-true"
     bits = {"fp16": "16", "bf16": "bf16"}[case.precision]
@@ -136,7 +163,7 @@ def _recipe(case: Case, options: Options) -> Recipe:
         optimizer_state=stored,
         broadcasts_buffers=is_ddp,
         rebuilds_buckets=is_ddp,
-        skips_nonfinite=_precision_flag(case, options) == "16-mixed",
+        skips_nonfinite=precision_flag(case, options) == "16-mixed",
     )
 
 
@@ -158,7 +185,7 @@ class DDPSetup(Setup):
             find_unused_parameters=job.traits.unused,
             gradient_as_bucket_view=options["gradient_as_bucket_view"],
         )
-        flag = _precision_flag(job.case, options)
+        flag = precision_flag(job.case, options)
         if flag == "16-mixed":  # only the plugin takes a scaler, and stays fp16 on a CPU
             device_type, scaling = job.env.device.type, job.loss_scaling
             scaler = torch.amp.GradScaler(
@@ -208,7 +235,7 @@ class ModelParallelSetup(Setup):
 
     @staticmethod
     def refusal(case: Case, traits: ModelTraits, options: Options) -> str | None:
-        if _precision_flag(case, options) == "16-mixed":
+        if precision_flag(case, options) == "16-mixed":
             return "ModelParallelStrategy has fp16 only as 16-true: set true_half"
         if case.world_size % int(options["tensor_parallel_size"]):
             return "tensor_parallel_size must divide the world size"
@@ -232,7 +259,7 @@ class ModelParallelSetup(Setup):
         super().__init__(job, options)
         fsdp2_streams.install(job.env.device)
         self.recipe = _recipe(job.case, options)
-        split, flag = int(options["tensor_parallel_size"]), _precision_flag(job.case, options)
+        split, flag = int(options["tensor_parallel_size"]), precision_flag(job.case, options)
         sharded = job.case.checkpoint_form != "full"
         self.fabric = _model_parallel_fabric(dist.group.WORLD, job.env, split, flag, sharded)
         sampler = self.fabric.strategy.distributed_sampler_kwargs

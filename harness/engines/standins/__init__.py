@@ -1,13 +1,16 @@
-"""Stand-ins that let CUDA-only libraries run on CPU ranks.
+"""Stand-ins for the devices, streams and compiled kernels that a library asks for and ranks lack.
 
-They replace devices and streams, never arithmetic or communication logic. Each is off on a GPU,
-and each that is on is named in the result.
+Two fill in for collectives that gloo lacks. Most are for CPU ranks alone, and each that is on is
+named in the result.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
+
+from harness import emulated
+from harness.ranks import notes
 
 _installed: list[str] = []
 
@@ -17,10 +20,14 @@ def installed() -> tuple[str, ...]:
     return tuple(_installed)
 
 
+def backend_of(device: torch.device) -> str:
+    return "gloo" if device.type == "cpu" else "emulated" if emulated.is_on() else "nccl"
+
+
 def stand_in(
-    name: str, needed: Callable[[], bool] = lambda: True
+    name: str, needed: Callable[[], bool] = lambda: True, on: Collection[str] = ("gloo",)
 ) -> Callable[[Callable[[], None]], Callable[[torch.device], None]]:
-    """Turns a patch into `install(device)`, which applies it once, and only on a CPU.
+    """Turns a patch into `install(device)`, which applies it once, and only `on` these backends.
 
     `needed` probes for a gap that only some releases have.
     """
@@ -28,9 +35,10 @@ def stand_in(
     def decorate(patch: Callable[[], None]) -> Callable[[torch.device], None]:
         @functools.wraps(patch)
         def install(device: torch.device) -> None:
-            if device.type == "cpu" and name not in _installed and needed():
+            if backend_of(device) in on and name not in _installed and needed():
                 patch()
                 _installed.append(name)
+                notes.add("stand_in", name)
 
         return install
 

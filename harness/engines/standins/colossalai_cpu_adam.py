@@ -3,24 +3,16 @@
 The installed source is compiled unchanged, once for each release. Run this module to build ahead.
 """
 
-import functools
-import hashlib
-import importlib.util
-import os
 import platform
-import shutil
-import subprocess
-import sys
 import sysconfig
 from pathlib import Path
-from types import ModuleType
 
 import torch
-from filelock import FileLock
 
-from harness.cache import cache_folder
+from harness.building import BuildError, built, compile_against_torch, imported, package_folder
 from harness.engines.standins import stand_in
 
+TITLE = "ColossalAI's CPU Adam kernel"
 MODULE_NAME = "cpu_adam_x86"
 SOURCE_IN_PACKAGE = "kernel/extensions/csrc/kernel/x86/cpu_adam.cpp"
 
@@ -36,103 +28,35 @@ HEADERS = {
     ),
 }
 # Not -march=native, since machines may share a cache folder. No OpenMP: a rank has one thread.
-FLAGS = ("-O2", "-std=c++20", "-shared", "-fPIC", "-w", "-mavx2", "-mfma", "-mf16c")
+FLAGS = ("-O2", "-mavx2", "-mfma", "-mf16c")
 
 
-class BuildError(RuntimeError):
-    """The kernel cannot be built on this machine."""
-
-
-def _source() -> Path:
-    package = importlib.util.find_spec("colossalai")  # found, not imported: that takes seconds
-    if package is None or package.origin is None:
-        raise BuildError("colossalai is not installed")
-    source = Path(package.origin).parent / SOURCE_IN_PACKAGE
-    if not source.exists():
-        raise BuildError(f"this release of ColossalAI has no {SOURCE_IN_PACKAGE}")
-    return source
-
-
-def _cache_folder(source: Path) -> Path:
-    inputs = (
-        source.read_bytes(),
-        source.with_suffix(".h").read_bytes(),
-        HEADERS,
-        FLAGS,
-        torch.__version__,
-        torch.version.git_version,
-        sysconfig.get_config_var("SOABI"),
-    )
-    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-    return cache_folder() / f"cpu_adam-{key}"
-
-
-def _compile(source: Path, folder: Path, output: Path) -> None:
-    compiler = os.environ.get("CXX", "g++")
-    if shutil.which(compiler) is None:
-        raise BuildError(
-            f"HybridAdam needs a C++ compiler to build its CPU kernel, and {compiler!r} was not "
-            "found: install g++, or name another in CXX"
-        )
+def _compile(source: Path, output: Path) -> None:
+    own_headers = output.parent / "include"
     for name, text in HEADERS.items():
-        header = folder / "include" / name
-        header.parent.mkdir(parents=True, exist_ok=True)
-        header.write_text(text)
-    torch_folder = Path(torch.__file__).parent
-    includes = (folder / "include", torch_folder / "include", sysconfig.get_path("include"))
+        (own_headers / name).parent.mkdir(parents=True, exist_ok=True)
+        (own_headers / name).write_text(text)
     # Modules share pybind11's type registry with torch only if these agree, in older releases.
     pybind_abi = {
         name: getattr(torch._C, f"_PYBIND11_{name}", None)
         for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI")
     }
-    command = [
-        compiler,
+    flags = [
         *FLAGS,
         f"-DTORCH_EXTENSION_NAME={MODULE_NAME}",
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *(f'-DPYBIND11_{name}="{value}"' for name, value in pybind_abi.items() if value),
-        *(f"-I{include}" for include in includes),
-        str(source),
-        f"-L{torch_folder / 'lib'}",
-        *("-lc10", "-ltorch_cpu", "-ltorch_python"),
-        *("-o", str(output)),
+        *(f"-I{own_headers}", f"-I{sysconfig.get_path('include')}", "-ltorch_python"),
     ]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        raise BuildError(f"{compiler} could not build {source}:\n{result.stderr[-4000:]}")
+    compile_against_torch(TITLE, source, output, flags)
 
 
 def build() -> Path:
-    """The built kernel. Any number of processes may ask at once, and any may be killed."""
-    source = _source()
-    folder = _cache_folder(source)
-    library = folder / f"{MODULE_NAME}.so"
-    if library.exists():
-        return library
-    print(
-        "shardcheck: building ColossalAI's CPU Adam kernel, which takes up to a minute, once. "
-        f"If that runs into a timeout, build it ahead with `python -m {__spec__.name}`.",
-        file=sys.stderr,
-        flush=True,
-    )
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):  # the system releases it when its holder dies
-        if not library.exists():
-            # A name of its own, since the compiler of a killed process may still be writing.
-            unfinished = folder / f"unfinished-{os.getpid()}.so"
-            _compile(source, folder, unfinished)
-            unfinished.replace(library)
-    return library
-
-
-@functools.cache
-def _kernel() -> ModuleType:
-    spec = importlib.util.spec_from_file_location(MODULE_NAME, build())
-    assert spec is not None
-    assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    source = package_folder("colossalai") / SOURCE_IN_PACKAGE
+    if not source.exists():
+        raise BuildError(f"this release of ColossalAI has no {SOURCE_IN_PACKAGE}")
+    texts = source.read_bytes(), source.with_suffix(".h").read_bytes()
+    inputs = texts, HEADERS, FLAGS, sysconfig.get_config_var("SOABI")
+    return built(MODULE_NAME, TITLE, inputs, lambda output: _compile(source, output))
 
 
 def is_needed() -> bool:
@@ -140,13 +64,12 @@ def is_needed() -> bool:
     return platform.machine() == "x86_64"
 
 
-@stand_in("the loader of ColossalAI's CPU Adam kernel")
+@stand_in(f"the loader of {TITLE}", needed=is_needed, on=["gloo", "emulated", "nccl"])
 def install() -> None:
     from colossalai.kernel.kernel_loader import CPUAdamLoader
 
-    if is_needed():
-        kernel = _kernel()
-        CPUAdamLoader.load = lambda self, ext_name=None: kernel
+    kernel = imported(build())
+    CPUAdamLoader.load = lambda self, ext_name=None: kernel
 
 
 if __name__ == "__main__":

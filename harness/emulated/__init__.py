@@ -1,0 +1,46 @@
+"""Emulated GPUs: torch's `cuda` device in host memory, and its `nccl` backend over gloo.
+
+A Python that starts with `variables()` in its environment has them from its `import torch` on, and
+so have the processes that it starts. Importing this package does not import torch.
+"""
+
+import functools
+import os
+import sys
+from pathlib import Path
+
+from harness.building import built, compile_against_torch
+from harness.emulated.startup.imports import SWITCH, switch_on
+
+__all__ = ["DEVICES", "NO_KERNEL", "SWITCH", "build", "is_on", "switch_on", "variables"]
+
+#: The end of the error of an op that only CUDA has. native/kernels.h raises it.
+NO_KERNEL = "is a compiled CUDA kernel, which emulated GPUs cannot run"
+DEVICES = 8
+
+_TITLE = "the emulated GPUs"
+_NATIVE = Path(__file__).with_name("native")
+_STARTUP = str(Path(__file__).with_name("startup"))
+
+
+@functools.cache
+def build() -> Path:
+    """Raises `BuildError` where that is not possible."""
+
+    def make(output: Path) -> None:
+        compile_against_torch(_TITLE, _NATIVE / "device.cpp", output, ["-O2"])
+
+    sources = [file.read_bytes() for file in sorted(_NATIVE.iterdir())]
+    return built("emulated_gpus", _TITLE, sources, make)
+
+
+def variables(devices: int = DEVICES) -> dict[str, str]:
+    others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    path = [_STARTUP, *(entry for entry in others if entry and entry != _STARTUP)]
+    visible = ",".join(map(str, range(devices)))
+    return {SWITCH: "1", "PYTHONPATH": os.pathsep.join(path), "CUDA_VISIBLE_DEVICES": visible}
+
+
+def is_on() -> bool:
+    """Whether this process's torch has the emulated GPUs."""
+    return f"{__name__}.device" in sys.modules

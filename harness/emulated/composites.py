@@ -1,0 +1,62 @@
+"""What torch computes on a GPU with fused kernels that the CPU lacks, from torch's plain ops."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **keywords: Any,
+) -> Tensor:
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
+    with torch.autocast("cuda", enabled=False):
+        return torch.ops.aten._scaled_dot_product_attention_math(
+            query, key, value, attn_mask, dropout_p, is_causal, **keywords
+        )[0]
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias.to(gates.dtype)
+
+
+def _lstm_cell(
+    inputs: Tensor, hidden: Tensor, cell: Tensor, input_bias: Any = None, hidden_bias: Any = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = _biased(inputs, input_bias) + _biased(hidden, hidden_bias)
+    admit, keep, candidate, show = gates.chunk(4, dim=1)
+    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return show.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(
+    inputs: Tensor, hidden: Tensor, state: Tensor, input_bias: Any = None, hidden_bias: Any = None
+) -> tuple[Tensor, Tensor]:
+    ours, its = _biased(inputs, input_bias).chunk(3, 1), _biased(hidden, hidden_bias).chunk(3, 1)
+    reset, keep = (ours[0] + its[0]).sigmoid(), (ours[1] + its[1]).sigmoid()
+    candidate = (ours[2] + reset * its[2]).tanh()
+    return candidate + keep * (state - candidate), keep
+
+
+_KERNELS: dict[str, Any] = {
+    "scaled_dot_product_attention": _attention,
+    "_thnn_fused_lstm_cell": _lstm_cell,
+    "_thnn_fused_gru_cell": _gru_cell,
+    "_use_cudnn_ctc_loss": lambda *_: False,
+    "_use_cudnn_ctc_loss.Tensor": lambda *_: False,
+}
+_library = torch.library.Library("aten", "IMPL")
+
+
+def install() -> None:
+    for name, kernel in _KERNELS.items():
+        for key in ("AutogradCUDA", "CUDA"):
+            _library.impl(name, kernel, key)

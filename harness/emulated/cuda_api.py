@@ -1,0 +1,215 @@
+"""Answers `torch.cuda` from the emulated devices, where it would call into CUDA's runtime."""
+
+import ctypes
+import time
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from harness.emulated import transfers
+
+MEMORY_BYTES = 80 * 2**30
+MOST_DEVICES = 127
+CUDA = 1  # in torch's numbering of device types
+
+_native: Any = None
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _index(device: Any = None) -> int:
+    return torch.cuda._utils._get_device_index(device, optional=True)
+
+
+class Event(torch.Event):
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Event":
+        return super().__new__(cls, device="cuda")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.record()
+
+    def record(self, stream: Any = None) -> None:
+        self._recorded = time.perf_counter()
+
+    def elapsed_time(self, end: Any) -> float:
+        return 1000 * (end._recorded - self._recorded)
+
+    def query(self) -> bool:
+        return True
+
+    wait = synchronize = _nothing
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Any = None, priority: int = 0, **known: int) -> "Stream":
+        new = known or {"stream_id": _native.new_stream(), "device_index": _index(device)}
+        return super().__new__(cls, **new | {"device_type": CUDA})
+
+    def __init__(self, device: Any = None, priority: int = 0, **known: int) -> None:
+        self.priority, self.cuda_stream = priority, self.stream_id
+
+    def record_event(self, event: Any = None) -> Any:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -1
+
+    wait_event = wait_stream = synchronize = _nothing
+
+
+def _exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
+    if index >= _native.count_devices():
+        raise RuntimeError("CUDA error: invalid device ordinal")
+    before = _native.get_device()
+    _native.set_device(index)
+    return before
+
+
+def _properties(index: int) -> SimpleNamespace:
+    return SimpleNamespace(
+        name="emulated GPU",
+        uuid=f"emulated-{index}",
+        total_memory=MEMORY_BYTES,
+        major=8,
+        minor=0,
+        multi_processor_count=108,
+        max_threads_per_multi_processor=2048,
+        warp_size=32,
+    )
+
+
+def _memory_statistics(index: int) -> dict[str, Any]:
+    use = {"all": {"current": _native.bytes_in_use(index), "peak": _native.peak_bytes(index)}}
+    kinds = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+    return dict.fromkeys(kinds, use) | {"num_alloc_retries": 0, "num_ooms": 0}
+
+
+def _free_and_total_bytes(index: int) -> tuple[int, int]:
+    return MEMORY_BYTES - _native.bytes_in_use(index), MEMORY_BYTES
+
+
+def _bindings() -> dict[str, Any]:
+    """Those of `torch._C` that only a CUDA build has, or that would reach past the device."""
+    idle = ["init", "sleep", "emptyCache", "ipc_collect", "resetAccumulatedMemoryStats"]
+    idle += ["clearCublasWorkspaces", "setMemoryFraction"]
+    return {
+        **{f"_cuda_{name}": _nothing for name in idle},
+        "_cuda_getDeviceCount": _native.count_devices,
+        "_cuda_getDevice": _native.get_device,
+        "_cuda_setDevice": _exchange_device,
+        "_cuda_synchronize": transfers.finish_all,
+        "_cuda_getCurrentStream": lambda index: (_native.get_stream(index), index, CUDA),
+        "_cuda_getDefaultStream": lambda index: (0, index, CUDA),
+        "_cuda_getCurrentRawStream": _native.get_stream,
+        "_cuda_setStream": _set_stream,
+        "_cuda_memoryStats": _memory_statistics,
+        "_cuda_resetPeakMemoryStats": _native.reset_peak,
+        "_cuda_getAllocatorBackend": lambda: "native",
+        "_cuda_canDeviceAccessPeer": lambda one, other: one != other,
+        "_accelerator_synchronizeDevice": lambda index: transfers.finish_all(),
+        "_accelerator_isAllocatorInitialized": lambda: True,
+        "_accelerator_emptyCache": _nothing,
+        "_accelerator_getDeviceStats": _memory_statistics,
+        "_accelerator_getMemoryInfo": _free_and_total_bytes,
+        "_accelerator_resetPeakStats": _native.reset_peak,
+        "_accelerator_resetAccumulatedStats": _nothing,
+    }
+
+
+def _own(function: Any) -> Any:
+    """torch's compiler keys a table by these, so each must be a hashable object of its own."""
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
+def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
+    _exchange_device(device_index)
+    _native.set_stream(device_index, stream_id)
+
+
+def _names_of_cuda() -> dict[str, Any]:
+    """Those that `torch.cuda` and its modules bound as they were imported."""
+    return {
+        "_initialized": True,
+        "_is_in_bad_fork": lambda: False,
+        "_exchange_device": _exchange_device,
+        "_maybe_exchange_device": _exchange_device,
+        "_cuda_isCurrentStreamCapturing": lambda: False,
+        "_cudart": SimpleNamespace(cudaMemGetInfo=_free_and_total_bytes),
+        "_nvtx": SimpleNamespace(
+            **dict.fromkeys(
+                ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _nothing
+            )
+        ),
+        "device_count": lambda: _native.count_devices(),
+        "Stream": Stream,
+        "Event": Event,
+    }
+
+
+def _serve_storages() -> None:
+    """Their bindings call CUDA's allocator directly."""
+    new, resize = torch.UntypedStorage.__new__, torch.UntypedStorage.resize_
+
+    def new_anywhere(cls: Any, *content: Any, device: Any = None, **others: Any) -> Any:
+        if device is None or torch.device(device).type != "cuda":
+            return new(cls, *content, **others, **({} if device is None else {"device": device}))
+        host = new(cls, *content)
+        with torch._C.DisableTorchFunction():
+            storage = torch.empty(host.nbytes(), dtype=torch.uint8, device=device).untyped_storage()
+        return storage.copy_(host) if content and not isinstance(content[0], int) else storage
+
+    def resize_anywhere(storage: Any, size: int) -> Any:
+        if storage.device.type != "cuda":
+            return resize(storage, size)
+        _native.resize_device_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size))
+        return storage
+
+    torch.UntypedStorage.__new__ = staticmethod(new_anywhere)  # type: ignore[method-assign]
+    torch.UntypedStorage.resize_ = resize_anywhere  # type: ignore[assignment]
+
+
+class _TensorType(type):
+    """Of `torch.cuda.FloatTensor` and its like, which a CPU build refuses to call."""
+
+    on_cpu: Any
+
+    def __call__(cls, *args: Any, device: Any = None) -> Any:
+        return cls.on_cpu(*args).cuda(device)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return torch.is_tensor(instance) and instance.type() == cls.__name__
+
+
+def _tensor_types() -> dict[str, type]:
+    kinds = ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+    on_cpu = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in kinds}
+    return {
+        name: _TensorType(f"torch.cuda.{name}", (), {"on_cpu": twin, "dtype": twin.dtype})
+        for name, twin in on_cpu.items()
+    }
+
+
+def install(native: ctypes.CDLL) -> None:
+    global _native
+    _native = native
+    native.bytes_in_use.restype = native.peak_bytes.restype = ctypes.c_int64
+    cuda: Any = torch.cuda
+    vars(torch._C).update({name: _own(function) for name, function in _bindings().items()})
+    vars(torch._C).update(_has_cuda=True, _has_cudnn=False)
+    vars(torch.backends.cudnn.m).update(is_acceptable=lambda tensor: False)  # type: ignore[attr-defined]
+    names = _names_of_cuda()
+    for module in (cuda, cuda.streams, cuda.random, cuda.memory, cuda.graphs, cuda.nvtx):
+        vars(module).update({name: names[name] for name in names.keys() & vars(module).keys()})
+    generators = tuple(map(torch.ops.emulated.default_generator, range(MOST_DEVICES)))
+    vars(cuda).update(
+        _tensor_types(), _get_device_properties=_properties, default_generators=generators
+    )
+    _serve_storages()

@@ -1,0 +1,139 @@
+// Serves CUDA's dispatch key with the CPU's kernels, under CUDA's rules on devices.
+#pragma once
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "tensors.h"
+
+namespace emulated {
+using c10::OperatorHandle;
+
+template <class Change>
+void change_tensors(IValue& value, const Change& change) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    value = change(value.toTensor());
+  } else if (value.isList() && !value.isIntList()) {
+    c10::impl::GenericList changed(value.toList().elementType());
+    for (IValue item : value.toListRef()) {
+      change_tensors(item, change);
+      changed.push_back(std::move(item));
+    }
+    value = std::move(changed);
+  }
+}
+
+inline Device first_gpu(ArrayRef<IValue> arguments) {
+  auto is_on_gpu = [](const IValue& v) { return v.isTensor() && v.toTensor().is_cuda(); };
+  for (const IValue& argument : arguments) {
+    if (is_on_gpu(argument)) return argument.toTensor().device();
+    if (argument.isDevice()) return {kCUDA, index_of(argument.toDevice())};
+    if (argument.isList())
+      for (const IValue& item : argument.toListRef())
+        if (is_on_gpu(item)) return item.toTensor().device();
+  }
+  return {kCUDA, current_device};
+}
+
+// CUDA takes a number that it only reads, and the indices of `t[indices]`, from the CPU.
+inline bool may_stay_on_cpu(const Tensor& t, const c10::Argument& argument) {
+  bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
+  bool indexes = argument.name() == "indices" && argument.type()->kind() == c10::ListType::Kind;
+  return t.is_cpu() && (indexes || (t.dim() == 0 && !is_written));
+}
+
+// While it lives, the CPU's generator draws for the device's, and its own stream is left alone.
+class DrawsForDevice {
+  Generator cpu = at::detail::getDefaultCPUGenerator();
+  Tensor before = cpu.get_state();
+
+ public:
+  explicit DrawsForDevice(Generator gpu) {
+    uint64_t mixed = (gpu.current_seed() * 0x9E3779B97F4A7C15 + gpu.get_offset()) * 0xBF58476D1CE4E5B9;
+    cpu.set_current_seed(mixed >> 32);  // it takes 32 bits
+    gpu.set_offset(gpu.get_offset() + 4);
+  }
+  ~DrawsForDevice() { cpu.set_state(before); }
+};
+
+inline void through_host(const OperatorHandle& op, Stack* stack) {
+  const auto& schema = op.schema();
+  const size_t count = schema.arguments().size();
+  const Device device = first_gpu(torch::jit::last(*stack, count));
+  c10::DeviceGuard there(device);
+  c10::SmallVector<std::pair<Tensor, Tensor>, 8> twins;  // on the device, and on the host
+  Maybe<Generator> generator;
+
+  for (size_t position = 0; position < count; ++position) {
+    IValue& value = torch::jit::peek(*stack, position, count);
+    if (value.isDevice()) value = Device(kCPU);
+    if (value.isGenerator()) {
+      generator = std::exchange(value, IValue()).toGenerator();
+      TORCH_CHECK(
+          generator->device().is_cuda(), "Expected a 'cuda' device type for generator but found '",
+          generator->device().type(), "'");
+    }
+    change_tensors(value, [&](const Tensor& t) {
+      if (may_stay_on_cpu(t, schema.arguments()[position])) return t;
+      TORCH_CHECK(
+          t.device() == device,
+          "Expected all tensors to be on the same device, but found at least two devices, ", device,
+          " and ", t.device(), "! (in ", schema.name(), ")");
+      for (auto& [known, host] : twins)
+        if (known.is_same(t)) return host;
+      return twins.emplace_back(t, on_host(t)).second;
+    });
+  }
+  {
+    Maybe<DrawsForDevice> draws;
+    if (op.hasTag(Tag::nondeterministic_seeded))
+      draws.emplace(generator.value_or(default_generator(device.index())));
+    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+  }
+  for (auto& [t, host] : twins) {
+    if (t.sizes() == host.sizes() && t.storage().data() == host.storage().data()) continue;
+    // The kernel has resized its `out`.
+    t.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides());
+    grow_to_fit(t);
+    if (t.storage().data() != host.storage().data()) on_host(t).copy_(host);
+  }
+  const size_t results = schema.returns().size();
+  for (size_t position = 0; position < results; ++position) {
+    change_tensors(torch::jit::peek(*stack, position, results), [&](const Tensor& result) {
+      for (auto& [t, host] : twins)
+        if (host.is_same(result)) return t;
+      return from_host(result);
+    });
+  }
+}
+
+// For a kernel that works on any device, since it only lays out memory or calls other ops.
+inline void as_for_cpu(const OperatorHandle& op, Stack* stack) {
+  op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+}
+
+inline void decomposed(const OperatorHandle& op, Stack* stack) {
+  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
+// Only CUDA's softmax takes fp16 and gives fp32. Autograd casts the gradient back by itself.
+inline void softmax(const OperatorHandle& op, Stack* stack) {
+  IValue& input = torch::jit::peek(*stack, 0, 3);
+  if (std::exchange(stack->back(), false).toBool()) input = input.toTensor().to(kFloat);
+  through_host(op, stack);
+}
+
+inline void softmax_backward(const OperatorHandle& op, Stack* stack) {
+  stack->back() = torch::jit::peek(*stack, 0, 4).toTensor().scalar_type();
+  through_host(op, stack);
+}
+
+inline void cannot_run(const OperatorHandle& op, Stack*) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, op.schema().name(), " is a compiled CUDA kernel, which emulated GPUs cannot run");
+}
+
+inline void if_the_cpu_can(const OperatorHandle& op, Stack* stack) {
+  op.hasComputedKernelForDispatchKey(DispatchKey::CPU) ? through_host(op, stack)
+                                                       : cannot_run(op, stack);
+}
+
+}  // namespace emulated

@@ -1,0 +1,61 @@
+"""Stops a run whose backend this machine cannot give, and emulates GPUs in pytest's own process."""
+
+import os
+import re
+from collections.abc import Generator
+
+import pytest
+
+from harness import emulated, ranks
+from harness.plugin.marker import is_dist
+
+_NO_KERNEL = re.compile(rf"\S+ {emulated.NO_KERNEL}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may ask torch for GPUs as it is imported."""
+    _emulate_if_asked(early_config, getattr(early_config.known_args_namespace, "dist_backend", ""))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    _emulate_if_asked(config, config.getoption("dist_backend"))
+    if config.getoption("dist_backend") == "nccl" or config.getoption("markexpr") == "dist":
+        _require_backend(config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if any(map(is_dist, session.items)):
+        _require_backend(session.config)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call() -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    try:
+        yield
+    except Exception as error:
+        if lacking := _NO_KERNEL.search(str(error)):
+            raise pytest.skip.Exception(lacking[0], _use_item_location=True) from None
+        raise
+
+
+def _emulate_if_asked(config: pytest.Config, backend: str | None) -> None:
+    """Tests count the GPUs as they are collected, and may start processes by themselves."""
+    if backend != "emulated":
+        return
+    with ranks.settings.overridden(backend=backend):
+        _require_backend(config)
+    environment = pytest.MonkeyPatch()
+    config.add_cleanup(environment.undo)
+    for name, value in emulated.variables().items() - os.environ.items():
+        environment.setenv(name, value)
+    emulated.switch_on()
+
+
+def _require_backend(config: pytest.Config) -> None:
+    try:
+        ranks.resolve_backend()
+    except ranks.BackendUnavailable as error:
+        raise pytest.UsageError(f"--dist-backend={ranks.settings.backend}: {error}") from None

@@ -1,0 +1,41 @@
+"""From a model's name to its function, without running any of the user's code."""
+
+import functools
+import inspect
+from pathlib import Path
+
+from components_to_test.registry import ComponentsFunction, non_distributed_component_funcs
+from harness.case import UsageError, require_known
+from harness.workload.hugging_face import HuggingFaceModel
+from harness.workload.model import Model, is_ours
+from harness.workload.user_files import FunctionInFile
+
+
+@functools.cache
+def function_of(name: str, full_size: bool = False) -> ComponentsFunction:
+    """By its name in the registry, as `file.py:function`, or as `hf:NAME_OR_PATH`."""
+    if name.startswith("hf:"):
+        return HuggingFaceModel.find(name.removeprefix("hf:"), full_size)
+    if name.endswith(".py"):
+        raise UsageError(f"name the function that gives the model, as in {name}:FUNCTION")
+    file, colon, function_name = name.rpartition(":")
+    if colon and file.endswith(".py"):
+        return FunctionInFile.find(Path(file), function_name)
+    require_known("model", name, non_distributed_component_funcs.names())
+    return non_distributed_component_funcs.get_callable(name)
+
+
+def find_model(name: str, full_size: bool = False) -> Model:
+    return Model(function_of(name, full_size))
+
+
+def is_built_in(name: str) -> bool:
+    return ":" not in name and is_ours(function_of(name))
+
+
+def portable_name(name: str) -> str:
+    """A name that finds the model in a process where no user's file has registered it."""
+    if ":" in name or is_built_in(name):
+        return name
+    function = function_of(name)
+    return f"{inspect.getfile(function)}:{function.__name__}"

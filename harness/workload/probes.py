@@ -1,0 +1,154 @@
+"""Runs a model to find its traits. It builds it twice, and again only where a probe must."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from harness.case import UsageError
+from harness.judge.verdict import CannotJudge
+from harness.workload import repeatability, side_effects
+from harness.workload.model import Model
+from harness.workload.size import build_within, count_elements
+from harness.workload.specimen import FirstPass, Specimen
+from harness.workload.traits import ModelTraits
+
+# Enough for a model that routes by its data to take more than one route.
+BATCHES_PROBED = 8
+
+Traits = dict[str, Any]
+
+
+class _Start(NamedTuple):
+    first: FirstPass
+    names: set[str]
+
+
+def probe(model: Model, device: torch.device, most_elements: int | None) -> ModelTraits:
+    with model.running():
+        module = model.build(0) if most_elements is None else build_within(model, most_elements)
+        traits, start = _of_two_builds(model, Specimen(model, module, device), device)
+        del module
+        if traits["draws"] and traits["repeatable"]:
+            twins = (Specimen(model, model.build(0), device) for _ in range(2))
+            traits["repeatable"] = repeatability.go_on_alike(*twins)
+        return ModelTraits(
+            **traits,
+            **_recomputing(model, device, start),
+            float64=model.is_built_in or _runs_in_float64(model, device),
+            own_optimizer=model.optimizer,
+        )
+
+
+def _of_two_builds(model: Model, one: Specimen, device: torch.device) -> tuple[Traits, _Start]:
+    other = Specimen(model, model.build(0), device)
+    if set(one.module.parameters()) & set(other.module.parameters()):
+        raise UsageError("the model's builder must make a new model, with new weights, each time")
+    weights = {n: p.detach().to("cpu", copy=True) for n, p in other.module.named_parameters()}
+    model.batches(range(BATCHES_PROBED))  # reading the loader draws too
+    before = repeatability.generators(device)
+    first = other.first_pass(other.loss())
+    if sparse := [name for name, gradient in first.gradients.items() if gradient.is_sparse]:
+        raise CannotJudge(f"{min(sparse)} gets a sparse gradient: build it with sparse=False")
+    draws = repeatability.generators(device) != before
+    repeatable = repeatability.start_alike(first, one.first_pass(one.loss()))
+
+    evaluates = side_effects.evaluates(other)
+    remembers = not model.is_built_in and side_effects.remembers(other, first.loss)
+    traits = {
+        **_structure(one),
+        **_use_of_parameters(one, frozenset(first.gradients)),
+        "repeatable": repeatable,
+        "draws": draws,
+        "evaluates": evaluates and not remembers,
+        "remembers": remembers,
+        "rewrites": side_effects.rewritten(other, weights),
+    }
+    return traits, _Start(first._replace(gradients={}), set(weights))
+
+
+def _structure(specimen: Specimen) -> Traits:
+    module = specimen.module
+    parameters = list(module.parameters())
+    return {
+        "class_name": f"{type(module).__module__}.{type(module).__name__}",
+        "elements": count_elements(module),
+        "blocks": len(module) if isinstance(module, nn.Sequential) else 0,
+        "frozen": len(specimen.trainable) < len(parameters),
+        "tied": len(list(module.named_parameters(remove_duplicate=False))) > len(parameters),
+        "scalar": any(parameter.ndim == 0 for parameter in parameters),
+    }
+
+
+def _use_of_parameters(specimen: Specimen, used_at_first: frozenset[str]) -> Traits:
+    """Of one that has made its first pass."""
+    calls: list[nn.Module] = []
+    for layer in specimen.module.modules():
+        if list(layer.parameters(recurse=False)):
+            layer.register_forward_pre_hook(lambda called, _: calls.append(called))
+    reused = False
+
+    def used_by(position: int, afresh: bool) -> frozenset[str]:
+        nonlocal reused
+        calls.clear()
+        loss = specimen.loss(position, afresh)
+        reused |= len(calls) > len(set(calls))
+        return frozenset(specimen.gradients_of(loss))
+
+    # Afresh, so that only the batch differs.
+    used_sets = {used_at_first, *(used_by(p, afresh=True) for p in range(1, BATCHES_PROBED))}
+    last = BATCHES_PROBED - 1
+    last_used = used_by(last, afresh=False)
+    alternating = last_used not in used_sets or any(
+        used_by(last, afresh=False) != last_used for _ in range(BATCHES_PROBED)
+    )
+    first_buffers, buffers = specimen.first_buffers, specimen.module.named_buffers()
+    return {
+        "unused": alternating or used_sets != {frozenset(specimen.trainable)},
+        "routed": len(used_sets) > 1,
+        "alternating": alternating,
+        "reused": reused,
+        "running_stats": any(
+            not torch.equal(buffer, first_buffers[name])
+            for name, buffer in buffers
+            if name in first_buffers
+        ),
+    }
+
+
+def _runs_in_float64(model: Model, device: torch.device) -> bool:
+    module = model.build(0)
+    try:
+        specimen = Specimen(model, module, device, torch.float64)
+        gradients = specimen.gradients_of(specimen.loss())
+    except Exception:  # a cast to fp32 in its code, an assertion, or a kernel that lacks the dtype
+        return False
+    # A mask made of float64's smallest number is -inf after such a cast.
+    return all(bool(gradient.isfinite().all()) for gradient in gradients.values())
+
+
+def _recomputing(model: Model, device: torch.device, plain: _Start) -> Traits:
+    if not model.can_recompute:
+        return {"can_recompute": False}
+    try:
+        specimen = Specimen(model, model.build(0, recompute=True), device)
+        loss = specimen.loss()
+        reentrant = _has_reentrant_segment(loss)
+        specimen.gradients_of(loss)
+    except Exception:  # which concerns only the cases that ask for it
+        return {"can_recompute": False}
+    module = specimen.module
+    same_names = dict(module.named_parameters()).keys() == plain.names
+    same_buffers = side_effects.same_tensors(list(module.buffers()), plain.first.buffers)
+    shows = not (same_names and same_buffers)
+    return {"can_recompute": True, "reentrant": reentrant, "recomputing_shows": shows}
+
+
+def _has_reentrant_segment(loss: Tensor) -> bool:
+    nodes: list[Any] = [loss.grad_fn]
+    seen = set(nodes)
+    for node in nodes:  # which grows on the way
+        further = {child for child, _ in node.next_functions if child is not None} - seen
+        seen |= further
+        nodes += further
+    return any(node.name() == "CheckpointFunctionBackward" for node in nodes)

@@ -1,0 +1,89 @@
+"""Finds a model's traits, once. A user's model may need a GPU, so it runs on a rank."""
+
+import functools
+
+import torch
+
+from components_to_test.registry import ComponentsFunction
+from harness.case import UsageError
+from harness.judge.verdict import CannotJudge
+from harness.ranks import DistEnv, RankDied, RanksTimedOut, run_on_ranks, settings
+from harness.ranks.nodes import nodes
+from harness.workload import PROBE_IMPORTS
+from harness.workload.determinism import make_comparable
+from harness.workload.finding import function_of, is_built_in
+from harness.workload.model import Model
+from harness.workload.probes import probe
+from harness.workload.size import TooLarge, affordable_elements
+from harness.workload.traits import ModelTraits
+from harness.workload.user_files import described
+
+# No case's clock runs yet, and the weights may have to be downloaded.
+TIMEOUT = 3600.0
+
+_known: dict[tuple[str, bool, str], ModelTraits] = {}
+
+
+class ModelFails(CannotJudge):
+    """In its own code, before any engine has touched it."""
+
+    missing: str | None = None  # the module that it could not import, if that is why
+
+
+def traits_of(name: str, full_size: bool = False, most_elements: int | None = None) -> ModelTraits:
+    """Raises `TooLarge` for a model of more than `most_elements`, without running it."""
+    key = name, full_size, settings.backend
+    if key not in _known:
+        function = function_of(name, full_size)
+        if is_built_in(name):
+            found = _probed_here(name, function)
+        else:
+            found = _probed_on_a_rank(name, function, most_elements or affordable_elements())
+        if isinstance(found, Exception):
+            raise found
+        _known[key] = found
+    return _known[key]
+
+
+@functools.cache
+def _probed_here(name: str, function: ComponentsFunction) -> ModelTraits | Exception:
+    return _probed(DistEnv(0, 1, torch.device("cpu"), "gloo"), name, function, None)
+
+
+def _probed_on_a_rank(
+    name: str, function: ComponentsFunction, most_elements: int
+) -> ModelTraits | Exception:
+    try:
+        return run_on_ranks(
+            _probed,
+            *(name, function, most_elements),
+            world_size=nodes.count,
+            preload=PROBE_IMPORTS,
+            timeout=max(settings.timeout, TIMEOUT),
+            fresh=True,
+        )[0]
+    except (RankDied, RanksTimedOut) as error:
+        return _failure(name, str(error))
+
+
+def _probed(
+    env: DistEnv, name: str, function: ComponentsFunction, most_elements: int | None
+) -> ModelTraits | Exception:
+    make_comparable(env.device)
+    try:
+        return probe(Model(function), env.device, most_elements)
+    except (UsageError, CannotJudge, TooLarge) as error:
+        failure: Exception = error
+    except (Exception, SystemExit) as error:
+        failure = _failure(name, described(error))
+        failure.missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    said = str(failure).lower()
+    if env.device.type == "cpu" and ("cuda" in said or "nvidia" in said):
+        hint = "It asks for a GPU, and ran on the CPU: --backend emulated gives it one"
+        failure.args = (f"{failure}. {hint}",)
+    return failure
+
+
+def _failure(name: str, problem: str) -> ModelFails:
+    hint = ". Its tiny config may be at fault: try --full-size" * name.startswith("hf:")
+    return ModelFails(f"{name} does not train in plain torch, without any engine: {problem}{hint}")
