@@ -62,7 +62,7 @@ def hang(ranks: Sequence[Report], phase: str, timeout: float) -> errors.RanksTim
         paragraphs.append("\n".join(collectives))
     for who, folder in _fold((rank.rank, rank.record.folder) for rank in ranks):
         if folder:
-            paragraphs.append(f"NCCL's flight recorder of {who} is saved in {folder}")
+            paragraphs.append(f"the flight recorder of {who} is saved in {folder}")
     return errors.RanksTimedOut("\n\n".join(paragraphs))
 
 

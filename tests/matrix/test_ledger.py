@@ -125,7 +125,32 @@ def test_a_built_in_entry_has_its_releases_its_evidence_and_a_case(bug, cases_in
     tier = "nightly" if on_eight_ranks else "full"
     cases = (case for name in bug.engines for case in cases_in(name, tier))
     has_a_suite = any(bug.id in path.read_text() for path in REPRODUCERS.parent.glob("test_*.py"))
-    assert has_a_suite or any(bug.concerns(case, "gloo") for case in cases)
+    backends = ("gloo", "emulated")
+    assert has_a_suite or any(bug.concerns(case, backend) for case in cases for backend in backends)
+
+
+@pytest.mark.parametrize(
+    ("on_gloo", "on_nccl"),
+    [
+        ("SIGSEGV", "CUDA error: an illegal memory access was encountered"),
+        ("SIGABRT", "did not finish the call\nlast collective: nccl:all_reduce"),
+        ("did not finish", "did not finish the call\nlast collective: nccl:all_reduce"),
+    ],
+)
+def test_a_crash_that_nccl_shows_otherwise_is_known_there_too(on_gloo, on_nccl):
+    bugs = [b for b in read_ledgers(built_in_files()) if b.crash and on_gloo in b.crash.pattern]
+    assert bugs
+    assert [bug.id for bug in bugs if not bug.explains_crash(RuntimeError(on_nccl))] == []
+
+
+def test_an_entry_tells_the_cuda_branch_from_nccl_itself(read):
+    def backends(condition):
+        (bug,) = read(LEDGER.replace("tied = true", condition))
+        case = Case(model="gpt2", engine=bug.engines[0], clip=1.0)
+        return [name for name in ("gloo", "emulated", "nccl") if bug.concerns(case, name)]
+
+    assert backends('device = "cuda"') == ["emulated", "nccl"]
+    assert backends('backend = "nccl"') == ["nccl"]
 
 
 @pytest.fixture(scope="module")
