@@ -16,6 +16,10 @@ OPTIMIZERS = ("adamw", "adam", "sgd")
 JUDGES = ("calibrated", "loose")
 CHECKPOINT_FORMS = ("own", "full", "sharded", "safetensors", "sharded_safetensors")
 RESUMES = ("new", "used", "after_skip", "torch", "weights")
+LIMITS = {
+    **dict.fromkeys(("world_size", "resume_world_size", "accumulate"), 4096),
+    **dict.fromkeys(("steps", "seed"), 100_000),
+}
 
 
 class UsageError(ValueError):
@@ -50,6 +54,7 @@ class EngineConfig:
     options: Options = field(default_factory=dict)  # the engine's options that it decides
     kept: Mapping[str, Any] = field(default_factory=dict)  # what reaches the engine, by dotted key
     changes: tuple[str, ...] = ()  # what does not, and why
+    given: Mapping[str, Any] = field(default_factory=dict)  # all that the file sets
     lines: Mapping[str, int] = field(default_factory=dict)  # on which each key stands
 
     def __str__(self) -> str:
@@ -82,6 +87,7 @@ class Case:
     steps: int = 3
     full_size: bool = False  # of an hf: model
     engine_config: EngineConfig | None = None
+    unmended: bool = False  # without the help that its adapter gives the engine in the matrix
 
     def __post_init__(self) -> None:
         require_known("check", self.check, CHECKS)
@@ -94,9 +100,12 @@ class Case:
         if self.resume_world_size is not None:
             counts.append(("resume_world_size", 1))
         for name, least in counts:
-            value = getattr(self, name)
-            if not isinstance(value, int) or value < least:
-                raise UsageError(f"{name} must be a whole number from {least} up, not {value!r}")
+            value, most = getattr(self, name), LIMITS[name]
+            if not isinstance(value, int) or not least <= value <= most:
+                said = "more" if isinstance(value, int) and value > most else repr(value)
+                raise UsageError(
+                    f"{name} must be a whole number from {least} up to {most:,}, not {said}"
+                )
         if self.clip is not None and not 0 < self.clip < math.inf:
             raise UsageError(f"clip must be a positive number, not {self.clip!r}")
         if self.no_sync and self.accumulate == 1:
@@ -115,6 +124,12 @@ class Case:
     @property
     def has_route(self) -> bool:
         return (self.checkpoint_form, self.resume, self.resume_world_size) != ("own", "new", None)
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether its check makes an evaluation pass."""
+        plainly = self.check == "numerics" and self.judge == "calibrated" and self.steps > 1
+        return plainly or self.resume == "used"
 
     @property
     def most_ranks(self) -> int:
@@ -150,7 +165,8 @@ class Case:
         # A model has an optimizer of its own, so the command always names one.
         for name, value in ({"optimizer": self.optimizer} | dict(self._settings())).items():
             flag = "--" + name.replace("_", "-")
-            words += [flag] if value is True else [flag, str(value)]
+            if name != "unmended":  # which `check` is unless asked
+                words += [flag] if value is True else [flag, str(value)]
         return shlex.join(words)
 
     def _settings(self) -> Iterator[tuple[str, OptionValue]]:

@@ -22,6 +22,7 @@ class Bench:
     scratch: Path  # an empty folder that all ranks share
     trace: Trace
     reshards: bool = False  # the checkpoint in `scratch` is from another number of ranks
+    evaluation_crash: str | None = None  # of an earlier attempt, so that this one does not evaluate
 
     def tidy(self) -> None:
         """Between the phases of a step, so that what one has freed does not count in the next."""

@@ -15,7 +15,7 @@ from harness.judge import calibrated
 from harness.judge.loss_scale import LossScaleRule
 from harness.judge.saved import state_figures
 from harness.judge.snapshot import Snapshot, dtype_figures, was_left_alone, was_skipped
-from harness.judge.tensors import Tensors, all_finite, exact, holds, identical
+from harness.judge.tensors import Tensors, all_finite, exact, holds, identical, rounded
 from harness.judge.trace import Figure, Moment
 from harness.judge.update import UpdateRule, examine_update
 from harness.judge.verdict import shortlist
@@ -44,6 +44,7 @@ class Examiner:
         self._scales_loss = run.recipe.skips_nonfinite and self.case.precision == "fp16"
         self._sides_of_clip: set[bool] = set()
         self._used: set[str] = set()
+        self._felt: set[str] = set()  # whose true gradient was not zero throughout
         self._moved = False
 
         self.trace.required |= {("working weights", name) for name in run.layout.shapes}
@@ -82,6 +83,7 @@ class Examiner:
             figures += self._backward_figures(report, before, after, expected)
             self._hold_the_baseline(moment, expected.reference)
         self._used |= expected.used
+        self._felt |= {name for name, size in expected.reference.magnitudes.items() if size}
         self._moved = self._moved or not all(
             identical(after.masters[name], before.masters[name]) for name in expected.used
         )
@@ -127,6 +129,13 @@ class Examiner:
         self.trace.required |= {("update", name) for name in self._used}
         if not self._moved:
             self._doubt(Moment(self.steps_taken, "end"), "the weights never moved")
+        if self._used and not self._felt:
+            self.trace.doubts.append("the model's gradient is zero, so any engine would agree")
+        elif not self.run.bench.model.is_built_in and (idle := sorted(self._used - self._felt)):
+            self.trace.notes.append(
+                f"this shows little for {len(idle)} of {len(self._used)} tensors, whose gradient "
+                f"is zero throughout: {shortlist(tuple(idle))}"
+            )
         if self._sides_of_clip == {False}:
             self.trace.doubts.append("no gradient could be brought above the clipping threshold")
         elif self._sides_of_clip == {True}:
@@ -148,7 +157,8 @@ class Examiner:
         buffer_eps = max(eps, torch.finfo(recipe.buffers).eps)
         figures = calibrated.buffer_figures(after.buffers, reference, buffer_eps)
         floating = {name: b for name, b in after.buffers.items() if b.is_floating_point()}
-        figures += dtype_figures("buffer dtype", floating, recipe.buffers)
+        for name, buffer in floating.items():
+            figures += dtype_figures("buffer dtype", {name: buffer}, recipe.buffers_of(name))
         if self.run.engine.placement.holds_loss:
             count, wanted = len(report.losses), self.case.accumulate
             cause = f"{count} losses were computed for {wanted} micro-batches"
@@ -208,11 +218,11 @@ class Examiner:
 
 def start_figures(run: Training, start: Snapshot, scales_loss: bool) -> list[Figure]:
     """An engine may make its masters from the rounded weights, so both sides are rounded."""
-    dtype = run.recipe.weights
+    weights_of, buffers_of = run.recipe.weights_of, run.recipe.buffers_of
     figures = exact(
         "initial weights",
-        {name: weight.to(dtype) for name, weight in start.masters.items()},
-        {name: weight.to(dtype) for name, weight in run.initial_weights.items()},
+        rounded(start.masters, weights_of),
+        rounded(run.initial_weights, weights_of),
         "the engine does not start from the model's weights",
     )
     run.initial_weights.clear()  # nothing else reads them, and they can be large
@@ -220,8 +230,8 @@ def start_figures(run: Training, start: Snapshot, scales_loss: bool) -> list[Fig
     held = {name: buffer for name, buffer in run.initial_buffers.items() if name in start.buffers}
     figures += exact(
         "initial buffers",
-        cast_floats(start.buffers, run.recipe.buffers),
-        cast_floats(held, run.recipe.buffers),
+        rounded(start.buffers, buffers_of),
+        rounded(held, buffers_of),
         "the engine does not start from the model's buffers",
     )
     if scales_loss:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from harness.checks.bench import NothingMoreToLearn
+from harness.checks.cast_buffers import cast_figures, rounded_buffers
 from harness.checks.judgeable import REMEMBERS
 from harness.checks.reference import Baseline, Truth
 from harness.checks.team import Team
@@ -14,6 +15,7 @@ from harness.checks.training import Training
 from harness.judge.calibrated import Pass, Reference
 from harness.judge.snapshot import Snapshot
 from harness.judge.tensors import distance, norm, smallest_step, total_norm
+from harness.judge.trace import Moment
 
 # Loss weights are powers of two, which change no rounding. Beyond these they leave fp16's range.
 FP16_LOSS_WEIGHT_EXPONENTS = (-8, 4)
@@ -30,7 +32,7 @@ class Expectation(NamedTuple):
 class References:
     def __init__(self, run: Training) -> None:
         bench, placement = run.bench, run.engine.placement
-        team = Team.of(bench, placement)
+        self._team = team = Team.of(bench, placement)
         self._run = run
         self._truth = Truth(bench, run.recipe, team)
         self.baseline = Baseline(bench, run.recipe, team)
@@ -76,6 +78,9 @@ class References:
             shares=lambda name: weight * self._truth.shares(name),
             jitter=self._jitter(step, before, weight, baseline) if self._jitters else {},
         )
+        if step == 1 and rounded_buffers(run):
+            figures = cast_figures(run, self._team, before.masters, reference, weight)
+            run.bench.trace.figures.append((Moment(step, "training"), figures))
         fits = peak < min(torch.finfo(dtype).max for dtype in dtypes)
         return Expectation(reference, weight, used, may_overflow=not fits)
 

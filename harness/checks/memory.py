@@ -10,12 +10,19 @@ from harness.workload.traits import ModelTraits
 
 GIB = 2**30
 BYTES_A_RANK = GIB // 2
+BYTES_A_FORKED_RANK = GIB // 8  # with a tiny model, whose libraries it shares with its peers
 
 
 def traits_if_it_fits(case: Case) -> ModelTraits:
+    free, ranks = available_bytes(), -(-case.most_ranks // nodes.count)
+    a_rank = BYTES_A_FORKED_RANK if is_built_in(case.model) else BYTES_A_RANK
+    if ranks * a_rank > free:
+        raise CannotJudge(
+            f"{ranks} ranks need about {ranks * a_rank / GIB:,.1f} GiB of memory before any model, "
+            f"and {free / GIB:,.1f} GiB are available. Use fewer ranks."
+        )
     if is_built_in(case.model):
         return traits_of(case.model)
-    free, ranks = available_bytes(), -(-case.most_ranks // nodes.count)
     check = "checkpoint" if case.judge == "loose" else case.check  # it keeps a second optimizer
     an_element = BYTES_AN_ELEMENT_A_RANK[check]
     most_elements = max((free // ranks - BYTES_A_RANK) // an_element, 1)

@@ -1,7 +1,9 @@
 """The numerics check: a few plain steps and an evaluation pass, under either judge."""
 
 from harness.checks.bench import Bench
+from harness.checks.cast_buffers import rounded_buffers
 from harness.checks.examiner import Examiner, start_figures
+from harness.checks.expectation import References
 from harness.checks.free_running import FreeRunningDDP
 from harness.checks.reference import Baseline
 from harness.checks.team import Team
@@ -45,6 +47,8 @@ def _judge_loosely(run: Training) -> None:
     trace.required |= {("loss", ""), *(("masters", name) for name in run.layout.shapes)}
     start = run.snapshot(moment)
     trace.figures.append((moment, start_figures(run, start, scales_loss=False)))
+    if rounded_buffers(run):  # a free-running DDP gets them rounded too
+        References(run).expect(1, start)
     team = Team.of(run.bench, run.engine.placement)
     ddp = FreeRunningDDP(run, start, Baseline(run.bench, run.recipe, team))
     for number in range(1, run.bench.case.steps + 1):

@@ -57,6 +57,7 @@ def run_check(
     traits: ModelTraits,
     scratch: Path,
     saved_by: Case | None = None,
+    evaluation_crash: str | None = None,
 ) -> RankResult:
     """`saved_by` is the case whose checkpoint, in `scratch`, this one is to take over."""
     if case.engine_config and (fault := engine.config_fault(case, traits)):
@@ -64,7 +65,10 @@ def run_check(
     make_comparable(env.device)
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
     reshards = saved_by is not None and saved_by.world_size != case.world_size
-    bench = Bench(case, env, engine, _model_of(model), traits, scratch, Trace(env.rank), reshards)
+    trace = Trace(env.rank)
+    bench = Bench(
+        case, env, engine, _model_of(model), traits, scratch, trace, reshards, evaluation_crash
+    )
     check = check_transfer if saved_by else CHECK_FUNCTIONS[case.check]
     with bench.model.running():
         if env.device.type == "cuda" and case.check == "checkpoint":
@@ -73,14 +77,19 @@ def run_check(
             _run_again_with_delays(check, bench)
         else:
             _run(check, bench)
-    foreign = bench.model.foreign_optimizer
+    foreign = traits.foreign_optimizer
     notes = {
         "dropout was turned off": bench.model.had_dropout,
         "the model's weights were cast to fp32 first": bench.model.was_cast,
         "the model does not run in float64, so its truth is in fp32": not traits.float64,
         f"{case.optimizer} took the place of the model's {foreign}": bool(foreign),
+        "one rank shards and reduces nothing, so this shows little": case.world_size == 1,
+        "every batch gives the model the same gradient, so a wrong reduction may not show": (
+            traits.uniform
+        ),
     }
     bench.trace.notes += [note for note, holds in notes.items() if holds]
+    bench.trace.notes += engine.config_notes(case) if case.engine_config else ()
     shares_a_gpu = sharing_variables(env.rank).items() <= os.environ.items()
     return RankResult(bench.trace, standins.installed(), shares_a_gpu)
 

@@ -4,6 +4,7 @@ The owner of the parameter passes its output through a function that also takes 
 So the value comes out of autograd as a real overflow would, before any engine's hook sees it.
 """
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from harness.checks.casts import cast_as_the_engine_does
 from harness.checks.training import Training
 from harness.engines.all_ranks import from_all_ranks
 from harness.engines.protocol import ShardEnds
@@ -128,7 +130,8 @@ class _Tap(torch.autograd.Function):
 def _choose(run: Training, step: int, poison: Poison, ends: Sequence[ShardEnds]) -> _Target:
     """Runs the plain model to see which parameters the chosen micro-batch reaches here."""
     bench, engine = run.bench, run.engine
-    model = bench.model.build(0).to(bench.env.device, run.recipe.weights)
+    plain = dataclasses.replace(run.recipe, buffers=run.recipe.weights)
+    model = cast_as_the_engine_does(bench.model.build(0).to(bench.env.device), plain)
     calls: Counter[str] = Counter()
     for path, module in model.named_modules():
         module.register_forward_hook(functools.partial(_count, calls, path))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.checks.bench import Bench
+from harness.checks.casts import broken_by_casts, cast_as_the_engine_does
 from harness.checks.gradient_sums import GradientSums
 from harness.checks.team import Team
 from harness.checks.training import copied
@@ -18,6 +19,8 @@ from harness.engines.protocol import Tensors
 from harness.engines.recipe import Recipe
 from harness.judge.calibrated import Pass
 from harness.judge.causes import sampled_positions
+from harness.judge.tensors import rounded
+from harness.judge.verdict import CannotJudge
 from harness.workload.buffers import load_buffers
 from harness.workload.objective import Batch, cast_floats
 from harness.workload.user_files import described
@@ -26,32 +29,32 @@ from harness.workload.user_files import described
 class _Replica:
     """The plain model, set to an engine's weights before each step."""
 
-    def __init__(
-        self,
-        bench: Bench,
-        recipe: Recipe,
-        weights: torch.dtype,
-        buffers: torch.dtype,
-        team: Team | None = None,
-    ) -> None:
+    def __init__(self, bench: Bench, recipe: Recipe, casts: Recipe, team: Team | None) -> None:
+        """`recipe` is the engine's, and `casts` has the dtypes that this one computes in."""
         self.bench = bench
         self.team = team or Team.of(bench, None)
         self.recipe = recipe
-        self.dtype = weights
+        self.dtype = casts.weights
         # Mostly recomputing changes nothing but the time, and DDP can refuse the reentrant kind.
         recompute = bench.case.recompute and bench.traits.recomputing_shows
-        self.module = bench.model.build(0, recompute).to(bench.env.device)
-        for parameter in self.module.parameters():
-            parameter.data = parameter.data.to(weights)
-        for buffer in self.module.buffers():
-            buffer.data = cast_floats(buffer.data, buffers)
+        plain = bench.model.build(0, recompute).to(bench.env.device)
+        self.module = cast_as_the_engine_does(plain, casts)
         self._parameters = dict(self.module.named_parameters())
         self.trainable = {n: p for n, p in self._parameters.items() if p.requires_grad}
         self.sums = GradientSums({n: p.shape for n, p in self.trainable.items()}, bench.env.device)
 
     @torch.no_grad()
-    def load(self, masters: Tensors, buffers: Tensors, jitter_seed: int | None = None) -> None:
-        """With `jitter_seed`, each weight moves by up to one rounding of the forward pass."""
+    def load(
+        self,
+        masters: Mapping[str, Tensor],
+        buffers: Mapping[str, Tensor],
+        jitter_seed: int | None = None,
+        kept: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """Rounds them as the engine does, but for the buffers that are `kept`.
+
+        With `jitter_seed`, each weight moves by up to one rounding of the forward pass.
+        """
         self.bench.tidy()
         draw = None if jitter_seed is None else torch.Generator().manual_seed(jitter_seed)
         for name, parameter in self._parameters.items() if self.team.computes else ():
@@ -63,8 +66,8 @@ class _Replica:
                 )
             if self.bench.traits.heavy:
                 parameter.data = parameter.new_empty(parameter.shape)
-            parameter.copy_(weight.to(self.recipe.weights))
-        load_buffers(self.module, buffers)
+            parameter.copy_(weight.to(self.recipe.weights_of(name)))
+        load_buffers(self.module, {**rounded(buffers, self.recipe.buffers_of), **(kept or {})})
 
     def unload(self) -> None:
         """A heavy model's weights take no memory between its passes."""
@@ -106,7 +109,8 @@ class Truth(_Replica):
 
     def __init__(self, bench: Bench, recipe: Recipe, team: Team | None = None) -> None:
         dtype = torch.float64 if bench.traits.float64 else torch.float32
-        super().__init__(bench, recipe, dtype, dtype, team)
+        casts = Recipe(compute=dtype, reduction=dtype, accumulation=dtype, buffers=dtype)
+        super().__init__(bench, recipe, casts, team)
         self._samples: Tensors = {}  # of the micro-batch at hand
         self._sample_sizes = []
         for name, parameter in self.trainable.items():
@@ -135,7 +139,7 @@ class Truth(_Replica):
                 objective(self.module, cast_floats(batch, self.dtype)).backward()
             except Exception as error:
                 problem = f"the model fails in plain torch, without any engine: {described(error)}"
-                raise RuntimeError(problem) from None
+                raise CannotJudge(problem) from None
             uses += uses.new_tensor([name in self._samples for name in self.trainable])
             places = shares[placement.data_rank, index].split(self._sample_sizes)
             for name, place in zip(self.trainable, places, strict=True):
@@ -166,7 +170,7 @@ class BaselineResult(NamedTuple):
 
 class Baseline(_Replica):
     def __init__(self, bench: Bench, recipe: Recipe, team: Team | None = None) -> None:
-        super().__init__(bench, recipe, recipe.weights, recipe.buffers, team)
+        super().__init__(bench, recipe, recipe, team)
         if self.team.computes:
             for name, parameter in self.trainable.items():
                 parameter.register_hook(functools.partial(self.sums.add, name))
@@ -196,9 +200,10 @@ class Baseline(_Replica):
                 with torch.autocast(device.type, recipe.compute, recipe.autocast):
                     loss = objective(self.ddp, batch)
             except (RuntimeError, AssertionError) as error:
-                how = "under autocast to" if recipe.autocast else "with its weights in"
-                problem = f"the model fails under plain DDP too, {how} {recipe.compute}: {error}"
-                raise RuntimeError(problem) from error
+                if recipe.compute == torch.float32:
+                    problem = f"the model fails under plain DDP too: {described(error)}"
+                    raise CannotJudge(problem) from error
+                raise broken_by_casts(self.bench.case.engine, recipe, described(error)) from error
             (loss * loss_scale / len(batches)).backward()
             self._move_gradients_to(totals)
         mean_loss = self.average_over_ranks(objective.take_losses(), loss_scale)

@@ -21,6 +21,7 @@ from harness.judge.decide import decide
 from harness.judge.verdict import CannotJudge, Verdict
 from harness.ranks import prestart, resolve_backend, run_on_ranks, settings
 from harness.workload.finding import function_of, portable_name
+from harness.workload.probing import traits_of
 
 MODEL_IMPORTS = "harness.checks.preloaded_models"
 
@@ -55,11 +56,23 @@ def versions_of(engine: type[Engine], case: Case) -> dict[str, str]:
 
 def command_for(case: Case) -> str:
     command = dataclasses.replace(case, model=portable_name(case.model)).command
+    with contextlib.suppress(CannotJudge):  # a model that does not run gets no help
+        helped = engine_class(case.engine).help(case, traits_of(case.model, case.full_size))
+        command += " --mend" * bool(helped)
     return command + f" --backend {settings.backend}" * (settings.backend != "auto")
 
 
-def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = False) -> Result:
-    """`alone` says that no other case follows, so nothing is imported for others' sake."""
+def run_case(
+    case: Case,
+    engine: type[Engine] | None = None,
+    *,
+    alone: bool = False,
+    evaluation_crash: str | None = None,
+) -> Result:
+    """`alone` says that no other case follows, so nothing is imported for others' sake.
+
+    With the `evaluation_crash` of an earlier attempt, it judges training alone.
+    """
     __tracebackhide__ = True
     engine = engine or engine_class(case.engine)
     traits = traits_if_it_fits(case)
@@ -69,13 +82,14 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
         raise CannotRunHere(reason)
     backend = resolve_backend()
     if backend == "gloo" and engine.needs_gpu(case):
-        raise CannotRunHere(f"{case.engine} refuses a CPU in this case: try --backend emulated")
+        raise CannotRunHere(f"{case.engine} needs a GPU for this case: try --backend emulated")
     require_judgeable(case, traits)
     try:
         engine.prepare(case, backend)
     except BuildError as error:
         raise CannotRunHere(str(error)) from None
     is_transformer = traits.class_name.startswith("transformers.")
+    model = function_of(case.model, case.full_size)
     models = not alone or is_transformer
     if not alone:
         prestart(preload_of(()))
@@ -84,9 +98,9 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
         __tracebackhide__ = True
         return run_on_ranks(
             run_check,
-            *(leg, engine, function_of(case.model, case.full_size), traits, scratch, saved_by),
+            *(leg, engine, model, traits, scratch, saved_by, evaluation_crash),
             world_size=leg.world_size,
-            pool=case.engine,
+            pool=engine.pool_for(case),
             preload=preload_of(engine.preload_for(case), models),
         )
 
@@ -104,6 +118,8 @@ def run_case(case: Case, engine: type[Engine] | None = None, *, alone: bool = Fa
             )
     if verdict.findings and traits.draws:
         verdict = _noting(verdict, "the model draws random numbers, if to no effect that was seen")
+    for given in engine.help(case, traits):
+        verdict = _noting(verdict, f"we helped the engine: {given}")
     versions = versions_of(engine, case)
     if is_transformer:
         versions["transformers"] = library_version("transformers")

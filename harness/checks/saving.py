@@ -69,7 +69,7 @@ def _examine_files(run: Training, saved: Snapshot, buffers_by_rank: list[Tensors
     plain = bench.model.build(bench.case.seed + 2)
     names = list(plain.state_dict())
     figures = saved_model_figures(
-        copied(checkpoint.model), names, saved, run.layout, buffers_by_rank, run.recipe.weights
+        copied(checkpoint.model), names, saved, run.layout, buffers_by_rank, run.recipe.weights_of
     )
     if checkpoint.optimizer is None:
         bench.trace.notes.append("the saved optimizer state was checked by resuming from it only")

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from harness.case import Case
 from harness.checks.bench import Bench, NothingMoreToLearn
+from harness.checks.casts import cast_inputs, takes_label_as_input
+from harness.checks.endings import EvaluationCrashed
 from harness.checks.unwritten_memory import unwritten_memory_as_nan
 from harness.engines.protocol import Job, LossScaling, OptimizerState, Tensors
 from harness.engines.recipe import DTYPES
@@ -18,8 +20,9 @@ from harness.judge.snapshot import Layout, Snapshot, dtype_figures, layout_fault
 from harness.judge.tensors import identical
 from harness.judge.trace import Moment
 from harness.judge.update import moment_keys
-from harness.workload.objective import Batch, cast_floats
+from harness.workload.objective import Batch
 from harness.workload.optimizer import TORCH_OPTIMIZERS, OptimizerPlan
+from harness.workload.user_files import described
 
 # Far from overflow for gradients near one, and still clear of underflow after five back-offs.
 INITIAL_LOSS_SCALE = 2.0**9
@@ -74,6 +77,8 @@ class Training:
         with unwritten_memory_as_nan():
             self.engine = bench.engine(dataclasses.replace(job, reshards=bench.reshards))
         self.recipe = self.engine.recipe
+        device, name = bench.env.device, case.engine
+        self._casts_labels = takes_label_as_input(bench.model, device, self.recipe, name)
 
     def batches(self, step: int) -> list[Batch]:
         """This rank's micro-batches. No two steps, and no two data-parallel ranks, share one."""
@@ -83,7 +88,7 @@ class Training:
         batches = self.bench.model.batches_on(
             self.bench.env.device, range(first, first + case.accumulate)
         )
-        return [Batch(cast_floats(data, self.recipe.weights), label) for data, label in batches]
+        return [cast_inputs(batch, self.recipe, self._casts_labels) for batch in batches]
 
     def step(self, step: int, loss_weight: float = 1.0) -> StepReport:
         self.objective.weight = loss_weight
@@ -96,8 +101,14 @@ class Training:
     def evaluate(self, step: int) -> bool:
         """An evaluation pass over a step's batches, if the engine has one."""
         batches = self.batches(step)
-        with unwritten_memory_as_nan():
-            evaluated = self.bench.traits.evaluates and self.engine.evaluate(batches)
+        if crash := self.bench.evaluation_crash:
+            self.bench.trace.notes.append(f"only training was judged. EVALUATION CRASHES: {crash}")
+            return False
+        try:
+            with unwritten_memory_as_nan():
+                evaluated = self.bench.traits.evaluates and self.engine.evaluate(batches)
+        except Exception as error:
+            raise EvaluationCrashed(described(error)) from error
         losses = self.objective.take_losses()
         if evaluated and self.engine.placement.holds_loss and not losses:
             raise RuntimeError("the adapter's evaluation pass computed no loss")
@@ -129,7 +140,7 @@ class Training:
             raise NothingMoreToLearn
         trainable = {name: masters[name] for name in self.layout.trainable}
         figures = [
-            *working_figures(snapshot, self.layout, self.recipe.weights),
+            *working_figures(snapshot, self.layout, self.recipe.weights_of),
             *dtype_figures("dtype", trainable, self.recipe.masters),
             *dtype_figures("dtype", snapshot.flat_moments, self.recipe.optimizer_state),
         ]

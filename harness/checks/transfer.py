@@ -15,9 +15,8 @@ from harness.checks.training import Training
 from harness.checks.unwritten_memory import unwritten_memory_as_nan
 from harness.judge.saved import any_rank_figures
 from harness.judge.snapshot import Snapshot, working_figures
-from harness.judge.tensors import exact, identical
+from harness.judge.tensors import exact, identical, rounded
 from harness.judge.trace import Figure, Moment
-from harness.workload.objective import cast_floats
 
 # The second step reads weights that this engine has stepped itself.
 STEPS = 2
@@ -38,7 +37,7 @@ def check_transfer(bench: Bench) -> None:
         state = run.snapshot(moment)
         figures = _transferred_figures(run, state, handover)
         bench.trace.figures.append((moment, figures))
-        stale = working_figures(state, run.layout, run.recipe.weights)  # the snapshot reports these
+        stale = working_figures(state, run.layout, run.recipe.weights_of)  # as in the snapshot
         if run.on_any_rank(any(figure.error for figure in (*figures, *stale))):
             raise NothingMoreToLearn
         if run.engine.scheduler is not None and bench.case.resume != "weights":
@@ -68,7 +67,7 @@ def _transferred_figures(run: Training, state: Snapshot, handover: saving.Handov
     if run.bench.case.resume == "weights":
         cause, parts = "loading the weights alone gives other weights than resuming", ["masters"]
         for side in (actual, expected):  # a model's own file need not hold the masters
-            side["masters"] = cast_floats(side["masters"], run.recipe.weights)
+            side["masters"] = rounded(side["masters"], run.recipe.weights_of)
     elif run.bench.case.resume == "torch":
         cause = "loading plain torch's checkpoint gives another state than loading its own"
     else:

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 import torch
 
 from harness.case import Case
+from harness.engines import colossalai_late_gathers
 from harness.engines.checkpoint_files import read_file_or_shards
+from harness.engines.colossalai_late_gathers import LateGathers
 from harness.engines.optimizer_names import optimizer_order, state_by_name
 from harness.engines.protocol import Checkpoint, Engine, Job, LossScaling, evaluating
 from harness.engines.recipe import CheckpointOffer
@@ -49,6 +51,11 @@ class BoosterEngine(Engine):
             other_world_size=True,
         )
 
+    @classmethod
+    def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
+        overlaps = bool(cls.options_of(case).get("overlap_allgather"))
+        return [colossalai_late_gathers.HELP] * (overlaps and not case.unmended)
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         colossalai_accelerator.install(job.env.device)
@@ -67,6 +74,8 @@ class BoosterEngine(Engine):
         self.model, self.optimizer, _, _, self.scheduler = self.booster.boost(
             self.job.model, optimizer, lr_scheduler=self.job.optimizer.scheduler(optimizer)
         )
+        withholds = self.job.case.unmended and self.options.get("overlap_allgather")
+        self.gathers = LateGathers(self.job.model.parameters() if withholds else ())
 
     def accumulate(self, micro_batches: Sequence[Batch]) -> None:
         for number, batch in enumerate(micro_batches, 1):
@@ -77,7 +86,9 @@ class BoosterEngine(Engine):
                 self.booster.backward(loss, self.optimizer)
 
     def step(self, micro_batches: Sequence[Batch]) -> float | None:
+        self.gathers.withhold()
         self.accumulate(micro_batches)
+        self.gathers.before_step()
         norm = self.update()
         self.optimizer.zero_grad()
         if self.scheduler is not None:
@@ -90,6 +101,7 @@ class BoosterEngine(Engine):
         return self.optimizer.get_grad_norm()
 
     def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
+        self.gathers.withhold()
         with evaluating(self.model):
             self.job.objective(self.model, micro_batches[0])
         return True
@@ -103,6 +115,7 @@ class BoosterEngine(Engine):
         return directory / f"model.{suffix}", directory / "optimizer.pt"
 
     def save(self, directory: Path) -> None:
+        self.gathers.withhold()
         model, optimizer = map(str, self._paths(directory))
         form = self.job.case.checkpoint_form
         shards = {"shard": True, "size_per_shard": SHARD_MB} if "sharded" in form else {}
@@ -128,6 +141,7 @@ class BoosterEngine(Engine):
         self._load(**paths)
 
     def _load(self, model: Path, optimizer: Path) -> None:
+        self.gathers.withhold()
         self.booster.load_model(self.model, str(model), strict=self.loads_strictly)
         self.booster.load_optimizer(self.optimizer, str(optimizer))
 

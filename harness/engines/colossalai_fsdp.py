@@ -1,12 +1,13 @@
 """torch's first FSDP through ColossalAI's Booster and TorchFSDPPlugin."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from harness.case import Case
-from harness.engines import fsdp_state, wrap_units
+from harness.engines import fsdp_batch_norm, fsdp_state, wrap_units
 from harness.engines.colossalai_booster import BoosterEngine
 from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors
 from harness.engines.recipe import DTYPES, CheckpointOffer, Recipe
@@ -35,7 +36,7 @@ class ColossalFSDP(BoosterEngine):
             return "the plugin warns that it does not support several parameter groups"
         if case.clip is None and options["clip_with"] != "fsdp":
             return "clip_with has no meaning without clipping"
-        if case.optimizer != "adamw" and not options["mend_adamw"]:
+        if case.optimizer != "adamw" and case.options.get("mend_adamw") is False:
             return "mend_adamw has no meaning for another optimizer"
         if traits.scalar:
             return "FSDP refuses parameters that have no dimensions"
@@ -55,6 +56,14 @@ class ColossalFSDP(BoosterEngine):
         offer = super().checkpoint_offer(case, traits)
         return dataclasses.replace(offer, after_skip=False, from_torch=from_torch)
 
+    @classmethod
+    def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
+        options = cls.options_of(case)
+        casts = case.precision != "fp32" and options["wrap"] != "root"
+        mends_adamw = case.optimizer == "adamw" and bool(options["mend_adamw"])
+        adamw = "decoupled_weight_decay was dropped from AdamW's defaults"
+        return [adamw] * mends_adamw + fsdp_batch_norm.help_with(case, traits, casts)
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         colossalai_fsdp_device.install(job.env.device)
@@ -66,6 +75,7 @@ class ColossalFSDP(BoosterEngine):
             reduction=dtype,
             accumulation=torch.float32,
             buffers=dtype,
+            fp32_modules=fsdp_batch_norm.left_in_fp32(job.case, job.model, bool(self._units())),
             unused="stepped" if self.options["wrap"] == "root" else "either",
         )
         optimizer = job.optimizer.build(job.model.named_parameters())
@@ -77,19 +87,22 @@ class ColossalFSDP(BoosterEngine):
         # The plugin's checkpoints number parameters unit by unit, not in the plain model's order.
         self.order = list(self.masters())
 
+    def _units(self) -> set[torch.nn.Module]:
+        return set(wrap_units.units(self.job.model, str(self.options["wrap"])))
+
     def _plugin(self, dtype: torch.dtype) -> Any:
         from colossalai.booster.plugin import TorchFSDPPlugin
         from torch.distributed import fsdp
         from torch.distributed.fsdp.wrap import CustomPolicy
 
         options: Any = self.options
-        units = set(wrap_units.units(self.job.model, options["wrap"]))
+        units = self._units()
         prefetch = {
             "pre": fsdp.BackwardPrefetch.BACKWARD_PRE,
             "post": fsdp.BackwardPrefetch.BACKWARD_POST,
         }
-        # By default, batch norm would stay in fp32.
-        half = fsdp.MixedPrecision(dtype, dtype, dtype, _module_classes_to_ignore=())
+        batch_norm = fsdp_batch_norm.precision_arguments(self.job.case)
+        half = fsdp.MixedPrecision(dtype, dtype, dtype, **batch_norm)
         return TorchFSDPPlugin(
             sharding_strategy=fsdp.ShardingStrategy[options["sharding_strategy"].upper()],
             cpu_offload=fsdp.CPUOffload(offload_params=options["cpu_offload"]),

@@ -74,6 +74,11 @@ class ColossalLegacy(Engine):
         return None
 
     @classmethod
+    def needs_gpu(cls, case: Case) -> bool:
+        """It asserts where its weights lie. Without those asserts, a failure to move one is hidden."""
+        return cls.options_of(case)["tensor_placement_policy"] != "cuda"
+
+    @classmethod
     def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:
         return CheckpointOffer(after_skip=case.precision == "fp16")
 

@@ -1,13 +1,14 @@
 """torch's first FullyShardedDataParallel, which shards flat parameters."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from harness.case import Case, Options
-from harness.engines import fsdp_state, wrap_units
+from harness.engines import fsdp_batch_norm, fsdp_state, wrap_units
 from harness.engines.device_meshes import device_mesh, hybrid_shape
 from harness.engines.distributed_checkpoint import DistributedCheckpointLoop
 from harness.engines.protocol import Job, OptimizerState, ShardEnds, Tensors
@@ -89,6 +90,12 @@ class FSDP(DistributedCheckpointLoop):
                 return "without use_orig_params, frozen weights need their own units: wrap=layers"
         return None
 
+    @classmethod
+    def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
+        options = cls.options_of(case)
+        casts = case.precision != "fp32" and not options["autocast"] and options["wrap"] != "root"
+        return fsdp_batch_norm.help_with(case, traits, casts)
+
     def __init__(self, job: Job) -> None:
         from torch.distributed.fsdp import BackwardPrefetch, CPUOffload, FullyShardedDataParallel
 
@@ -122,6 +129,9 @@ class FSDP(DistributedCheckpointLoop):
             reduction=torch.float32 if self.options["reduce_dtype"] == "fp32" else weights,
             accumulation=weights if case.no_sync else torch.float32,
             buffers=torch.float32 if self.options["buffer_dtype"] == "fp32" else weights,
+            fp32_modules=fsdp_batch_norm.left_in_fp32(
+                case, self.job.model, has_policy=self._wrap_policy() is not None
+            ),
             unused="stepped" if self.options["wrap"] == "root" else "either",
             skips_nonfinite=case.precision == "fp16",
         )
@@ -161,7 +171,7 @@ class FSDP(DistributedCheckpointLoop):
             param_dtype=self.recipe.weights,
             reduce_dtype=self.recipe.reduction,
             buffer_dtype=self.recipe.buffers,
-            _module_classes_to_ignore=(),  # by default, batch norm would stay in fp32
+            **fsdp_batch_norm.precision_arguments(self.job.case),
         )
 
     def build_scaler(self) -> torch.amp.GradScaler:

@@ -84,9 +84,18 @@ class Engine(ABC):
 
     @classmethod
     def options_of(cls, case: Case) -> Options:
+        defaults = _defaults_of(cls, case.unmended)
         if case.engine_config:
-            return {**_defaults_of(cls), **case.engine_config.options, **case.options}
-        return {**_defaults_of(cls), **case.options}
+            return {**defaults, **case.engine_config.options, **case.options}
+        return {**defaults, **case.options}
+
+    @classmethod
+    def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
+        """What the adapter does for the engine in this case, and a user would have to find out.
+
+        An `unmended` case gets none but what it asks for with an option named `mend_...`.
+        """
+        return ()
 
     @classmethod
     def read_config(
@@ -100,13 +109,18 @@ class Engine(ABC):
 
     @classmethod
     def fitted(cls, case: Case, traits: ModelTraits) -> Case:
-        """A user's case, with the options left open set to what its model cannot run without."""
+        """For `--mend`: the options left open, set to what the model cannot run without."""
         return case
 
     @classmethod
     def config_fault(cls, case: Case, traits: ModelTraits) -> str | None:
         """What the library rejects in the case's config file. Called on the ranks."""
         return None
+
+    @classmethod
+    def config_notes(cls, case: Case) -> Sequence[str]:
+        """What the library passes over in a config file that it accepts. Called on the ranks."""
+        return ()
 
     @classmethod
     def libraries(cls, case: Case) -> tuple[str, ...]:
@@ -116,6 +130,11 @@ class Engine(ABC):
     @classmethod
     def preload_for(cls, case: Case) -> tuple[str, ...]:
         return cls.preload
+
+    @classmethod
+    def pool_for(cls, case: Case) -> str:
+        """Cases share warm ranks only within one pool."""
+        return case.engine
 
     @classmethod
     def keeps_masters(cls, case: Case) -> bool:
@@ -250,8 +269,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @functools.cache
-def _defaults_of(engine: type[Engine]) -> Options:
-    return {name: values[0] for name, values in engine.axes.items()}
+def _defaults_of(engine: type[Engine], unmended: bool) -> Options:
+    mends = [name for name in engine.axes if name.startswith("mend_")] if unmended else []
+    return {name: values[0] for name, values in engine.axes.items()} | dict.fromkeys(mends, False)
 
 
 def refusal_of(engine: type[Engine], case: Case, traits: ModelTraits) -> str | None:

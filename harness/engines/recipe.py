@@ -18,6 +18,8 @@ class Recipe:
     reduction: torch.dtype  # gradients, between ranks
     accumulation: torch.dtype  # gradients, between micro-batches
     buffers: torch.dtype
+    # The paths of modules whose weights and buffers are not cast, as FSDP leaves batch norm.
+    fp32_modules: frozenset[str] = frozenset()
     masters: torch.dtype = torch.float32
     optimizer_state: torch.dtype = torch.float32
     # True: rank 0's buffers replace the others' before a forward pass, as in DDP.
@@ -36,6 +38,12 @@ class Recipe:
     def weights(self) -> torch.dtype:
         """The dtype of the weights that the forward pass reads."""
         return torch.float32 if self.autocast else self.compute
+
+    def weights_of(self, name: str) -> torch.dtype:
+        return torch.float32 if name.rpartition(".")[0] in self.fp32_modules else self.weights
+
+    def buffers_of(self, name: str) -> torch.dtype:
+        return torch.float32 if name.rpartition(".")[0] in self.fp32_modules else self.buffers
 
 
 @dataclass(frozen=True, kw_only=True)

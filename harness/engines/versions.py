@@ -3,7 +3,10 @@
 import functools
 import importlib.metadata
 import importlib.util
+import json
 from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 
 @functools.cache
@@ -14,7 +17,15 @@ def library_version(library: str) -> str:
         return "not installed"
     package = Path(spec.origin).parent
     for release in importlib.metadata.distributions(name=library):
-        editable = "editable" in (release.read_text("direct_url.json") or "")
-        if editable or Path(str(release.locate_file(""))).resolve() == package.parent.resolve():
+        if package.parent.resolve() in _folders_of(release):
             return release.version
     return f"from {package}"
+
+
+def _folders_of(release: importlib.metadata.Distribution) -> list[Path]:
+    """In which its package may lie. An editable one's is in the checkout that was installed."""
+    origin = json.loads(release.read_text("direct_url.json") or "{}")
+    if not origin.get("dir_info", {}).get("editable"):
+        return [Path(str(release.locate_file(""))).resolve()]
+    checkout = Path(url2pathname(urlparse(origin["url"]).path)).resolve()
+    return [checkout / folder for folder in ("", "src", "lib", "python")]

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from harness.judge.causes import Evidence, gradient_cause
 from harness.judge.decide import NOISE_MARGIN
-from harness.judge.tensors import PIECE_ELEMENTS, Tensors, distance, norm, total_norm
-from harness.judge.trace import Figure
+from harness.judge.tensors import PIECE_ELEMENTS, Tensors, distance, fit, norm, total_norm
+from harness.judge.trace import Figure, Fit
 from harness.judge.update import Recovered
 
 CLIP_EPSILON = 1e-6  # torch adds it to the norm; an engine may or may not
@@ -83,16 +83,12 @@ def gradient_figures(
     for name, (gradient, rounding) in used.items():
         expected = _scaled(truth[name], factor)
         noise = distance(_scaled(baseline[name], baseline_factor), expected)
-        figures.append(
-            Figure(
-                "gradient",
-                name,
-                error=distance(gradient, expected),
-                allowance=norm(rounding) + factor_error * norm(expected),
-                noise=max(noise, factor * reference.floor(name)),
-                size=size,
-            )
-        )
+        error, true_norm = distance(gradient, expected), norm(expected)
+        allowance = norm(rounding) + factor_error * true_norm
+        noise = max(noise, factor * reference.floor(name))
+        is_right = error <= allowance + NOISE_MARGIN * noise  # the run's bound is no less
+        fitted = Fit(true_norm, 1.0) if is_right else fit(gradient, expected)
+        figures.append(Figure("gradient", name, error, allowance, noise, size, fit=fitted))
     bounds = {figure.tensor: figure.allowance + NOISE_MARGIN * figure.noise for figure in figures}
     wrong, room = [], EVIDENCE_ELEMENTS
     for figure in figures:
@@ -125,7 +121,8 @@ def reported_norm_figure(reported: float, reference: Reference) -> Figure:
     )
     cause = f"the engine reports {reported:.4g} for a norm of {size:.4g}"
     allowance = 2 * reference.eps * size
-    return Figure("gradient norm", "", abs(reported - size), allowance, noise, size, cause)
+    fitted = Fit.of_numbers(reported, size)
+    return Figure("gradient norm", "", abs(reported - size), allowance, noise, size, cause, fitted)
 
 
 def loss_figure(loss: float, reference: Reference, eps: float) -> Figure:
@@ -133,7 +130,8 @@ def loss_figure(loss: float, reference: Reference, eps: float) -> Figure:
     # One number has no others to average its rounding with, hence a whole eps as the floor.
     noise = max(abs(reference.baseline.loss - truth), eps * abs(truth), reference.jitter.get("", 0))
     cause = f"the forward pass gave {loss:.6g}, not {truth:.6g}"
-    return Figure("loss", "", abs(loss - truth), noise=noise, cause=cause)
+    fitted = Fit.of_numbers(loss, truth)
+    return Figure("loss", "", abs(loss - truth), noise=noise, cause=cause, fit=fitted)
 
 
 def buffer_figures(buffers: Tensors, reference: Reference, eps: float) -> list[Figure]:
@@ -150,7 +148,9 @@ def buffer_figures(buffers: Tensors, reference: Reference, eps: float) -> list[F
         noise = 0.0
         if buffers[name].is_floating_point():
             noise = max(distance(baseline, truth), eps / 2 * norm(truth))
-        figures.append(Figure("buffers", name, distance(actual, truth), noise=noise))
+        error = distance(actual, truth)
+        fitted = fit(actual, truth) if not error <= noise else None
+        figures.append(Figure("buffers", name, error, noise=noise, fit=fitted))
     return figures
 
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from harness.judge.marks import Mark, mark_of
 from harness.judge.trace import Figure, Figures, Moment, Trace
 from harness.judge.verdict import Finding, Measure, Verdict, shortlist
 
@@ -118,15 +119,28 @@ def _disagreements(traces: Sequence[Trace]) -> Iterator[_Bounded]:
                     yield _Bounded(trace.rank, moment, figure, 0.0)
 
 
-def _findings(items: Iterable[_Bounded]) -> tuple[Finding, ...]:
-    failures: dict[tuple[str, str], list[_Bounded]] = defaultdict(list)
+def _findings(items: Sequence[_Bounded]) -> tuple[Finding, ...]:
+    by_kind: dict[tuple[str, str], list[_Bounded]] = defaultdict(list)
     for item in items:
-        if not item.passes:
-            failures[item.figure.quantity, item.moment.situation].append(item)
-    return tuple(sorted(map(_first_of, failures.values()), key=lambda finding: finding.step))
+        by_kind[item.figure.quantity, item.moment.situation].append(item)
+    failed = dict.fromkeys(
+        (item.figure.quantity, item.moment.situation) for item in items if not item.passes
+    )
+    findings = (_finding_in(by_kind[kind]) for kind in failed)
+    return tuple(sorted(findings, key=lambda finding: finding.step))
 
 
-def _first_of(failures: list[_Bounded]) -> Finding:
+def _marks(items: list[_Bounded]) -> Iterator[Mark]:
+    for step in sorted({item.moment.step for item in items if not item.passes}):
+        own = (item for item in items if item.moment.step == step)
+        ranked = sorted(own, key=lambda item: (not item.passes, item.excess))
+        worst = {item.figure.tensor: item for item in ranked}.values()
+        wrong = [(item.figure, item.bound) for item in worst if not item.passes]
+        yield mark_of(step, wrong, [item.figure for item in worst if item.passes])
+
+
+def _finding_in(items: list[_Bounded]) -> Finding:
+    failures = [item for item in items if not item.passes]
     step = min(item.moment.step for item in failures)
     first = [item for item in failures if item.moment.step == step]
     first.sort(key=lambda item: item.excess, reverse=True)
@@ -140,4 +154,5 @@ def _first_of(failures: list[_Bounded]) -> Finding:
         error=worst.figure.error,
         bound=worst.bound,
         cause=worst.figure.cause,
+        marks=tuple(_marks(items)),
     )

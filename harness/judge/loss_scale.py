@@ -1,6 +1,6 @@
 """How a dynamic loss scale must move."""
 
-from harness.judge.trace import Figure
+from harness.judge.trace import Figure, Fit
 
 
 class LossScaleRule:
@@ -26,4 +26,5 @@ class LossScaleRule:
         if after > before:
             self._clean_steps = 0
         cause = f"it went from {before:g} to {after:g}, not to {allowed[0]:g}"
-        return Figure("loss scale", "", min(abs(after - scale) for scale in allowed), cause=cause)
+        error = min(abs(after - scale) for scale in allowed)
+        return Figure("loss scale", "", error, cause=cause, fit=Fit.of_numbers(after, allowed[0]))

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-import torch
-
 from harness.judge.snapshot import Layout, Snapshot
-from harness.judge.tensors import Tensors, exact, holds, identical
+from harness.judge.tensors import Dtypes, Tensors, exact, holds, identical
 from harness.judge.trace import Figure
 
 
@@ -35,7 +33,7 @@ def saved_model_figures(
     live: Snapshot,
     layout: Layout,
     buffers_by_rank: Sequence[Tensors],
-    working_dtype: torch.dtype,
+    working_dtypes: Dtypes,
 ) -> list[Figure]:
     """A saved state dict has the plain model's names, and the masters or the working weights."""
     cause = "the file does not hold the engine's live state"
@@ -49,7 +47,7 @@ def saved_model_figures(
             figures.append(holds("saved names", name, False, f"the plain model has no {name}"))
         elif name in layout.first_names:
             master = live.masters[layout.first_names[name]]
-            expected = master if identical(saved[name], master) else master.to(working_dtype)
+            expected = master if identical(saved[name], master) else master.to(working_dtypes(name))
             figures += exact("saved weights", saved, {name: expected}, cause)
         else:
             figures += any_rank_figures("saved buffers", saved, [name], buffers_by_rank, cause)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from harness.judge.tensors import Tensors, checksums, exact, holds, identical
+from harness.judge.tensors import Dtypes, Tensors, checksums, exact, holds, identical, rounded
 from harness.judge.trace import Figure
 
 
@@ -104,15 +104,13 @@ def dtype_figures(quantity: str, tensors: Tensors, declared: torch.dtype) -> lis
     ]
 
 
-def working_figures(snapshot: Snapshot, layout: Layout, dtype: torch.dtype) -> list[Figure]:
+def working_figures(snapshot: Snapshot, layout: Layout, dtypes: Dtypes) -> list[Figure]:
     """A rank's working weights are the masters, rounded."""
-    rounded = {
-        name: snapshot.masters[layout.first_names[name]].to(dtype) for name in snapshot.working
-    }
+    masters = {name: snapshot.masters[layout.first_names[name]] for name in snapshot.working}
     cause = "the forward pass reads a copy that is not the masters', rounded"
     return [
         figure._replace(tensor=layout.first_names[figure.tensor])
-        for figure in exact("working weights", snapshot.working, rounded, cause)
+        for figure in exact("working weights", snapshot.working, rounded(masters, dtypes), cause)
     ]
 
 

@@ -3,15 +3,16 @@
 import itertools
 import math
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy
 import torch
 from torch import Tensor
 
-from harness.judge.trace import Figure
+from harness.judge.trace import Figure, Fit
 
 Tensors = Mapping[str, Tensor]
+Dtypes = Callable[[str], torch.dtype]  # by a tensor's name
 
 # Larger tensors are measured piece by piece: a float64 copy of an embedding takes gigabytes.
 PIECE_ELEMENTS = 2**21
@@ -19,6 +20,10 @@ PIECE_ELEMENTS = 2**21
 
 def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.reshape(-1).split(PIECE_ELEMENTS)
+
+
+def rounded(tensors: Tensors, dtypes: Dtypes) -> dict[str, Tensor]:
+    return {n: t.to(dtypes(n)) if t.is_floating_point() else t for n, t in tensors.items()}
 
 
 def norm(tensor: Tensor) -> float:
@@ -37,6 +42,17 @@ def distance(actual: Tensor | None, expected: Tensor) -> float:
     if actual.numel() > PIECE_ELEMENTS:
         return math.hypot(*map(distance, pieces(actual), pieces(expected)))
     return norm(actual.double() - expected.double())
+
+
+def fit(actual: Tensor | None, expected: Tensor) -> Fit:
+    truth = norm(expected)
+    if actual is None or actual.shape != expected.shape:
+        return Fit(truth, math.nan, math.inf)
+    pairs = list(zip(pieces(actual), pieces(expected), strict=True))
+    product = sum(ours.double().dot(true.double()).item() for ours, true in pairs)
+    factor = product / truth / truth if truth else 0.0
+    rest = math.hypot(*(distance(ours, factor * true.double()) for ours, true in pairs))
+    return Fit(truth, factor, rest)
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
@@ -59,12 +75,14 @@ def identical(actual: Tensor | None, expected: Tensor) -> bool:
 def exact(quantity: str, actual: Tensors, expected: Tensors, cause: str = "") -> list[Figure]:
     """Holds every expected tensor to be there, with no difference at all."""
 
-    def error(name: str) -> float:
-        if identical(actual.get(name), expected[name]):
-            return 0.0
-        return distance(actual.get(name), expected[name]) or math.inf
+    def figure(name: str) -> Figure:
+        ours, true = actual.get(name), expected[name]
+        if identical(ours, true):
+            return Figure(quantity, name, 0.0, cause=cause)
+        error = distance(ours, true) or math.inf
+        return Figure(quantity, name, error, cause=cause, fit=fit(ours, true))
 
-    return [Figure(quantity, name, error(name), cause=cause) for name in expected]
+    return list(map(figure, expected))
 
 
 def holds(quantity: str, tensor: str, condition: bool, cause: str) -> Figure:

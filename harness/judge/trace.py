@@ -9,6 +9,18 @@ class Moment(NamedTuple):
     situation: str
 
 
+class Fit(NamedTuple):
+    """A value as a multiple of the true one."""
+
+    truth: float  # its norm
+    factor: float
+    rest: float = 0.0  # the norm of what the multiple does not explain
+
+    @classmethod
+    def of_numbers(cls, actual: float, expected: float) -> "Fit":
+        return cls(abs(expected), actual / expected) if expected else cls(0.0, 0.0, abs(actual))
+
+
 class Figure(NamedTuple):
     """One comparison of one tensor. With no allowance and no noise, it must be exact."""
 
@@ -19,6 +31,7 @@ class Figure(NamedTuple):
     noise: float = 0.0  # how far the baseline is from the truth
     size: float = 1.0  # noise is pooled over the run as a share of this
     cause: str = ""  # what it would mean if this failed
+    fit: Fit | None = None  # where it may fail, and is more than a yes or no
 
 
 Figures = list[tuple[Moment, list[Figure]]]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness.judge.snapshot import Snapshot
-from harness.judge.tensors import PIECE_ELEMENTS, distance, norm, smallest_step
+from harness.judge.tensors import PIECE_ELEMENTS, distance, fit, norm, smallest_step
 from harness.judge.trace import Figure
 
 UPDATE_ROUNDINGS = 4.0
@@ -115,8 +115,11 @@ def update_figures(
         if error > allowance:  # rare, and a second replay is dear
             blurred = _replay({name: used[name]}, before, rule, blur)[0][name]
             allowance += 2 * distance(blurred, weights[name])
-        cause = "" if error <= allowance else _explain(name, before, after, weights[name], rule)
-        figures.append(Figure("update", name, error, allowance, cause=cause))
+        figures.append(Figure("update", name, error, allowance))
+        if not error <= allowance:
+            cause = _explain(name, before, after, weights[name], rule)
+            fitted = fit(after.masters[name].double() - old, weights[name] - old)
+            figures[-1] = figures[-1]._replace(cause=cause, fit=fitted)
         if not rule.is_sgd:
             square = state[name]["exp_avg_sq"]
             allowance = UPDATE_ROUNDINGS * torch.finfo(rule.state).eps * norm(square)

@@ -1,8 +1,11 @@
 """What the judge concludes, and how it reads."""
 
 import enum
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from harness.judge.marks import Mark
 
 NAMES_SHOWN = 4
 
@@ -13,6 +16,13 @@ class Divergence(AssertionError):
 
 class CannotJudge(RuntimeError):
     """The run shows neither that the engine agrees nor that it diverges."""
+
+
+def cannot_replay(use: str) -> CannotJudge:
+    return CannotJudge(
+        f"{use}, and only plain AdamW, Adam and SGD can be judged. To check the engine with one of "
+        "those in its place, give --optimizer."
+    )
 
 
 class Outcome(enum.Enum):
@@ -48,6 +58,12 @@ class Finding:
     error: float  # of the worst tensor, as is the bound
     bound: float
     cause: str
+    marks: tuple[Mark, ...] = field(default=(), repr=False, compare=False)  # of each bad step
+
+    def is_in(self, situations: Collection[str]) -> bool:
+        """In any, if none is named. The step after an evaluation pass is training too."""
+        own = {self.situation, self.situation.replace("after evaluating", "training")}
+        return not situations or not own.isdisjoint(situations)
 
     @property
     def headline(self) -> str:

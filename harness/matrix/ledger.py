@@ -1,5 +1,6 @@
 """Known engine bugs: which cases each one must show in, and as what kind of failure."""
 
+import dataclasses
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from packaging.version import InvalidVersion, Version
 from harness.case import Case
 from harness.engines.catalog import engine_class
 from harness.engines.versions import library_version
+from harness.judge.marks import Mark
 from harness.judge.verdict import Finding, Verdict
+from harness.matrix.signature import Signature
 from harness.workload.probing import traits_of
 
 Condition = Mapping[str, Any]
@@ -34,6 +37,8 @@ class Bug:
     sometimes: tuple[Condition, ...]  # where a race, or the data, decides whether it shows
     quantities: tuple[str, ...]
     situations: tuple[str, ...]
+    signatures: tuple[Signature, ...]
+    doubts: tuple[str, ...]  # words of those that it brings with it
     crash: re.Pattern[str] | None
     timeout: float | None = None  # for a hang: the seconds after which its case counts as hung
     other_releases: bool = False  # not in the pinned ones, so the arrays take no notice of it
@@ -56,10 +61,12 @@ class Bug:
         except InvalidVersion:
             return False
 
-    def explains(self, finding: Finding) -> bool:
-        situations = {finding.situation, finding.situation.replace("after evaluating", "training")}
-        in_situation = not self.situations or not situations.isdisjoint(self.situations)
-        return finding.quantity in self.quantities and in_situation
+    def names(self, finding: Finding) -> bool:
+        return finding.quantity in self.quantities and finding.is_in(self.situations)
+
+    def explains(self, finding: Finding, mark: Mark) -> bool:
+        own = [signature for signature in self.signatures if signature.speaks_of(finding)]
+        return self.names(finding) and (not own or any(s.fits(finding, mark) for s in own))
 
     def explains_crash(self, error: BaseException) -> bool:
         return self.crash is not None and self.crash.search(str(error)) is not None
@@ -98,13 +105,20 @@ class Reckoning(NamedTuple):
 
     shown: tuple[Bug, ...]
     absent: tuple[Bug, ...]
-    unexplained: tuple[Finding, ...]
+    unexplained: tuple[Finding, ...]  # each with only the steps that no bug explains
+    doubts: tuple[str, ...]  # that no bug which showed brings with it
 
 
 def reckon(verdict: Verdict, bugs: Sequence[Bug], certain: Sequence[Bug]) -> Reckoning:
     """`certain` are those of the bugs that must show."""
-    shown = tuple(bug for bug in bugs if any(map(bug.explains, verdict.findings)))
+    shown = tuple(bug for bug in bugs if any(map(bug.names, verdict.findings)))
     # A run that one bug cut short gave the others no chance to show.
     absent = () if verdict.doubts else tuple(bug for bug in certain if bug not in shown)
-    unexplained = (f for f in verdict.findings if not any(bug.explains(f) for bug in bugs))
-    return Reckoning(shown, absent, tuple(unexplained))
+    unexplained = []
+    for finding in verdict.findings:
+        marks = [m for m in finding.marks if not any(bug.explains(finding, m) for bug in shown)]
+        if marks or not any(bug.names(finding) for bug in shown):
+            unexplained.append(dataclasses.replace(finding, marks=tuple(marks)))
+    brought = [words for bug in shown for words in bug.doubts]
+    doubts = (doubt for doubt in verdict.doubts if not any(words in doubt for words in brought))
+    return Reckoning(shown, absent, tuple(unexplained), tuple(doubts))

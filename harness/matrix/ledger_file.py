@@ -1,11 +1,12 @@
 """Reads ledger files. A mistake in one is an error: a waiver must never be wider than meant."""
 
 import dataclasses
+import difflib
 import math
 import re
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,9 @@ from harness.case import (
     unknown,
 )
 from harness.engines.catalog import engine_class
+from harness.judge.quantities import QUANTITIES, SITUATIONS
 from harness.matrix.ledger import Bug, Condition
+from harness.matrix.signature import Signature, measures_of
 from harness.workload.traits import ModelTraits
 
 if sys.version_info >= (3, 11):
@@ -44,6 +47,8 @@ LIST_KEYS = {
     "when": dict,
     "unless": dict,
     "sometimes": dict,
+    "signature": dict,
+    "doubts": str,
 }
 
 
@@ -58,7 +63,9 @@ def read_ledgers(paths: Iterable[Path]) -> list[Bug]:
             for bug in _bugs_of(tomllib.loads(path.read_text(encoding="utf-8-sig"))):
                 if bugs.setdefault(bug.id, bug) is not bug:
                     raise UsageError(f"another entry already has the id {bug.id!r}")
-        except (OSError, ValueError) as error:
+        except RecursionError:
+            raise UsageError(f"cannot read the ledger {path}: it is nested too deeply") from None
+        except (OSError, ValueError, OverflowError) as error:
             raise UsageError(f"cannot read the ledger {path}: {error}") from error
     return list(bugs.values())
 
@@ -101,7 +108,7 @@ def _bug_of(entry: Any) -> Bug:
         raise UsageError("name the kind of failure with either `quantity` or `crash`")
 
     engines = _listed(entry["engine"])
-    valid = _valid_conditions(engines)
+    valid, quantities = _valid_conditions(engines), _names("quantity", entry, QUANTITIES)
     return Bug(
         id=entry["id"],
         engines=engines,
@@ -114,12 +121,32 @@ def _bug_of(entry: Any) -> Bug:
         when=_conditions(entry.get("when", {}), valid),
         unless=_conditions(entry.get("unless", []), valid),
         sometimes=_conditions(entry.get("sometimes", []), valid),
-        quantities=_listed(entry.get("quantity", [])),
-        situations=_listed(entry.get("situation", [])),
+        quantities=quantities,
+        situations=_names("situation", entry, SITUATIONS),
+        signatures=tuple(_signature(t, quantities) for t in _listed(entry.get("signature", []))),
+        doubts=_listed(entry.get("doubts", [])),
         crash=re.compile(entry["crash"]) if entry.get("crash") else None,
         timeout=timeout,
         other_releases=entry.get("other_releases", False),
     )
+
+
+def _names(key: str, table: dict[str, Any], valid: Sequence[str]) -> tuple[str, ...]:
+    """However they are capitalised. One that does not exist would never match."""
+    names = tuple(" ".join(str(name).lower().split()) for name in _listed(table.get(key, [])))
+    for name in names:
+        if name not in valid:
+            nearest = difflib.get_close_matches(name, valid, n=1, cutoff=0)[0]
+            raise UsageError(f"unknown {key} {name!r}; the nearest is {nearest!r}")
+    return names
+
+
+def _signature(table: dict[str, Any], of_entry: Sequence[str]) -> Signature:
+    quantities = _names("quantity", table, QUANTITIES)
+    if not of_entry or not set(quantities) <= set(of_entry):
+        raise UsageError("a signature must be of a quantity that its entry names")
+    situations = _names("situation", table, SITUATIONS)
+    return Signature(quantities=quantities, situations=situations, **measures_of(table))
 
 
 def _timeout_of(entry: dict[str, Any]) -> float | None:
@@ -162,7 +189,8 @@ def _valid_conditions(engines: Iterable[str]) -> dict[str, list[OptionValue] | N
 def _can_hold(key: str, value: Any) -> bool:
     if key == "model":
         return ":" in str(value) or value in non_distributed_component_funcs.names()
-    return isinstance(value, str if key in ("engine", "class_name", "own_optimizer") else int)
+    texts = ("engine", "class_name", "own_optimizer", "foreign_optimizer")
+    return isinstance(value, str if key in texts else int)
 
 
 def _conditions(tables: Any, valid: dict[str, list[OptionValue] | None]) -> tuple[Condition, ...]:

@@ -75,12 +75,13 @@ class Mode:
     options: Options
     models: Mapping[str, ModelTraits]
     left_out: frozenset[str] = frozenset()  # options of the engine that stay at their default
+    runs_on: str | None = None  # a backend; then what cannot run there counts as refused
 
     @functools.cached_property
     def backend(self) -> str:
-        """Whose known bugs the arrays avoid. They are the same on whichever backend they run."""
+        """Whose known bugs the arrays avoid."""
         case = Case(model="", engine=self.engine.name, options=self.options)
-        return plainest_backend(self.engine, case)
+        return self.runs_on or plainest_backend(self.engine, case)
 
     def is_large(self, model: str) -> bool:
         return self.models[model].elements > LARGE_MODEL_ELEMENTS
@@ -134,6 +135,8 @@ class Mode:
             reason = refusal_of(self.engine, case, self.models[row["model"]])
         except UsageError as error:
             return str(error)
+        if self.runs_on == "gloo" and self.engine.needs_gpu(case):
+            return "it needs a GPU"
         return reason or next((bug.id for bug in concerning(avoided, case, self.backend)), None)
 
     def space(self, narrowed: Axes) -> Space:

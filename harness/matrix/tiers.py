@@ -8,7 +8,7 @@ from typing import NamedTuple
 from harness.case import Case
 from harness.engines.protocol import Engine
 from harness.matrix.covering import Space, fewest
-from harness.matrix.goals import Axes, Goal, Row
+from harness.matrix.goals import Axes, Goal, Row, goals_of
 from harness.matrix.ledger import concerning
 from harness.matrix.mode import COMMON_AXES, MASKS, Mode, families_of, modes_of, plainest_backend
 from harness.matrix.routes import Dealer
@@ -57,9 +57,9 @@ def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str)
     unique = {case.id: case for case in cases}.values()
     crashes = modes[0].crashes if modes else []
 
-    def place(case: Case) -> tuple[tuple[str, ...], int, bool]:
+    def place(case: Case) -> tuple[tuple[str, ...], str, int, bool]:
         known = concerning(crashes, case, plainest_backend(engine, case))
-        return engine.preload_for(case), case.world_size, bool(known)
+        return engine.preload_for(case), engine.pool_for(case), case.world_size, bool(known)
 
     return sorted(unique, key=place)  # a crash ends its ranks, so it comes last
 
@@ -93,10 +93,25 @@ def _widened(arrays: list[Array], tier: str) -> Iterator[list[Array]]:
     for widen in {"smoke": (), "full": WIDENINGS[:1], "nightly": WIDENINGS}[tier]:
         sizes = [len(array.rows) for array in arrays]
         widen(arrays)
+        _make_up_for_each_backend(arrays)
         for (mode, rows), size, result in zip(arrays, sizes, routed, strict=True):
             result.rows.extend(dealer.deal(mode, rows[size:], thorough=widen is WIDENINGS[1]))
             result.rows.extend(dealer.remainder(mode, rows))
         yield routed
+
+
+def _make_up_for_each_backend(arrays: Sequence[Array]) -> None:
+    """Rows that crash only on GPUs, or cannot run without one, cover nothing there."""
+    for array, backend in itertools.product(arrays, ("gloo", "emulated")):
+        if array.mode.backend == "emulated":
+            continue
+        there = Array(replace(array.mode, runs_on=backend), array.rows)
+        sound = there.sound_rows
+        if lost := [row for row in array.sound_rows if row not in sound]:
+            mode, pairs = there.mode, there.mode.groups(2)
+            held = {frozenset((a, row[a]) for a in pair) for row in lost for pair in pairs}
+            space = mode.sound(mode.space({}))
+            there.extend(space, pairs, sound, set(goals_of(space.axes, pairs)) - held)
 
 
 def _loose_case(mode: Mode) -> Case:

@@ -10,8 +10,9 @@ from harness.case import Case
 from harness.checks.result import Result
 from harness.checks.runner import CannotRunHere, command_for, run_case, versions_of
 from harness.engines.catalog import engine_class, why_unavailable
-from harness.judge.verdict import CannotJudge, Outcome
+from harness.judge.verdict import CannotJudge, Divergence, Finding, Outcome
 from harness.matrix.ledger import Bug, reckon
+from harness.matrix.signature import to_paste
 from harness.ranks import RankDied, RanksTimedOut, resolve_backend, settings
 
 _LABELS = {
@@ -56,27 +57,38 @@ class CaseTest:
     def _conclude(self, result: Result, bugs: list[Bug]) -> None:
         __tracebackhide__ = True
         certain = [bug for bug in bugs if bug.must_show(result.case, result.backend)]
-        shown, absent, unexplained = reckon(result.verdict, bugs, certain)
-        as_known = bool(shown) and not unexplained and result.verdict.baseline_holds
-        label = "diverge as the ledger says" if as_known else _LABELS[result.verdict.outcome]
-        self._tell("summary", label)
+        verdict = result.verdict
+        shown, absent, unexplained, doubts = reckon(verdict, bugs, certain)
         if unexplained:
-            # What is new comes first, or a known bug's lines would hide it.
-            verdict = dataclasses.replace(result.verdict, findings=unexplained)
-            dataclasses.replace(result, verdict=verdict).require_agreement()
-        if not result.verdict.baseline_holds:  # which no bug of the engine's explains
-            raise CannotJudge("\n".join([*result.verdict.doubts, str(result)]))
+            self._tell("summary", _LABELS[Outcome.DIVERGES])
+            raise Divergence(_beyond_the_ledger(result, unexplained, shown))
+        if doubts or not verdict.baseline_holds:  # which no bug of the engine's explains
+            self._tell("summary", _LABELS[Outcome.CANNOT_JUDGE])
+            beside = [f"beside the known bug: {doubt}" for doubt in doubts or verdict.doubts]
+            raise CannotJudge("\n".join([*(beside if verdict.findings else ()), str(result)]))
+        label = "diverge as the ledger says" if shown else _LABELS[verdict.outcome]
+        self._tell("summary", label + " and are not fully checked" * bool(verdict.doubts))
         if absent and not self._item.config.getoption("runxfail"):
             names = ", ".join(bug.id for bug in absent)
             message = f"[XPASS(strict)] the ledger expects {names}, which did not show:\n{result}"
             pytest.fail(message, pytrace=False)
         if shown:
-            self._expect_failure(shown)
+            self._expect_failure(shown, verdict.doubts)
         result.require_agreement()
 
-    def _expect_failure(self, bugs: Sequence[Bug]) -> None:
+    def _expect_failure(self, bugs: Sequence[Bug], doubts: Sequence[str] = ()) -> None:
         """Under --runxfail, pytest makes this return."""
-        pytest.xfail("; ".join(f"{bug.id}: {bug.title}" for bug in bugs))
+        reasons = [f"{bug.id}: {bug.title}" for bug in bugs]
+        pytest.xfail("; ".join([*reasons, *(f"not checked: {doubt}" for doubt in doubts)]))
 
     def _tell(self, kind: str, text: str) -> None:
         self._item.user_properties.append((f"shardcheck.{kind}", text))
+
+
+def _beyond_the_ledger(result: Result, new: Sequence[Finding], shown: Sequence[Bug]) -> str:
+    """Of what is new alone, or a known bug's lines would hide it."""
+    verdict = dataclasses.replace(result.verdict, findings=tuple(new))
+    lines = [str(dataclasses.replace(result, verdict=verdict))]
+    if alike := [bug.id for bug in shown if any(map(bug.names, new))]:
+        lines.append(f"It does not fit the signature of {', '.join(alike)}.")
+    return "\n".join([*lines, "For a ledger entry that excuses just this:", to_paste(new)])

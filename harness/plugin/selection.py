@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if nodes.count > 1:
         uneven = f", as {nodes.count} nodes cannot share them out"
         deselect(uneven, lambda item: any(n % nodes.count for n in _sizes(item)))
-    deselect(", as their engine refuses a CPU: --dist-backend=emulated runs them", _lacks_its_gpu)
+    deselect(", as they need GPUs: --dist-backend=emulated runs them", _lacks_its_gpu)
     if shard := config.getoption("dist_shard"):
         index, count = shard
         # Dealt out by id, so that runners agree whatever order they run in.

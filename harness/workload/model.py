@@ -17,11 +17,9 @@ from components_to_test.registry import ComponentsFunction
 from harness.case import UsageError
 from harness.workload import dropout
 from harness.workload.objective import LABEL_KEYS, Batch, Objective, cast_floats
-from harness.workload.optimizer import TORCH_OPTIMIZERS
 from harness.workload.user_files import MODULE_PREFIX
 
 FEWEST_BATCHES_READ = 64
-_KINDS = {optimizer: kind for kind, optimizer in TORCH_OPTIMIZERS.items()}
 
 
 @contextlib.contextmanager
@@ -57,8 +55,7 @@ class Model:
                 "a model's function must return (model_builder, train_dataloader, "
                 "test_dataloader, optimizer_class, criterion)"
             )
-        self._builder, _, _, optimizer, self._criterion = components
-        self._optimizer_class = getattr(optimizer, "func", optimizer)  # of a partial
+        self._builder, _, _, self.optimizer_factory, self._criterion = components
         if isinstance(self._builder, nn.Module):
             raise UsageError("return a builder of the model, such as its class, not the model")
         if isinstance(self._criterion, type):
@@ -142,17 +139,6 @@ class Model:
                 "or all ranks would compute the same gradient and reducing it would go unchecked"
             )
         self._read, self._asked_for = batches, count
-
-    @property
-    def optimizer(self) -> str:
-        """The model's own optimizer if the judge can replay it, else AdamW."""
-        return _KINDS.get(self._optimizer_class, "adamw")
-
-    @property
-    def foreign_optimizer(self) -> str | None:
-        """The name of its own optimizer, if the judge cannot replay that."""
-        own = self._optimizer_class
-        return None if own is None or own in _KINDS else getattr(own, "__name__", str(own))
 
 
 def _same_tensors(ours: Batch, theirs: Batch) -> bool:

@@ -1,5 +1,6 @@
 """Runs a model to find its traits. It builds it twice, and again only where a probe must."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from harness.case import UsageError
 from harness.judge.verdict import CannotJudge
 from harness.workload import repeatability, side_effects
 from harness.workload.model import Model
+from harness.workload.own_optimizer import identify
 from harness.workload.size import build_within, count_elements
 from harness.workload.specimen import FirstPass, Specimen
 from harness.workload.traits import ModelTraits
@@ -17,6 +19,7 @@ from harness.workload.traits import ModelTraits
 BATCHES_PROBED = 8
 
 Traits = dict[str, Any]
+_NOTHING = "so there is nothing to judge"
 
 
 class _Start(NamedTuple):
@@ -32,11 +35,13 @@ def probe(model: Model, device: torch.device, most_elements: int | None) -> Mode
         if traits["draws"] and traits["repeatable"]:
             twins = (Specimen(model, model.build(0), device) for _ in range(2))
             traits["repeatable"] = repeatability.go_on_alike(*twins)
+        optimizer = identify(model.optimizer_factory)
         return ModelTraits(
             **traits,
             **_recomputing(model, device, start),
             float64=model.is_built_in or _runs_in_float64(model, device),
-            own_optimizer=model.optimizer,
+            own_optimizer=optimizer.kind,
+            foreign_optimizer=optimizer.foreign,
         )
 
 
@@ -47,6 +52,8 @@ def _of_two_builds(model: Model, one: Specimen, device: torch.device) -> tuple[T
     weights = {n: p.detach().to("cpu", copy=True) for n, p in other.module.named_parameters()}
     model.batches(range(BATCHES_PROBED))  # reading the loader draws too
     before = repeatability.generators(device)
+    if not other.trainable:
+        raise CannotJudge(f"the model has no parameter that needs a gradient, {_NOTHING}")
     first = other.first_pass(other.loss())
     if sparse := [name for name, gradient in first.gradients.items() if gradient.is_sparse]:
         raise CannotJudge(f"{min(sparse)} gets a sparse gradient: build it with sparse=False")
@@ -57,7 +64,7 @@ def _of_two_builds(model: Model, one: Specimen, device: torch.device) -> tuple[T
     remembers = not model.is_built_in and side_effects.remembers(other, first.loss)
     traits = {
         **_structure(one),
-        **_use_of_parameters(one, frozenset(first.gradients)),
+        **_use_of_parameters(one, first),
         "repeatable": repeatable,
         "draws": draws,
         "evaluates": evaluates and not remembers,
@@ -80,23 +87,36 @@ def _structure(specimen: Specimen) -> Traits:
     }
 
 
-def _use_of_parameters(specimen: Specimen, used_at_first: frozenset[str]) -> Traits:
+def _use_of_parameters(specimen: Specimen, first: FirstPass) -> Traits:
     """Of one that has made its first pass."""
     calls: list[nn.Module] = []
     for layer in specimen.module.modules():
         if list(layer.parameters(recurse=False)):
             layer.register_forward_pre_hook(lambda called, _: calls.append(called))
-    reused = False
+    reused, uniform = False, True
+    moves, losses = _moves(first.gradients), [first.loss.item()]
 
     def used_by(position: int, afresh: bool) -> frozenset[str]:
-        nonlocal reused
+        nonlocal reused, uniform, moves
         calls.clear()
         loss = specimen.loss(position, afresh)
         reused |= len(calls) > len(set(calls))
-        return frozenset(specimen.gradients_of(loss))
+        gradients = specimen.gradients_of(loss)
+        losses.append(loss.item())
+        moves = moves or _moves(gradients)
+        uniform = uniform and side_effects.same_tensors(
+            [*gradients.values()], [*first.gradients.values()]
+        )
+        return frozenset(gradients)
 
     # Afresh, so that only the batch differs.
-    used_sets = {used_at_first, *(used_by(p, afresh=True) for p in range(1, BATCHES_PROBED))}
+    used_sets = {used_by(position, afresh=True) for position in range(1, BATCHES_PROBED)}
+    used_sets.add(frozenset(first.gradients))
+    if not any(map(math.isfinite, losses)):
+        raise CannotJudge(f"the model's loss is {losses[0]} without any engine, {_NOTHING}")
+    if not moves:
+        how = "is zero" if any(used_sets) else "reaches no parameter"
+        raise CannotJudge(f"the gradient of the model's loss {how}, {_NOTHING}")
     last = BATCHES_PROBED - 1
     last_used = used_by(last, afresh=False)
     alternating = last_used not in used_sets or any(
@@ -108,12 +128,17 @@ def _use_of_parameters(specimen: Specimen, used_at_first: frozenset[str]) -> Tra
         "routed": len(used_sets) > 1,
         "alternating": alternating,
         "reused": reused,
+        "uniform": uniform,
         "running_stats": any(
             not torch.equal(buffer, first_buffers[name])
             for name, buffer in buffers
             if name in first_buffers
         ),
     }
+
+
+def _moves(gradients: dict[str, Tensor]) -> bool:
+    return any(gradient.any() for gradient in gradients.values())
 
 
 def _runs_in_float64(model: Model, device: torch.device) -> bool:

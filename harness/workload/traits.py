@@ -28,7 +28,9 @@ class ModelTraits:
     draws: bool = False  # it draws random numbers as it trains, if to no effect that was seen
     rewrites: tuple[str, ...] = ()  # the parameters that its forward pass changes
     remembers: bool = False  # it keeps state outside its parameters and buffers
-    own_optimizer: str = "adamw"  # or AdamW, where the judge cannot replay that
+    uniform: bool = False  # every batch gives it the same gradient
+    own_optimizer: str = "adamw"
+    foreign_optimizer: str = ""  # the name of its own, if the judge cannot replay that
 
     @property
     def heavy(self) -> bool:

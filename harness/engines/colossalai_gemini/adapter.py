@@ -30,6 +30,12 @@ class ColossalGemini(ReadsThroughState, BoosterEngine):
     def prepare(cls, case: Case, backend: str) -> None:
         prepare_hybrid_adam(backend)
 
+    @classmethod
+    def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
+        spared = bool(cls.options_of(case)["max_prefetch"]) and case.resume != "used"
+        helps = spared and case.evaluates and not case.unmended
+        return ["with max_prefetch, it made no evaluation pass"] * helps
+
     def __init__(self, job: Job) -> None:
         from colossalai.booster.plugin import GeminiPlugin
 
@@ -48,7 +54,7 @@ class ColossalGemini(ReadsThroughState, BoosterEngine):
         if not self.options["max_prefetch"]:
             return super().evaluate(micro_batches)
         # A bug of the ledger would end every numerics case, so only this route keeps it in view.
-        if self.job.case.resume != "used":
+        if self.help(self.job.case, self.job.traits):
             return False
         with process.no_release_in_flight(self.model):
             return super().evaluate(micro_batches)

@@ -70,6 +70,16 @@ class ColossalHybrid(ReadsThroughState, BoosterEngine):
     def unsupported(cls, case: Case) -> str | None:
         return support.unsupported(traits_of(case.model, case.full_size).class_name)
 
+    @classmethod
+    def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
+        given, own = list(super().help(case, traits)), cls.options_of(case)
+        if own["mend_evaluation"] and "pp" in str(own["parallel"]) and case.evaluates:
+            if own["pp_style"] == "zbv":
+                given.append("its pipeline made no evaluation pass")
+            else:
+                given.append("its pipeline evaluated under no_sync")
+        return given
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         colossalai_shardformer.install(job.env.device)
@@ -127,6 +137,7 @@ class ColossalHybrid(ReadsThroughState, BoosterEngine):
     def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
         if self.options["mend_evaluation"] and self.options["pp_style"] == "zbv":
             return False  # that schedule crashes in any pass without gradients
+        self.gathers.withhold()
         with evaluating(self.model), contextlib.ExitStack() as stack:
             if self._plugin.enable_pipeline_parallelism:
                 if self.options["mend_evaluation"]:  # without which tied weights crash

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from harness.case import Case, Options
 from harness.engines.deepspeed import checkpoints
-from harness.engines.deepspeed.config import build_config, config_fault
+from harness.engines.deepspeed.config import build_config
 from harness.engines.deepspeed.loop import train_step
 from harness.engines.deepspeed.options import AXES, casts_weights, recipe_of, with_cast_buffers
 from harness.engines.deepspeed.pinned import PINNED
@@ -21,6 +21,7 @@ from harness.engines.deepspeed.process_state import ProcessState
 from harness.engines.deepspeed.refusals import refusals
 from harness.engines.deepspeed.state import StateReader
 from harness.engines.deepspeed.users_config import read_config
+from harness.engines.deepspeed.validation import config_fault, ignored_keys
 from harness.engines.optimizer_names import optimizer_order
 from harness.engines.protocol import (
     Checkpoint,
@@ -76,6 +77,11 @@ class DeepSpeed(ReadsThroughState, Engine):
     @classmethod
     def config_fault(cls, case: Case, traits: ModelTraits) -> str | None:
         return config_fault(case, cls.options_of(case), traits.elements)
+
+    @classmethod
+    def config_notes(cls, case: Case) -> Sequence[str]:
+        assert case.engine_config
+        return list(ignored_keys(case.engine_config))
 
     def __init__(self, job: Job) -> None:
         import deepspeed

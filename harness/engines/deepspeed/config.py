@@ -5,7 +5,6 @@ the case asks for it. bf16's `check_grad_overflow` is never written: its default
 """
 
 import math
-import re
 from typing import Any
 
 from harness.case import Case, Options
@@ -56,26 +55,6 @@ def build_config(case: Case, options: Options, scaling: LossScaling, elements: i
             "use_reentrant": options["stage_recompute"] == "reentrant",
         }
     return config
-
-
-def config_fault(case: Case, options: Options, elements: int) -> str | None:
-    """What DeepSpeed's own validation says of a user's config, with the line if it names a key."""
-    from deepspeed.runtime.config import DeepSpeedConfig
-
-    assert case.engine_config
-    try:
-        DeepSpeedConfig(build_config(case, options, LossScaling(1.0, 1), elements))
-    except Exception as error:
-        problem = str(error)
-        if hasattr(error, "errors"):  # pydantic's
-            problem = "; ".join(
-                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()
-            )
-        lines = {key.rpartition(".")[2]: line for key, line in case.engine_config.lines.items()}
-        named = [lines[word] for word in re.findall(r"\w+", problem) if word in lines]
-        where = f", line {named[0]}" if named else ""
-        return f"{case.engine_config}{where}: DeepSpeed rejects it: {problem}"
-    return None
 
 
 def _switched_on(options: Options, *names: str) -> Config:

@@ -8,6 +8,8 @@ from typing import Any
 from harness.case import UsageError
 
 LARGEST_FILE = 2**20
+LARGEST_NUMBER = 1e100
+DEEPEST = 32
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 
 
@@ -35,6 +37,10 @@ class ConfigFile:
             self.lines[key] = self._text.count("\n", 0, self._position) + 1
             if repeated:
                 raise self.error(key, "is set twice, which DeepSpeed rejects")
+            if key.count(".") > DEEPEST:
+                raise UsageError(f"{self.path}: its sections are nested too deeply")
+            if type(value) in (int, float) and abs(value) > LARGEST_NUMBER:
+                raise self.error(key, "is too large a number")
             if isinstance(value, _Pairs):
                 yield from self._walk(value, f"{key}.")
             else:
@@ -103,7 +109,13 @@ def _parse(path: str, text: str) -> _Pairs:
             raise UsageError(f"{path}, line {line}: {problem}") from None
         unclosed = "; is a brace or a quote not closed?" * (error.pos >= len(text.rstrip()))
         raise UsageError(f"{path}, line {error.lineno}: {error.msg}{unclosed}") from None
-    except (IndexError, RecursionError):  # how it takes a comment that never ends
+    except RecursionError:
+        raise UsageError(f"{path}: its sections are nested too deeply") from None
+    except (ValueError, OverflowError):
+        huge = re.search(r"\d{300}|\d[eE]\+?0*[1-9]\d\d", text)
+        line = text.count("\n", 0, huge.start() if huge else 0) + 1
+        raise UsageError(f"{path}, line {line}: this number is too large") from None
+    except IndexError:  # how it takes a comment that never ends
         raise UsageError(f"{path}, line {len(text.splitlines())}: it ends too soon") from None
     if not isinstance(tree, _Pairs) or not tree:
         raise UsageError(f"{path}, line 1: it holds no settings in braces")

@@ -16,6 +16,8 @@ LOSS_SCALING = tuple(
 )
 # DeepSpeed's Adam decouples weight decay unless adam_w_mode is false.
 OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
+# With these values of its parameters, it is another algorithm.
+OPTIMIZER_VARIANTS = {"amsgrad": True, "nesterov": True, "maximize": True, "bias_correction": False}
 DTYPE_NAMES = {
     **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
     **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
@@ -66,6 +68,8 @@ SIZES = {
     },
 }
 
+# Their settings must fit the user's own number of ranks.
+OF_THE_LAUNCH = ("elasticity", "autotuning", "sequence_parallel_size", "data_parallel_size")
 OWN_OPTIMIZER = "needs an optimizer of DeepSpeed's own"
 _NAMES_BY_REASON = {
     "writes files, or reports to a service": (

@@ -5,10 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from harness.building import BuildError, package_folder
 from harness.case import Case, EngineConfig, Options, OptionValue, UsageError, spell
 from harness.engines.deepspeed import config_keys as keys
 from harness.engines.deepspeed.config import SHARES_OF_MODEL
 from harness.engines.deepspeed.config_file import ConfigFile
+from harness.judge.verdict import CannotJudge, cannot_replay
 
 ZERO = keys.ZERO
 
@@ -29,6 +31,18 @@ def read_config(path: str, flags: Mapping[str, Any], options: Options, elements:
     return reading.settings()
 
 
+def _default_clipping() -> float:
+    """Of the installed release, from its source: importing it takes seconds."""
+    try:
+        source = (package_folder("deepspeed") / "runtime" / "constants.py").read_text("utf-8")
+    except BuildError as error:
+        raise CannotJudge(f"{error}: pip install deepspeed") from None
+    default = re.search(r"(?m)^GRADIENT_CLIPPING_DEFAULT = ([\d.]+)", source)
+    if default is None:
+        raise UsageError("this DeepSpeed's default is not known: set gradient_clipping")
+    return float(default[1])
+
+
 class _Reading:
     def __init__(self, file: ConfigFile, flags: Mapping[str, Any], options: Options) -> None:
         self.file = file
@@ -38,6 +52,7 @@ class _Reading:
         self.kept = {
             key: value for key, value in file.values.items() if value not in ("auto", None)
         }
+        self.given = dict(self.kept)
         self.changes: list[str] = []
 
     def settings(self) -> dict[str, Any]:
@@ -45,6 +60,7 @@ class _Reading:
             path=self.file.path,
             options=self.decided,
             kept=self.kept,
+            given=self.given,
             changes=tuple(self.changes),
             lines=self.file.lines,
         )
@@ -167,11 +183,14 @@ class _Reading:
         key = "gradient_clipping"
         if (limit := self.file.get(key, float)) is not None and not 0 <= limit < math.inf:
             raise self.file.error(key, f"must be 0 or more, not {limit}")
-        clip = self.settle(key, "--clip ", limit, self.flags.get("clip"))
-        self.flags["clip"] = None if limit == 0 or clip is None else float(clip)
-        if limit is None:
-            off = "no clipping, whatever the Trainer's or DeepSpeed's default"
-            self.was_open(key, f"{clip or off}; --clip sets it")
+        asked = self.flags.get("clip")
+        clip = self.settle(key, "--clip ", limit, asked)
+        if clip is None:
+            clip = _default_clipping()
+            self.was_open(key, f"{clip or 'no clipping'}, DeepSpeed's default; --clip sets it")
+        elif limit is None:
+            self.was_open(key, f"{clip}; --clip sets it")
+        self.flags["clip"] = float(clip) or None
         self.take_out(key)
 
     def read_optimizer(self) -> None:
@@ -183,8 +202,17 @@ class _Reading:
             ):
                 kind = "adam"
             asked = self.flags.get("optimizer")
+            variants = [
+                f"{key} {spell(value)}"
+                for key, value in keys.OPTIMIZER_VARIANTS.items()
+                if self.file.values.get(f"optimizer.params.{key}") == value
+            ]
+            if variants or not kind:
+                kind, name = None, " with ".join([name, *variants])
+                if not asked:
+                    raise cannot_replay(f"{self.file.path} trains with {name}")
             self.flags["optimizer"] = self.settle("optimizer.type", "--optimizer ", kind, asked)
-            instead = self.flags["optimizer"] or "AdamW, Adam or SGD"
+            instead = self.flags["optimizer"]
             self.changes.append(f"optimizer {name}: torch's {instead}, with the judge's settings")
         if name := self.file.get("scheduler.type", str):
             self.flags["schedule"] = True

@@ -66,8 +66,20 @@ class FSDP2(DistributedCheckpointLoop):
         forms = tuple(form for form in offer.forms if form != "full")
         return dataclasses.replace(offer, forms=forms, from_torch=False)
 
+    @classmethod
+    def pool_for(cls, case: Case) -> str:
+        """DTensor's caches take two meshes of one shape for the same, whatever their backends."""
+        return cls.name + "-offload" * bool(cls.options_of(case)["offload"])
+
+    @classmethod
+    def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
+        casts = case.precision != "fp32" and not cls.options_of(case)["autocast"]
+        helps = casts and traits.running_stats and not case.unmended
+        return ["the buffers were cast to the weights' dtype, as batch norm needs"] * helps
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        self._casts_buffers = bool(self.help(job.case, job.traits))
         fsdp2_streams.install(job.env.device)
         self._reduces_unused = job.traits.routed or self.options["reduce_scatter_unused_params"]
         self.recipe = self._recipe()
@@ -114,14 +126,14 @@ class FSDP2(DistributedCheckpointLoop):
             autocast=bool(self.options["autocast"]),
             reduction=reduction,
             accumulation=reduction if sums_before_upcast else torch.float32,
-            buffers=weights if self.job.traits.running_stats else torch.float32,
+            buffers=weights if self._casts_buffers else torch.float32,
             unused=unused,
             skips_nonfinite=case.precision == "fp16",
         )
 
     def _cast_buffers(self) -> None:
         """FSDP2 casts no buffer, and batch norm wants its statistics in its weights' dtype."""
-        if self.job.traits.running_stats:
+        if self._casts_buffers:
             for buffer in self.model.buffers():
                 if buffer.is_floating_point():
                     buffer.data = buffer.to(self.recipe.buffers)

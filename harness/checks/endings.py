@@ -1,0 +1,15 @@
+"""What a rank raises to end a case with words for the user, and how the parent gets them."""
+
+from harness.ranks.diagnosis import rank_faults
+
+
+class EvaluationCrashed(RuntimeError):
+    """The engine's evaluation pass raised. Its training may be sound all the same."""
+
+
+def said_by_a_rank(error: BaseException, kind: type[Exception]) -> str | None:
+    """The message of the first cause, if that is of this kind."""
+    faults = rank_faults(error)
+    if not faults or not faults[0].is_instance_of(kind):
+        return None
+    return faults[0].text.rpartition(f"{kind.__name__}: ")[2]
