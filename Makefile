@@ -52,4 +52,5 @@ venv: .venv/installed
 		--editable '.[models,deepspeed,lightning,dev]'
 	$(PIP_INSTALL) --no-deps colossalai
 	.venv/bin/python -m harness.engines.standins.colossalai_cpu_adam
+	.venv/bin/python -m harness.emulated true
 	touch $@

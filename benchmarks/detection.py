@@ -9,9 +9,9 @@ import argparse
 import contextlib
 import sys
 
-from benchmarks import false_alarms, fault_runs, releases
+from benchmarks import false_alarms, fault_runs, faults_behind_bugs, releases
 
-PARTS = ("releases", "faults", "scale", "correct")
+PARTS = ("releases", "faults", "excused", "scale", "correct")
 
 
 def main() -> None:
@@ -19,11 +19,13 @@ def main() -> None:
     add = parser.add_argument
     add("--only", action="append", choices=PARTS, help="measure just this part")
     add("--correct-runs", type=int, default=2000, metavar="N")
+    add("--excused-runs", type=int, default=200, metavar="N")
     add("--runs-of-a-fault", type=int, default=8, choices=range(1, 11), metavar="N")
     arguments = parser.parse_args()
     measures = {
         "releases": releases.measure(),
         "faults": fault_runs.measure(arguments.runs_of_a_fault),
+        "excused": faults_behind_bugs.measure(arguments.excused_runs),
         "scale": fault_runs.measure_scale_errors(),
         "correct": false_alarms.measure(arguments.correct_runs),
     }

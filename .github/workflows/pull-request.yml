@@ -25,6 +25,17 @@ jobs:
           cache: pip
       - run: make lint test
 
+  emulated-gpus:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: make dist ARGS="--dist-backend=emulated --dist-require"
+
   dist:
     runs-on: ubuntu-latest
     timeout-minutes: 45

@@ -75,7 +75,7 @@ class ColossalLegacy(Engine):
 
     @classmethod
     def needs_gpu(cls, case: Case) -> bool:
-        """It asserts where its weights lie. Without those asserts, a failure to move one is hidden."""
+        """On a CPU its asserts on devices are dropped, and they alone show an unmoved weight."""
         return cls.options_of(case)["tensor_placement_policy"] != "cuda"
 
     @classmethod

@@ -1,7 +1,6 @@
 """What real models bring: other batches and outputs, dropout, fp32-only code, noise, and size."""
 
 import copy
-import functools
 import random
 
 import pytest
@@ -148,11 +147,6 @@ def batch_norm():
     return components(lambda: nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)))
 
 
-def another_optimizer():
-    builder, train, test, _, criterion = components(Net)
-    return builder, train, test, functools.partial(torch.optim.RMSprop, lr=0.1), criterion
-
-
 def one_batch_over_and_over():
     return components(Net, lambda x, y: (torch.ones(4, 5), torch.arange(4) % 3))
 
@@ -198,7 +192,6 @@ def named(function):
         (fp32_only, "does not run in float64"),
         (in_bf16, "cast to fp32"),
         (carries_its_hidden_state, "no evaluation pass"),
-        (another_optimizer, "adamw took the place of the model's RMSprop"),
     ],
 )
 def test_it_agrees_under_a_sound_engine_and_a_small_fault_still_shows(model, note):
@@ -208,7 +201,7 @@ def test_it_agrees_under_a_sound_engine_and_a_small_fault_still_shows(model, not
 
 
 def test_a_model_that_cannot_take_the_precision_is_not_the_engines_fault():
-    with pytest.raises(Exception, match="fails under plain DDP too, with its weights in"):
+    with pytest.raises(CannotJudge, match="casts break the model: with its weights and inputs in"):
         check(named(fp32_only), "fsdp2", precision="bf16")
 
 
@@ -236,9 +229,12 @@ def test_a_layer_that_its_parent_never_calls_stays_with_it(options):
     assert check(named(attention), "fsdp2", options=options).verdict.outcome is Outcome.AGREES
 
 
-def test_batch_norm_gets_the_buffers_that_deepspeed_needs_in_16_bits():
-    assert make_case(named(batch_norm), "deepspeed", {}, precision="bf16").options["buffer_dtype"]
-    assert "buffer_dtype" not in make_case(named(batch_norm), "deepspeed", {}).options
+def test_batch_norm_gets_the_buffers_that_deepspeed_needs_in_16_bits_if_asked():
+    def options(**settings):
+        return make_case(named(batch_norm), "deepspeed", {}, **settings).options
+
+    assert options(precision="bf16", mend=True)["buffer_dtype"]
+    assert "buffer_dtype" not in options(precision="bf16") | options(mend=True)
 
 
 @pytest.mark.parametrize(

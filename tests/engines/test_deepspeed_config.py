@@ -11,6 +11,7 @@ from harness.cli.check import case_of, parse
 from harness.engines.deepspeed import DeepSpeed
 from harness.engines.deepspeed.config import build_config
 from harness.engines.protocol import LossScaling
+from harness.judge.verdict import CannotJudge
 
 pytest.importorskip("hjson", reason="deepspeed is not installed")
 
@@ -74,12 +75,12 @@ def test_a_trainers_file_decides_the_case_and_its_other_options_reach_the_engine
 @pytest.mark.parametrize(
     ("config", "settings"),
     [
-        ({"steps_per_print": 5}, (0, "fp32", 1, None)),
-        ({"zero_optimization": True, "bfloat16": {"enabled": True}}, (1, "bf16", 1, None)),
-        ({"train_batch_size": 24, "train_micro_batch_size_per_gpu": 4}, (0, "fp32", 3, None)),
+        ({"steps_per_print": 5}, (0, "fp32", 1, 1.0)),
+        ({"zero_optimization": True, "bfloat16": {"enabled": True}}, (1, "bf16", 1, 1.0)),
+        ({"train_batch_size": 24, "train_micro_batch_size_per_gpu": 4}, (0, "fp32", 3, 1.0)),
         ({"gradient_clipping": 0, "fp16": {"enabled": True}}, (0, "fp16", 1, None)),
         ({"gradient_clipping": 2, "zero_optimization": {"stage": 3.0}}, (3, "fp32", 1, 2.0)),
-        ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, (0, "bf16", 1, None)),
+        ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, (0, "bf16", 1, 1.0)),
     ],
 )
 def test_each_way_to_say_it(case_with, config, settings):
@@ -134,6 +135,9 @@ def test_so_is_one_that_contradicts_its_precision_or_clipping(case_with, config,
         ('{"hidden_size": 8}', "no DeepSpeed config"),
         ("{\n/* never closed", r"line \d"),
         ("", "line 1: it holds no settings"),
+        ('{"bf16": {},\n"steps_per_print": 1e999}', "line 2: .* too large"),
+        pytest.param('{"bf16": {},\n"a": ' + "9" * 5000 + "}", "line 2: .* too large", id="digits"),
+        pytest.param('{"a":' * 5000 + "1" + "}" * 5000, "nested too deeply", id="depth"),
         ("[1]", "line 1: it holds no settings"),
     ],
 )
@@ -169,3 +173,30 @@ def test_an_option_that_the_recipe_depends_on_is_followed(tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps(config))
     result = check("simple_net", "deepspeed", engine_config=tmp_path / "ds.json", check="overflow")
     assert "unprotected" in str(result)
+
+
+@pytest.mark.parametrize(
+    "section",
+    [{"fp16": {"enable": True}}, {"zero_optimization": {"offload_optimizer": {"devcie": "cpu"}}}],
+)
+def test_a_section_that_is_not_used_is_validated_all_the_same(tmp_path, section):
+    (tmp_path / "ds.json").write_text(json.dumps(section))
+    with pytest.raises(UsageError, match=r"DeepSpeed rejects it: .*(enable|devcie)"):
+        check("simple_net", "deepspeed", engine_config=tmp_path / "ds.json")
+
+
+def test_a_key_that_deepspeed_ignores_is_named_with_the_nearest(tmp_path):
+    (tmp_path / "ds.json").write_text(TRAINERS.replace('"gradient_clipping"', '"gradient_cliping"'))
+    result = check("simple_net", "deepspeed", engine_config=tmp_path / "ds.json")
+    assert [note for note in result.verdict.notes if "ignores" in note] == [
+        "DeepSpeed ignores gradient_cliping (line 19); the nearest key is gradient_clipping"
+    ]
+
+
+@pytest.mark.parametrize(
+    "optimizer", [{"type": "Lamb"}, {"type": "SGD", "params": {"nesterov": True}}]
+)
+def test_another_algorithm_is_not_judged_unasked(case_with, optimizer):
+    with pytest.raises(CannotJudge, match=f"trains with {optimizer['type']}"):
+        case_with({"optimizer": optimizer})
+    assert case_with({"optimizer": optimizer}, optimizer="adam").optimizer == "adam"

@@ -68,8 +68,9 @@ def test_an_entry_explains_one_kind_of_failure(read):
         tuple(bugs),
         (),
         (new,),
+        (),
     )
-    assert reckon(Verdict((), (), 1, 0, None, ()), bugs, bugs) == ((), tuple(bugs), ())
+    assert reckon(Verdict((), (), 1, 0, None, ()), bugs, bugs) == ((), tuple(bugs), (), ())
 
 
 def test_an_entry_is_strict_except_where_it_says_that_it_only_sometimes_shows(read):

@@ -11,7 +11,7 @@ MODELS = re.search(
 
 # These misbehave in the engine alone: not in float64, nor under the hooks of the baseline.
 FAULTY_MODELS = """
-import os, time
+import time
 from components_to_test.registry import non_distributed_component_funcs as registry
 
 def altered(change):
@@ -27,7 +27,8 @@ def in_the_engine(module):
     import torch
     parameter = next(module.parameters())
     is_reference = parameter.dtype == torch.float64 or parameter._backward_hooks
-    return "RANK" in os.environ and not is_reference
+    under_ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+    return under_ddp and not is_reference
 
 @registry.register(name="doubled")
 def doubled():
@@ -109,6 +110,7 @@ def test_a_waiver_is_a_strict_xfail_for_one_kind_of_failure(run):
         [
             "*XPASS(strict)* the ledger expects known*",
             "*repeat: shardcheck check *my_models.py:doubled --engine ddp*",
+            '*{ quantity = "gradient", situation = "training", factor = 2.0, *',
             "cases: 2 agree with DDP, 2 DIVERGE, 2 crash as the ledger says, 1 diverge*1 CRASH",
         ]
     )

@@ -1,0 +1,122 @@
+"""Faults planted in cases that the ledger excuses, in the very steps that it excuses if it can."""
+
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from benchmarks.running import share
+from components_to_test.registry import non_distributed_component_funcs
+from harness.case import Case
+from harness.checks.runner import run_case, start_imports
+from harness.engines.catalog import BUILT_IN, engine_class
+from harness.engines.protocol import Job
+from harness.matrix.ledger import Bug, concerning, reckon
+from harness.matrix.ledger_file import built_in_files, read_ledgers
+from harness.matrix.tiers import cases_of
+from harness.workload.objective import Batch
+from harness.workload.probing import traits_of
+
+_BUGS = read_ledgers(built_in_files())
+
+
+class Fault(NamedTuple):
+    """At one step, the loss is weighted otherwise than the judge is told."""
+
+    where: str  # "" for everywhere, or "one replica", or "one micro-batch"
+    step: int
+    factor: float
+
+
+KINDS = [
+    ("", -1.0),
+    ("", 0.0),
+    ("", 2.0),
+    ("", 0.75),
+    ("one replica", 0.0),
+    ("one micro-batch", 0.0),
+]
+
+
+class Faulty:
+    """Stands for an engine's class, and builds the real engine with the fault in its loss."""
+
+    def __init__(self, name: str, fault: Fault) -> None:
+        self._name, self._fault = name, fault
+
+    def __reduce__(self) -> Any:
+        return Faulty, (self._name, self._fault)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(engine_class(self._name), name)
+
+    def __call__(self, job: Job) -> Any:
+        engine, fault = engine_class(self._name)(job), self._fault
+        step, of_output = engine.step, job.objective.of_output
+        steps_taken = losses = 0
+
+        def counted_step(micro_batches: Sequence[Batch]) -> float | None:
+            nonlocal steps_taken, losses
+            steps_taken, losses = steps_taken + 1, 0
+            return step(micro_batches)
+
+        def weighted(output: Any, label: Any) -> Any:
+            nonlocal losses
+            losses += 1
+            here = {"": True, "one replica": engine.placement.data_rank == 0}
+            hit = steps_taken == fault.step and here.get(fault.where, losses == 1)
+            return of_output(output, label) * (fault.factor if hit else 1.0)
+
+        vars(engine).update(step=counted_step)
+        vars(job.objective).update(of_output=weighted)
+        return engine
+
+
+def _bugs_of(case: Case) -> list[Bug]:
+    return [bug for bug in concerning(_BUGS, case, "gloo") if bug.applies(case, "gloo")]
+
+
+def excused_steps(case: Case) -> list[int]:
+    """At which the engine's own gradient is wrong."""
+    findings = run_case(case).verdict.findings
+    return sorted({m.step for f in findings if f.quantity == "gradient" for m in f.marks})
+
+
+def is_caught(case: Case, fault: Fault) -> bool:
+    faulty: Any = Faulty(case.engine, fault)
+    reckoning = reckon(run_case(case, faulty).verdict, _bugs_of(case), [])
+    return bool(reckoning.unexplained or reckoning.doubts)
+
+
+def _excused_cases() -> Iterator[Case]:
+    """Of the full tier on CPU ranks, where no crash is expected."""
+    models = {name: traits_of(name) for name in non_distributed_component_funcs.names()}
+    for engine in map(engine_class, BUILT_IN):
+        for case in cases_of(engine, models, "full"):
+            bugs = _bugs_of(case)
+            is_excused = any(bug.must_show(case, "gloo") for bug in bugs)
+            runs = not engine.needs_gpu(case) and not any(bug.crash for bug in bugs)
+            if is_excused and runs and case.judge == "calibrated":
+                yield case
+
+
+def measure(runs: int) -> Iterator[tuple[str, str, str]]:
+    draw = random.Random(0)
+    cases = sorted(
+        draw.sample(list(_excused_cases()), runs), key=lambda c: (c.engine, c.world_size)
+    )
+    start_imports(cases)
+    everywhere, in_excused_steps = [], []
+    for case in cases:
+        excused = excused_steps(case)
+        # The overflow check's second step is a plain one, as every check's is.
+        (where, factor), step = draw.choice(KINDS), draw.choice(excused or [2])
+        caught = is_caught(case, Fault(where, step, factor))
+        everywhere.append(caught)
+        in_excused_steps += [caught] * bool(excused)
+        if not caught:
+            print(f"missed: {Fault(where, step, factor)} in {case.id}", file=sys.stderr)
+    title = "faults caught in cases that the ledger excuses"
+    yield title, share(sum(everywhere), len(everywhere)), ""
+    title = "of those, in a step whose gradient a known bug makes wrong"
+    yield title, share(sum(in_excused_steps), len(in_excused_steps)), ""

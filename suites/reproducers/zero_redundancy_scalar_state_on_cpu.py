@@ -1,0 +1,21 @@
+"""ZeroRedundancyOptimizer loads a scalar parameter's moments onto the CPU. Needs a GPU."""
+
+from pathlib import Path
+
+import torch
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch_ranks import raises, run
+
+
+def bug_shows(rank: int, folder: Path) -> bool:
+    scalar = torch.ones((), device="cuda", requires_grad=True)
+    optimizer = ZeroRedundancyOptimizer([scalar], torch.optim.Adam)
+    scalar.backward()
+    optimizer.step()
+    optimizer.consolidate_state_dict()
+    optimizer.load_state_dict(optimizer.state_dict())
+    return raises("a step after loading", optimizer.step)
+
+
+if __name__ == "__main__":
+    run(bug_shows, world_size=1)
