@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import os
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 OptionValue = bool | int | float | str
@@ -38,8 +40,28 @@ def spell(value: OptionValue) -> str:
 
 
 def portable_path(path: str) -> str:
-    """An absolute path by its last folder and its name, so that two machines' ids match."""
+    """A file's one name, however it was typed: from the top of its repository, if it is in one."""
+    file = Path(full_path(path))
+    top = next((folder for folder in file.parents if os.path.exists(folder / ".git")), None)
+    return str(file.relative_to(top) if top else file)
+
+
+def full_path(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def typed_path(path: str) -> str:
+    """As it was typed, but an absolute one by its last folder and name. It reads no disk."""
     return "/".join(path.split("/")[-2:]) if path.startswith("/") else path.removeprefix("./")
+
+
+def model_name(model: str, naming: Callable[[str], str] = portable_path) -> str:
+    """With its file or folder, if it has one, named by `naming`."""
+    if model.startswith("hf:"):
+        place = model.removeprefix("hf:")
+        return f"hf:{naming(place)}" if os.path.exists(os.path.expanduser(place)) else model
+    file, _, function = model.rpartition(":")
+    return f"{naming(file)}:{function}" if file.endswith(".py") else model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,12 +153,20 @@ class Case:
     @property
     def id(self) -> str:
         """The test id. It joins with ':' because pytest's -k cannot match '='."""
+        return self._id(model_name(self.model), portable_path)
+
+    @property
+    def typed_id(self) -> str:
+        """Two machines that ran the same command share it, wherever their files lie."""
+        return self._id(typed_path(self.model), typed_path)
+
+    def _id(self, model: str, naming: Callable[[str], str]) -> str:
         options = [f"{name}:{spell(value)}" for name, value in self.options.items()]
         settings = dict(self._settings())
         if self.engine_config:
-            settings["engine_config"] = portable_path(self.engine_config.path)
+            settings["engine_config"] = naming(self.engine_config.path)
         rest = [name if value is True else f"{name}:{value}" for name, value in settings.items()]
-        head = [self.check, self.engine, *options, portable_path(self.model), self.precision]
+        head = [self.check, self.engine, *options, model, self.precision]
         return "-".join([*head, f"ranks:{self.world_size}", *rest])
 
     @property

@@ -74,11 +74,14 @@ jobs:
           pattern: results-*
           path: tonight
       - run: shardcheck report tonight --output report.html
+      # A damaged result fails the step above, but the page and the diff are still of use.
       - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
         with:
           name: report
           path: report.html
       - name: Compare with the night before
+        if: ${{ !cancelled() }}
         shell: bash
         run: |
           if [ -d last-night ]; then
@@ -93,7 +96,7 @@ jobs:
           mkdir -p last-night
           # A runner that died, or a row that broke as a whole, keeps its earlier results.
           for part in tonight/*; do
-            if [ -z "$(find "$part" -name 'the_row_as_a_whole-*')" ]; then
+            if [ -z "$(find "$part" -name 'the_row_as_a_whole-*' -o -name 'the_run_as_a_whole*')" ]; then
               rm -rf "last-night/${part#tonight/}"
               mv "$part" last-night/
             fi

@@ -43,7 +43,7 @@ class Run:
 
     def pytest(self, name: str, arguments: list[str], most_seconds: float) -> bool:
         flags = ["-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider", "--dist-timeout=60"]
-        flags += [f"--dist-backend={self._backend}", f"--dist-results={self.folder / 'results'}"]
+        flags += [f"--dist-backend={self._backend}", f"--dist-results={self.folder}/results/{name}"]
         flags += ["-p", "benchmarks.gpu_check.plugin", f"--tracebacks={self.folder}/tracebacks.txt"]
         return self.python(name, ["pytest", *flags, *arguments], most_seconds)
 

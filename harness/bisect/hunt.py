@@ -5,22 +5,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.bisect.history import History
+from harness.bisect.kinds import shows_all
 from harness.bisect.trials import Trial, Trials
 from harness.case import UsageError
 from harness.judge.verdict import CannotJudge
 from harness.results.drift import distance
-from harness.results.record import Record, Standing
+from harness.results.record import Record, Standing, Symptom
 from harness.status import Status
 
 
 class Hunt:
-    """With `drift`, a version that agrees is bad if its errors are nearer the bad end's."""
+    """A version is bad if it diverges as the bad end does.
+
+    With `drift`, so is one that agrees, if its errors are nearer the bad end's.
+    """
 
     def __init__(self, history: History, trials: Trials, drift: bool = False) -> None:
         self._history, self._trials, self._drift = history, trials, drift
         self._reference: Record | None = None
         self._whole_drift = 0.0
         self._records: dict[str, Record] = {}
+        self._sought: tuple[Symptom, ...] = ()
+        self.other_kinds: dict[str, tuple[Symptom, ...]] = {}  # by version
 
     def confirm_ends(self, stored: Sequence[Record] = ()) -> None:
         """`stored` holds the good end's result from an earlier run, to measure a drift from."""
@@ -32,6 +38,9 @@ class Hunt:
             )
         self._reference = _counterpart(good, stored) if stored else good
         bad = self._end(history.bad, "bad")
+        self._sought = bad.symptoms
+        for symptom in self._sought:
+            _say(f"  looking for: {symptom}")
         if bad.outcome is Standing.DIVERGES and not self._drift:
             return
         if not self._drift:
@@ -72,7 +81,15 @@ class Hunt:
         record = self._try(version).record
         if record is None:
             return None
-        return record.outcome is Standing.DIVERGES or self._has_drifted(record)
+        if record.outcome is not Standing.DIVERGES:
+            return self._has_drifted(record)
+        if self._is_another_kind(record):  # which may hide the one that is sought
+            self.other_kinds[version] = record.symptoms
+            return None
+        return True
+
+    def _is_another_kind(self, record: Record) -> bool:
+        return not (self._sought and shows_all(record.symptoms, self._sought))
 
     def _has_drifted(self, record: Record) -> bool:
         if not self._drift or self._reference is None:
@@ -92,9 +109,14 @@ class Hunt:
             reason = (trial.output.strip().splitlines() or ["no output"])[-1].strip()
             _say(f"cannot be judged ({took}): {reason[:200]}")
             return trial
-        self._records[version] = trial.record
-        drifted = not title and trial.record.is_sound and self._has_drifted(trial.record)
-        _say(f"{trial.record.outcome.value}{', but has drifted' * drifted} ({took}){trial.output}")
+        record = self._records[version] = trial.record
+        if title:
+            remark = ""
+        elif record.is_sound:
+            remark = ", but has drifted" * self._has_drifted(record)
+        else:
+            remark = " in another way" * self._is_another_kind(record)
+        _say(f"{record.outcome.value}{remark} ({took}){trial.output}")
         return trial
 
 

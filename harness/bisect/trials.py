@@ -1,5 +1,6 @@
 """Runs `shardcheck check` on one version after another, and keeps each verdict on disk."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -9,9 +10,12 @@ from typing import NamedTuple
 
 import harness
 from harness.bisect.history import History, Unusable
+from harness.results.files import write_whole
 from harness.results.record import Record, Standing
 from harness.results.store import SUFFIX, read_results
 
+SECONDS_TO_END = 30
+_NOTE = "note.txt"
 # Not -m, which would put the current folder, maybe the user's checkout, before the version tried.
 _CHECK = """
 import sys
@@ -34,8 +38,9 @@ class Trials:
 
     def of(self, version: str) -> Trial:
         kept = self._folder / version
-        if kept.exists():
-            return Trial(read_results(kept)[0], resumed=True)
+        if (earlier := _record_in(kept)) and not earlier.is_damaged:
+            return Trial(earlier, (kept / _NOTE).read_text(encoding="utf-8"), resumed=True)
+        shutil.rmtree(kept, ignore_errors=True)
         try:
             setup = self._history.set_up(version, self._words)
         except Unusable as error:
@@ -44,28 +49,39 @@ class Trials:
         shutil.rmtree(results, ignore_errors=True)
         path = [*map(str, setup.python_path), *filter(None, [os.environ.get("PYTHONPATH")])]
         installation = str(Path(harness.__file__).parents[1])
-        done = subprocess.run(
-            [
-                sys.executable,
-                "-c",
-                _CHECK,
-                installation,
-                "check",
-                *setup.words,
-                "--results",
-                results,
-            ],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-        record = read_results(results)[0] if any(results.glob(f"*{SUFFIX}")) else None
+        check = ["check", *setup.words, "--results", str(results)]
+        status, output = _run([sys.executable, "-c", _CHECK, installation, *check], path)
+        record = _record_in(results)
         if record is None or record.outcome not in (Standing.AGREES, Standing.DIVERGES):
-            return Trial(None, (record and record.message) or done.stdout, done.returncode)
+            return Trial(None, (record and record.message) or output, status)
         if reason := self._history.mismatch(version, record.versions):
             return Trial(None, reason)
+        write_whole(results / _NOTE, setup.note)
         results.rename(kept)  # only verdicts are kept: what failed may work the next time
         return Trial(record, setup.note)
+
+
+def _record_in(folder: Path) -> Record | None:
+    return read_results(folder)[0] if any(folder.rglob(f"*{SUFFIX}")) else None
+
+
+def _run(command: list[str], python_path: list[str]) -> tuple[int, str]:
+    with subprocess.Popen(
+        command,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(python_path)},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as check:
+        try:
+            output = check.communicate()[0]
+        except KeyboardInterrupt:
+            check.terminate()  # killed at once, it would leave its scratch folder
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                check.communicate(timeout=SECONDS_TO_END)
+            raise
+        finally:
+            check.kill()
+    return check.returncode, output

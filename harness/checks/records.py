@@ -7,7 +7,7 @@ from harness.checks.result import Result
 from harness.checks.runner import command_for, versions_of
 from harness.engines.catalog import engine_class
 from harness.ranks import describe_devices, resolve_backend
-from harness.results.record import Record, Standing
+from harness.results.record import Record, Standing, Symptom
 
 
 def record_of_case(case: Case, outcome: Standing, message: str = "") -> Record:
@@ -19,6 +19,7 @@ def record_of_case(case: Case, outcome: Standing, message: str = "") -> Record:
     config = case.engine_config
     return Record(
         id=case.id,
+        typed_id="" if case.typed_id == case.id else case.typed_id,
         outcome=outcome,
         message=message,
         case=vars(case) | {"options": dict(case.options), "engine_config": config and str(config)},
@@ -34,6 +35,7 @@ def record_of_result(result: Result) -> Record:
     return dataclasses.replace(
         record,
         findings=tuple(dict.fromkeys(finding.quantity for finding in result.verdict.findings)),
+        symptoms=tuple(Symptom(f.quantity, f.situation, f.cause) for f in result.verdict.findings),
         measures=result.verdict.measures,
         versions=result.versions,
         devices=record.devices + "; but here ranks shared a GPU" * result.shares_gpus,

@@ -1,20 +1,55 @@
 """A folder that all ranks of a case can reach."""
 
 import contextlib
+import errno
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from harness.case import Case
+from harness.judge.verdict import CannotJudge
 from harness.ranks import NotEnoughDevices
 from harness.ranks.nodes import nodes
+from harness.termination import sigterm_interrupts
+
+PROBE_BYTES = 2**16
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT)]
 
 
 @contextlib.contextmanager
 def scratch_folder(case: Case) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="shardcheck-") as own:
+    """What goes wrong on a full disk is not the engine's doing, and cannot be judged."""
+    __tracebackhide__ = True
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="shardcheck-")
+    except OSError as error:
+        raise CannotJudge(f"no scratch folder can be made: {error}. Set TMPDIR") from None
+    with sigterm_interrupts(), folder as own:
         first = Path(nodes.gather(own)[0])
         if case.check == "checkpoint" and not all(nodes.gather(first.is_dir())):
             raise NotEnoughDevices("checkpoints need a folder that all nodes share: set TMPDIR")
-        yield first
+        try:
+            yield first
+        except Exception as error:
+            # torch.save does not say why it failed, and other writers clear away what they began.
+            said = next((text for text in _NO_ROOM if text in str(error)), None)
+            _require_room(own, said)
+            raise
         nodes.gather(None)  # no node reads it any more
+        if case.check == "checkpoint":  # a writer in the background may have failed in silence
+            _require_room(own)
+
+
+def _require_room(folder: str, problem: str | None = None) -> None:
+    __tracebackhide__ = True
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(os.urandom(PROBE_BYTES))
+    except OSError as error:
+        problem = error.strerror
+    if problem:
+        raise CannotJudge(
+            f"a disk is full ({problem}). The ranks write to {Path(folder).parent}: "
+            "make room, or set TMPDIR"
+        ) from None

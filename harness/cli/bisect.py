@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import os
 import shutil
-import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +20,7 @@ from harness.cache import cache_folder
 from harness.case import UsageError
 from harness.cli import check
 from harness.judge.verdict import CannotJudge
+from harness.results.record import FORMAT
 from harness.results.store import read_results
 from harness.status import Status
 
@@ -54,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     if "results" in case:
         raise UsageError("bisect stores its own results: leave out --results")
     stored = read_results(Path(arguments.drift)) if arguments.drift else ()
+    for damaged in (record for record in stored if record.is_damaged):
+        print(f"shardcheck: {damaged.id}: {damaged.message}", file=sys.stderr)
     history: History
     if arguments.repo:
         history = Commits(arguments.repo, arguments.good, arguments.bad)
@@ -68,8 +70,11 @@ def run(arguments: argparse.Namespace) -> int:
         hunt = Hunt(history, Trials(history, arguments.words, folder), arguments.drift is not None)
         hunt.confirm_ends(stored)
         suspects = hunt.search()
+    for version, symptoms in hunt.other_kinds.items():
+        print(f"stepped over {history.describe(version)}, which diverges in another way:")
+        print(*(f"  {symptom}" for symptom in symptoms), sep="\n")
     if len(suspects) > 1:
-        print("what lies between the last good and a bad one cannot be judged")
+        print("what lies between the last good and a bad one cannot be judged for this bug")
         print(f"first bad: one of {', '.join(suspects)}")
         return Status.CANNOT_JUDGE
     print(f"\n{history.describe(suspects[0])}: {hunt.verdict_of(suspects[0])}\n")
@@ -85,14 +90,13 @@ def _progress_folder(
     files = [Path(case.model.rpartition(":")[0]), Path(getattr(case, "engine_config", ""))]
     contents = [file.read_bytes() for file in map(Path.expanduser, files) if os.path.isfile(file)]
     facts = [arguments.releases, history.good, history.bad, arguments.words, contents]
-    facts += [sys.prefix, os.getcwd(), os.environ.get("PYTHONPATH")]
+    facts += [sys.prefix, os.getcwd(), os.environ.get("PYTHONPATH"), FORMAT]
     folder = cache_folder() / "bisections" / hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(f"{folder}.lock").acquire(timeout=0)
     except Timeout:
         raise UsageError("the same bisection is running already") from None
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     with lock:
         try:
             yield folder
@@ -104,5 +108,3 @@ def _progress_folder(
             raise
         else:
             shutil.rmtree(folder)
-        finally:
-            signal.signal(signal.SIGTERM, before)

@@ -14,13 +14,16 @@ from harness.case import (
     RESUMES,
     Case,
     UsageError,
+    full_path,
+    model_name,
 )
 from harness.checks import RANK_IMPORTS
 from harness.judge.verdict import CannotJudge, Outcome
 from harness.ranks import BackendUnavailable, RanksError, prestart, settings
 from harness.ranks.config import BACKEND_HELP, BACKENDS
 from harness.ranks.nodes import nodes
-from harness.results.record import Record, Standing
+from harness.results.record import Record, Standing, model_id
+from harness.results.run import Run, new_run_id
 from harness.results.store import Store
 from harness.status import Status
 from harness.workload import PROBE_IMPORTS
@@ -100,7 +103,7 @@ def _check(arguments: argparse.Namespace) -> int:
     if not getattr(arguments, "timeout", 1) > 0:
         raise UsageError(f"--timeout must be a positive number, not {arguments.timeout}")
     speaks = nodes.index == 0
-    store = Store(arguments.results) if "results" in arguments and speaks else None
+    store = _store(arguments) if "results" in arguments and speaks else None
     case = _case_or_stored_failure(arguments, store)
     if store:
         store.put(record_of_case(case, Standing.UNFINISHED))
@@ -126,20 +129,23 @@ def _check(arguments: argparse.Namespace) -> int:
     return _STATUSES[result.verdict.outcome]
 
 
+def _store(arguments: argparse.Namespace) -> Store:
+    config = [full_path(arguments.engine_config)] if "engine_config" in arguments else []
+    checked = (model_name(arguments.model, full_path), *config)
+    return Store(arguments.results, Run(id=new_run_id(), checked=checked))
+
+
 def _case_or_stored_failure(arguments: argparse.Namespace, store: Store | None) -> Case:
     """A model that does not run has no case, and its earlier verdicts must not stand alone."""
     from harness.workload.user_files import BrokenFile
 
-    failure = Record(id=f"the model {arguments.model}", outcome=Standing.CANNOT_JUDGE)
     try:
-        case = case_of(arguments)
+        return case_of(arguments)
     except (CannotJudge, BrokenFile) as error:
         if store:
-            store.put(dataclasses.replace(failure, message=str(error)))
+            name = model_id(model_name(arguments.model))
+            store.put(Record(id=name, outcome=Standing.CANNOT_JUDGE, message=str(error)))
         raise
-    if store:
-        store.remove(failure)
-    return case
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:

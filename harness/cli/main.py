@@ -1,6 +1,7 @@
 """Picks the subcommand, and turns what it raises into an exit status."""
 
 import argparse
+import errno
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ from harness.case import UsageError
 from harness.cli import bisect, check, diff, doctor, listing, report, run
 from harness.judge.verdict import CannotJudge
 from harness.status import Status
+from harness.termination import sigterm_interrupts
 
 COMMANDS = {
     "run": run,
@@ -26,7 +28,8 @@ COMMANDS = {
 def main(words: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if words is None else words))
     try:
-        return arguments.run(arguments)
+        with sigterm_interrupts():
+            return arguments.run(arguments)
     except UsageError as error:
         print(f"shardcheck: {error}", file=sys.stderr)
         return Status.WRONG_USAGE
@@ -38,9 +41,12 @@ def main(words: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except Exception:
+    except Exception as error:
         # Left to Python, this would exit with 1, which `git bisect run` reads as a divergence.
-        traceback.print_exc()
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            print(f"shardcheck: a disk is full: {error}", file=sys.stderr)
+        else:
+            traceback.print_exc()
         return Status.CANNOT_JUDGE
 
 

@@ -13,9 +13,14 @@ def run(arguments: argparse.Namespace) -> int:
     import pytest
 
     import suites
+    from harness.plugin.asking import ONLY_DIST
+
+    class OnlyDist:
+        def pytest_configure(self, config: pytest.Config) -> None:
+            config.stash[ONLY_DIST] = True
 
     folder = Path(suites.__file__).parent
     # No project's pytest settings apply, and test ids are those of a checkout.
     own = ["-c", os.devnull, "--rootdir", str(folder.parent), "--confcutdir", str(folder)]
     own += ["-o", f"cache_dir={Path('.pytest_cache').absolute()}", "-p", "harness.plugin"]
-    return int(pytest.main([*own, "-m", "dist", str(folder), *arguments.words]))
+    return int(pytest.main([*own, "-m", "dist", str(folder), *arguments.words], [OnlyDist()]))

@@ -10,6 +10,7 @@ from harness.nightly.rows import read_rows
 from harness.nightly.running import run_row
 from harness.report.page import write_page
 from harness.results.diff import Diff
+from harness.results.files import write_whole
 from harness.results.store import read_results
 from harness.status import Status
 
@@ -45,9 +46,10 @@ def main(words: list[str]) -> int:
     lines = [f"===== {title} =====", *diff.lines()]
     lines += [f"row {name}: {'passed' if passed[name] else 'FAILED'}" for name in names]
     summary = "\n".join([*lines, f"report: {night.folder / 'report.html'}"])
-    (night.folder / "summary.txt").write_text(f"{summary}\n", encoding="utf-8")
     print(f"\n{summary}")
-    return Status.OK if all(passed.values()) and not diff.has_regression else Status.FAILED
+    write_whole(night.folder / "summary.txt", f"{summary}\n")
+    is_sound = all(passed.values()) and not diff.has_regression and not diff.has_damage
+    return Status.OK if is_sound else Status.FAILED
 
 
 if __name__ == "__main__":

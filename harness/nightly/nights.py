@@ -6,6 +6,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from harness.nightly.running import WHOLE_ROW
+from harness.results.files import write_whole
 from harness.results.record import Record
 from harness.results.store import read_results
 
@@ -23,7 +24,7 @@ class Night:
         )
 
     def end(self, row: str) -> None:
-        (self.folder / row / _ENDED).write_text(json.dumps(self._stamp))
+        write_whole(self.folder / row / _ENDED, json.dumps(self._stamp))
 
     def night_before(self, row: str) -> list[Record]:
         """Of the last night in which the row ran to its end."""

@@ -10,6 +10,7 @@ import pytest
 
 from harness.nightly.rows import Row
 from harness.results.record import Record, Standing
+from harness.results.run import Run, new_run_id
 from harness.results.store import SUFFIX, Store
 
 INSTALL_TIMEOUT = 3600
@@ -23,14 +24,15 @@ class BrokenRow(Exception):
 
 def run_row(row: Row, environment: Path, results: Path, arguments: Sequence[str]) -> bool:
     """Whether all passed. What breaks the whole row is stored as a result of its own."""
-    store = Store(results)
+    # Apart from pytest's, whose results it would otherwise succeed.
+    store = Store(results / "row", Run(id=new_run_id()))
     try:
         python = _built(row, environment)
-        stored = ["--dist-results", str(store.folder), "--dist-row", row.name]
+        stored = ["--dist-results", str(results), "--dist-row", row.name]
         command = [python, "-m", "pytest", "-m", "dist", "suites", *stored, *row.pytest, *arguments]
         status = subprocess.run(command, env=_variables(environment)).returncode
         ended = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        if not ended or not any(store.folder.glob(f"*{SUFFIX}")):
+        if not ended or not any(results.rglob(f"*{SUFFIX}")):
             raise BrokenRow(f"pytest ended with status {status}: {shlex.join(command)}")
     except BrokenRow as error:
         print(f"the row {row.name} is broken: {error}", flush=True)

@@ -1,16 +1,16 @@
-"""The end-of-run section on dist tests, and ``--dist-require``.
+"""The end-of-run section on dist tests, and the statuses of a run that checked too little.
 
 Everything travels on the reports, so that xdist's controller sees what a single process would.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from harness.plugin.asking import asks_for_dist, runs_tests
 from harness.plugin.marker import is_dist
 from harness.plugin.running import MARKER
 from harness.plugin.selection import DESELECTED
@@ -47,6 +47,7 @@ class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._tally = Tally()
+        self._ran_nothing = False
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped and self._may_hold_dist_tests(report):
@@ -65,6 +66,7 @@ class Summary:
                 if name.startswith(_PROPERTY_PREFIX):
                     tally.facts[name.removeprefix(_PROPERTY_PREFIX)][str(value)] += 1
         outcome = _outcome(report)
+        tally.ran_any |= report.when == "call" and outcome != "skipped"
         if outcome == "skipped":
             tally.skip_reasons[report.nodeid] = skip_reason(report)
         if tally.outcomes.get(report.nodeid) != "failed" and outcome:
@@ -79,18 +81,23 @@ class Summary:
         self._tally.deselected |= self._config.stash.get(DESELECTED, {})
         if hasattr(self._config, "workeroutput"):
             self._config.workeroutput["dist_deselected"] = self._tally.deselected
-        elif self._unmet_requirements() and session.exitstatus in (
-            pytest.ExitCode.OK,
-            pytest.ExitCode.NO_TESTS_COLLECTED,
-        ):
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        elif session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            asked = runs_tests(self._config) and asks_for_dist(self._config)
+            self._ran_nothing = bool(asked) and not self._tally.ran_any
+            if self._unmet_requirements():
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            elif self._ran_nothing:
+                session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
-        if self._tally.is_empty:
+        if self._tally.is_empty and not self._ran_nothing:
             return
         terminalreporter.section("shardcheck")
         for line in self._tally.lines():
             terminalreporter.line(line)
+        if self._ran_nothing:
+            why = self._tally.why_none_ran(self._config.getoption("keyword"))
+            terminalreporter.line(f"no dist test ran: {why}", red=True, bold=True)
         for line in self._unmet_requirements():
             terminalreporter.line(f"--dist-require: {line}", red=True, bold=True)
 
@@ -105,8 +112,8 @@ class Summary:
 
     def _may_hold_dist_tests(self, report: pytest.CollectReport) -> bool:
         """A skipped module was never imported in full, so its markers cannot be asked."""
-        if asked := re.search(r"(\bnot[\s(]+)?\bdist\b", self._config.getoption("markexpr")):
-            return not asked[1]
+        if (asked := asks_for_dist(self._config)) is not None:
+            return asked
         try:
             return b"mark.dist" in (self._config.rootpath / report.fspath).read_bytes()
         except OSError:  # a folder, skipped by its conftest.py

@@ -21,6 +21,7 @@ class Tally:
     #: By kind (library, stand_in, summary, retry, backend, preload), how often each text came up.
     facts: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     deselected: dict[str, int] = field(default_factory=dict)
+    ran_any: bool = False
 
     @property
     def is_empty(self) -> bool:
@@ -30,6 +31,14 @@ class Tally:
         """Other than those whose reason holds one of the `accepted` texts."""
         reasons = (*self.skip_reasons.values(), *self.skipped_modules.values())
         return not all(any(text in reason for text in accepted) for reason in reasons)
+
+    def why_none_ran(self, keyword: str) -> str:
+        if self.outcomes:
+            return "all that were selected were skipped"
+        reasons = [f"{count} deselected{reason}" for reason, count in self.deselected.items()]
+        reasons += ["modules were skipped at collection"] * bool(self.skipped_modules)
+        unmatched = f"none matches -k {keyword!r}" if keyword else "none was found or selected"
+        return "; ".join(reasons if self.deselected else [unmatched, *reasons])
 
     def lines(self) -> Iterator[str]:
         yield f"ranks: {self._devices()}"

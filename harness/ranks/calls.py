@@ -24,6 +24,9 @@ _MEETING_TIMEOUT = 3.0
 _pools = Pools()
 atexit.register(_pools.close)
 
+#: Each is called before every call on ranks.
+call_listeners: list[Callable[[], None]] = []
+
 
 def run_on_ranks(
     func: Callable[..., T],
@@ -132,6 +135,8 @@ def _check_request(func: object, world_size: int) -> None:
         raise TypeError(f"ranks need a function to call, not {func!r}")
     if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
         raise ValueError(f"the number of ranks must be a positive integer, not {world_size!r}")
+    for listener in call_listeners:
+        listener()
 
 
 def _module_names(preload: Sequence[str]) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ const svg = (tag, attributes = {}, ...children) =>
 
 // In the order of the legend: a colour's class, and a sign for those who cannot tell colours apart.
 const LOOKS = new Map([
+  ["damaged", ["broken", "#"]],
   ["diverges", ["bad", "×"]],
   ["crashes", ["broken", "!"]],
   ["fails", ["broken", "!"]],
@@ -23,15 +24,22 @@ const LOOKS = new Map([
   ["stale ledger", ["broken", "+"]],
   ["unfinished", ["absent", "…"]],
   ["skipped", ["absent", "–"]],
+  ["left over", ["absent", "<"]],
   ["known bug", ["known", ""]],
   ["agrees", ["sound", ""]],
   ["passes", ["sound", ""]],
 ]);
-const labelOf = (record) => (record.stale_ledger ? "stale ledger" : record.known ? "known bug" : record.outcome);
+const labelOf = (record) =>
+  record.left_over ? "left over" : record.stale_ledger ? "stale ledger" : record.known ? "known bug" : record.outcome;
 const rank = (record) => [...LOOKS.keys()].indexOf(labelOf(record));
-const nameOf = (record) => (record.row ? `${record.id} [${record.row}]` : record.id);
+const hasBackends = distinct(records.map((record) => record.backend)).filter(Boolean).length > 1;
+const placeOf = (record) => [record.row, hasBackends && record.backend].filter(Boolean).join(", ");
+const nameOf = (record) =>
+  (placeOf(record) ? `${record.id} [${placeOf(record)}]` : record.id) +
+  (record.left_over ? ` in ${record.run.id || record.time}` : "");
 const FACETS = {
   row: (record) => record.row,
+  backend: (record) => record.backend,
   engine: (record) => record.case.engine,
   model: (record) => record.case.model,
   check: (record) => record.case.check,
@@ -45,8 +53,9 @@ function mark(tag, label, attributes = {}) {
 }
 
 function showHeader() {
-  for (const row of distinct(records.map(FACETS.row))) {
-    const own = records.filter((record) => record.row === row);
+  const counted = records.filter((record) => !record.left_over && record.outcome !== "damaged");
+  for (const row of distinct(counted.map(placeOf))) {
+    const own = counted.filter((record) => placeOf(record) === row);
     const facts = [
       ...distinct(own.map((record) => record.devices)),
       ...distinct(own.flatMap((record) => Object.entries(record.versions).map((pair) => pair.join(" ")))).sort(),
@@ -110,8 +119,8 @@ function grid(shown, rowOf, columnOf) {
 
 function showMatrix() {
   const shown = filtered();
-  const hasRows = distinct(records.map(FACETS.row)).length > 1;
-  const inRow = (record, name) => (hasRows && record.row ? `${name} [${record.row}]` : name);
+  const hasRows = distinct(records.map(placeOf)).length > 1;
+  const inRow = (record, name) => (hasRows && placeOf(record) ? `${name} [${placeOf(record)}]` : name);
   const cases = shown.filter(FACETS.engine);
   const others = shown.filter((record) => !record.case.engine);
   byId("matrix").replaceChildren(

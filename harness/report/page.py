@@ -10,7 +10,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from harness.case import UsageError, portable_path
+from harness.case import typed_path
+from harness.results.files import write_whole
 from harness.results.record import Record
 
 
@@ -26,17 +27,13 @@ def write_page(records: Sequence[Record], file: Path) -> None:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=data.replace("<", "\\u003c"),  # or a message could close the script element
     )
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"{file} cannot be written: {error.strerror}") from None
+    write_whole(file, page)
 
 
 def _entry(record: Record) -> dict[str, Any]:
-    entry = record.to_json()
+    entry = record.to_json() | {"left_over": record.left_over}
     entry["case"] = {k: record.case.get(k) for k in ("engine", "model", "check", "precision")}
-    entry["case"]["model"] = entry["case"]["model"] and portable_path(entry["case"]["model"])
+    entry["case"]["model"] = entry["case"]["model"] and typed_path(entry["case"]["model"])
     # Nine tenths of a page are these, and only one case's are looked at at a time.
     if entry.pop("measures"):
         short = [[*m[:3], f"{m.error:.3g}", f"{m.bound:.3g}"] for m in record.measures]

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from harness.results.drift import distance, drift_of
-from harness.results.record import Record, Standing
+from harness.results.pairing import Test, tests_of
+from harness.results.record import WHOLE_RUN, Record, Standing, changed_versions
 
 _WHY = ("first bad:", "because:")
 
@@ -20,6 +21,7 @@ class Kind(enum.Enum):
     NO_LONGER_RUNS = "no longer runs"
     DRIFTED = "drifted"
     FIXED = "fixed"
+    DAMAGED = "cannot be read"
 
 
 REGRESSIONS = (Kind.NEWLY_DIVERGES, Kind.NEWLY_FAILS, Kind.NO_LONGER_RUNS)
@@ -36,29 +38,22 @@ class Diff:
         self.changes: list[Change] = []
         self._others: Counter[str] = Counter()
         self._agreeing: defaultdict[str, list[Record]] = defaultdict(list)
+        self._versions: dict[str, None] = {}
+        self._devices: dict[str, None] = {}
         for record in (*before, *after):
             if record.outcome is Standing.AGREES:
                 self._agreeing[record.id].append(record)
-        earlier, later = ({record.key: record for record in side} for side in (before, after))
-        self._versions = dict.fromkeys(
-            f"{library} {old} -> {new}" + f" [{key[0]}]" * bool(key[0])
-            for key in sorted(earlier.keys() & later.keys())
-            for library, old, new in _changed_versions(earlier[key], later[key])
-        )
-        self._devices = dict.fromkeys(
-            f"{old} -> {new}" + f" [{key[0]}]" * bool(key[0])
-            for key in sorted(earlier.keys() & later.keys())
-            if (old := earlier[key].devices) != (new := later[key].devices) and old and new
-        )
-        for key in sorted(earlier.keys() | later.keys()):
-            if key in later and later[key].ran:
-                self._compare(earlier.get(key), later[key])
-            elif key in earlier and earlier[key].ran:
-                self._lost(earlier[key], later.get(key))
-            elif key in later and later[key].outcome is Standing.UNFINISHED:
-                self._add(Kind.NEWLY_FAILS, later[key], "the run was killed in it")
-            else:
-                self._others["not run"] += 1
+        before_runs, after_runs = ({r.run.id for r in side} for side in (before, after))
+        self._copied_runs = before_runs - {""} if after_runs - before_runs else set()
+        self._backends = {record.backend for record in (*before, *after)} - {""}
+        for record in {r.id: r for r in (*before, *after) if r.is_damaged}.values():
+            self._add(Kind.DAMAGED, record, record.message)
+        for test in tests_of(*([r for r in side if not r.is_damaged] for side in (before, after))):
+            self._judge(test)
+
+    @property
+    def has_damage(self) -> bool:
+        return any(change.kind is Kind.DAMAGED for change in self.changes)
 
     @property
     def has_regression(self) -> bool:
@@ -76,17 +71,61 @@ class Diff:
                 yield from (f"      {detail}" for detail in change.details)
         counts = Counter(change.kind.value for change in self.changes) + self._others
         tally = ", ".join(f"{count} {label}" for label, count in counts.items())
-        yield f"{'REGRESSION' if self.has_regression else 'no regression'}: {tally}"
+        ending = "INCOMPLETE" if self.has_damage else "no regression"
+        yield f"{'REGRESSION' if self.has_regression else ending}: {tally}"
 
     def _add(self, kind: Kind, record: Record, *details: str) -> None:
-        self.changes.append(Change(kind, record.name, [text for text in details if text]))
+        backend = f" on {record.backend}" * bool(record.backend and len(self._backends) > 1)
+        self.changes.append(Change(kind, record.name + backend, [text for text in details if text]))
+
+    def _judge(self, test: Test) -> None:
+        left_over = [record for record in test.after if record.left_over]
+        for before, after in test.pairs():
+            if before and after:
+                self._note_environments(before, after)
+            if after and after.id.startswith(
+                WHOLE_RUN
+            ):  # even twice running, it checked too little
+                self._add(Kind.NEWLY_FAILS, after, after.message or "it was killed, or still runs")
+            elif after and after.run.id in self._copied_runs:
+                self._others["not run again"] += 1
+            elif after and after.ran:
+                self._compare(before, after)
+            elif before and before.ran:
+                self._lost(before, after or (left_over.pop(0) if left_over else None))
+            elif after and after.outcome is Standing.UNFINISHED:
+                self._add(Kind.NEWLY_FAILS, after, "the run was killed in it")
+            else:
+                self._others["not run"] += 1
+        for record in left_over:
+            self._left_over(test.before, record)
+
+    def _note_environments(self, before: Record, after: Record) -> None:
+        row = f" [{after.row}]" * bool(after.row)
+        for library, old, new in changed_versions(before, after):
+            self._versions[f"{library} {old} -> {new}{row}"] = None
+        if before.devices and after.devices and before.devices != after.devices:
+            self._devices[f"{before.devices} -> {after.devices}{row}"] = None
 
     def _lost(self, before: Record, after: Record | None) -> None:
-        if after is None and not before.devices:  # a row or a module that failed as a whole
+        if after is None and before.is_of_a_whole:
             self._others["no longer failing as a whole"] += 1
             return
-        why = "it has no result" if after is None else after.message or "the run was killed in it"
+        if after and after.left_over:
+            why = f"the latest run left it out; in {_run_of(after)}: {after.outcome.value}"
+        else:
+            why = (after.message or "the run was killed in it") if after else "it has no result"
         self._add(Kind.NO_LONGER_RUNS, before, why.splitlines()[0])
+
+    def _left_over(self, before: list[Record], record: Record) -> None:
+        """It vouches for nothing. But a run that did not repeat a failure has not cleared it."""
+        ran: list[Record | None] = [old for old in before if old.ran]
+        if record.is_sound or not all(_is_worse(old, record) for old in ran or [None]):
+            self._others["left over from earlier runs"] += 1
+            return
+        versions = ", ".join(map(" ".join, record.versions.items()))
+        where = f"in {_run_of(record)}, with {versions}, which no later run has repeated"
+        self._add(_kind_of_failure(record), record, _reason(record), where)
 
     def _compare(self, before: Record | None, after: Record) -> None:
         before = before if before and before.ran else None
@@ -100,7 +139,7 @@ class Diff:
         elif after.is_sound and before:
             self._others["rounded otherwise" if distance(before, after) > 0 else "unchanged"] += 1
         elif _is_worse(before, after):
-            kind = Kind.NEWLY_DIVERGES if after.outcome is Standing.DIVERGES else Kind.NEWLY_FAILS
+            kind = _kind_of_failure(after)
             known = after.known and f"known: {after.known}"
             self._add(kind, after, _reason(after), known, *self._next_steps(before, after))
         else:
@@ -117,7 +156,7 @@ class Diff:
         for good in own or self._agreeing[after.id]:
             bisections = [
                 ["--releases", library, "--good", _public(old), "--bad", _public(new), *flags]
-                for library, old, new in _changed_versions(good, after)
+                for library, old, new in changed_versions(good, after)
                 if _is_older(old, new)
             ]
             if bisections:
@@ -147,10 +186,12 @@ def _reason(record: Record) -> str:
     return ": ".join([record.outcome.value, *why[:1]])
 
 
-def _changed_versions(before: Record, after: Record) -> Iterator[tuple[str, str, str]]:
-    for library, new in after.versions.items():
-        if (old := before.versions.get(library, new)) != new:
-            yield library, old, new
+def _kind_of_failure(record: Record) -> Kind:
+    return Kind.NEWLY_DIVERGES if record.outcome is Standing.DIVERGES else Kind.NEWLY_FAILS
+
+
+def _run_of(record: Record) -> str:
+    return record.run.id or f"the run of {record.time}"
 
 
 def _is_older(old: str, new: str) -> bool:

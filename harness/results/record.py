@@ -2,21 +2,28 @@
 
 import dataclasses
 import enum
+import functools
 import math
 import platform
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
 
 from harness.judge.verdict import Measure
+from harness.results.run import Run
 
-FORMAT = 1
+FORMAT = 2
+WHOLE_RUN = "the run as a whole"
 SIGNIFICANT_DIGITS = 6
+
+T = TypeVar("T")
 
 
 class Standing(enum.Enum):
     """The worst first."""
 
+    DAMAGED = "damaged"  # a file that cannot be read; never stored
     DIVERGES = "diverges"
     CRASHES = "crashes"  # or hangs
     FAILS = "fails"  # a test that is no case
@@ -27,6 +34,22 @@ class Standing(enum.Enum):
     PASSES = "passes"  # a test that is no case
 
 
+class Symptom(NamedTuple):
+    """The kind of one finding."""
+
+    quantity: str
+    situation: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.quantity} ({self.situation})" + f", {self.cause}" * bool(self.cause)
+
+
+def model_id(model: str) -> str:
+    """Of a model that does not load, and so has no case."""
+    return f"the model {model}"
+
+
 def _now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
@@ -35,6 +58,7 @@ def _now() -> str:
 class Record:
     id: str  # a case's own, or else pytest's
     outcome: Standing
+    typed_id: str = ""  # the case's id with its files as they were typed, where that differs
     row: str = ""  # which tells environments apart in one set of results
     known: str = ""  # the ledger's entries, or the xfail, that expect this outcome
     stale_ledger: bool = False  # an entry expects a failure that did not come
@@ -42,6 +66,7 @@ class Record:
     case: dict[str, Any] = field(default_factory=dict)
     command: str = ""  # that repeats the case
     findings: tuple[str, ...] = ()  # the quantities that are wrong
+    symptoms: tuple[Symptom, ...] = ()
     measures: tuple[Measure, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     backend: str = ""
@@ -49,6 +74,8 @@ class Record:
     stand_ins: tuple[str, ...] = ()
     python: str = field(default_factory=platform.python_version)
     time: str = field(default_factory=_now)
+    run: Run = field(default_factory=Run)
+    left_over: bool = False  # from a run before the one that counts; never stored
 
     @property
     def key(self) -> tuple[str, str]:
@@ -67,23 +94,60 @@ class Record:
         return self.outcome not in (Standing.SKIPPED, Standing.UNFINISHED)
 
     @property
+    def is_damaged(self) -> bool:
+        return self.outcome is Standing.DAMAGED
+
+    @property
+    def is_of_a_whole(self) -> bool:
+        """Of a run, a row, a module or a model, which has a record only while it fails."""
+        return not self.devices
+
+    @property
     def severity(self) -> tuple[bool, int]:
         return not (self.is_sound or self.known), -list(Standing).index(self.outcome)
 
     def to_json(self) -> dict[str, Any]:
         measures = [[*m[:3], _number(m.error), _number(m.bound)] for m in self.measures]
-        return {"format": FORMAT, **vars(self), "outcome": self.outcome.value, "measures": measures}
+        own = {"outcome": self.outcome.value, "measures": measures, "run": vars(self.run)}
+        stored = {"format": FORMAT, **vars(self), **own}
+        del stored["left_over"]
+        return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Record":
         values = {f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored}
         values["outcome"] = Standing(stored["outcome"])
         values["measures"] = [
-            Measure(quantity, tensor, step, float(error), float(bound))
+            Measure(str(quantity), str(tensor), int(step), float(error), float(bound))
             for quantity, tensor, step, error, bound in stored.get("measures", ())
         ]
-        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
-        return cls(**values)
+        values["symptoms"] = [Symptom(*map(str, each)) for each in stored.get("symptoms", ())]
+        values["run"] = _built(Run, dict(stored.get("run", {"backend": values.get("backend", "")})))
+        record = _built(cls, values)
+        texts = [*record.versions.values(), *record.findings, *record.run.checked]
+        if not all(isinstance(text, str) for text in [*texts, record.case.get("model", "")]):
+            raise TypeError("a name or a version is no string")
+        return record
+
+
+def changed_versions(before: Record, after: Record) -> Iterator[tuple[str, str, str]]:
+    for library, new in after.versions.items():
+        if (old := before.versions.get(library, new)) != new:
+            yield library, old, new
+
+
+def _built(kind: type[T], stored: dict[str, Any]) -> T:
+    """A value of the wrong type is refused here, where its file can still be named."""
+    values = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+    for name, expected in _types_of(kind).items():
+        if name in values and not isinstance(values[name], expected):
+            raise TypeError(f"{name} is no {expected.__name__}")
+    return kind(**values)
+
+
+@functools.cache
+def _types_of(kind: Any) -> dict[str, type]:
+    return {name: get_origin(hint) or hint for name, hint in get_type_hints(kind).items()}
 
 
 def _number(value: float) -> float | str:

@@ -1,65 +1,87 @@
-"""A folder of results: one file a record, each written whole or not at all."""
+"""A folder of results: in it a folder for each run, and in that a file for each record."""
 
 import hashlib
 import json
 import os
 import re
-import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from harness.case import UsageError
-from harness.results.record import FORMAT, Record
+from harness.results.files import write_whole
+from harness.results.latest import latest, merged
+from harness.results.record import FORMAT, Record, Standing
+from harness.results.run import Run
 
 SUFFIX = ".result.json"
 NAME_LENGTH = 100
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
+    """Where one run writes. It touches no other run's files."""
+
+    def __init__(self, folder: Path, run: Run) -> None:
         """Fails at once where it could not write later."""
-        self.folder = folder.expanduser().absolute()
+        self.run = run
+        self.folder = folder.expanduser().absolute() / run.id
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"results cannot be stored in {folder}: {error.strerror}") from None
-        if not os.access(self.folder, os.W_OK):
+        if not os.access(self.folder.parent, os.W_OK):
             raise UsageError(f"results cannot be stored in {folder}: it is not writable")
 
-    def put(self, record: Record) -> None:
-        """Replaces an earlier record of the same test in the same row."""
-        partial = self.folder / f".{uuid.uuid4().hex}.partial"
-        partial.write_text(json.dumps(record.to_json(), separators=(",", ":")), encoding="utf-8")
-        partial.replace(self._file_of(record))
+    def put(self, record: Record, test: str = "") -> None:
+        """Replaces this run's earlier record of it. Several tests may each check the same case."""
+        text = json.dumps(replace(record, run=self.run).to_json(), separators=(",", ":"))
+        write_whole(self._file_of(record, test), text)
 
     def remove(self, record: Record) -> None:
         self._file_of(record).unlink(missing_ok=True)
 
-    def _file_of(self, record: Record) -> Path:
-        digest = hashlib.sha256(json.dumps(record.key).encode()).hexdigest()[:16]
+    def records(self) -> Iterator[Record]:
+        return map(_read, self.folder.glob(f"*{SUFFIX}"))
+
+    def _file_of(self, record: Record, test: str = "") -> Path:
+        identity = json.dumps([self.run.id, *record.key, record.backend, test])
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
         readable = re.sub(r"[^A-Za-z0-9_-]+", "_", record.id)[:NAME_LENGTH]
         return self.folder / f"{readable}-{digest}{SUFFIX}"
 
 
 def read_results(folder: Path) -> list[Record]:
-    """From the folder and all below it. Of a test that several of them hold, the worst counts."""
+    """From the folder and all below it. A file that cannot be read gives a `damaged` record."""
     if not folder.expanduser().is_dir():
         raise UsageError(f"there is no folder {folder}")
-    records: dict[tuple[str, str], Record] = {}
-    for file in sorted(folder.expanduser().rglob(f"[!.]*{SUFFIX}")):
-        record = _read(file)
-        if record.key not in records or record.severity > records[record.key].severity:
-            records[record.key] = record
-    if not records:
+    damaged: list[Record] = []
+    by_folder: defaultdict[Path, list[Record]] = defaultdict(list)
+
+    def unlisted(error: OSError) -> None:
+        damaged.append(_damaged(error.filename, f"it cannot be listed: {error.strerror}"))
+
+    for parent, _, names in sorted(os.walk(folder.expanduser().absolute(), onerror=unlisted)):
+        for name in sorted(names):
+            if name.endswith(SUFFIX) and not name.startswith("."):
+                record = _read(file := Path(parent, name))
+                home = file.parents[file.parent.name == record.run.id != ""]
+                (damaged if record.is_damaged else by_folder[home]).append(record)
+    if not by_folder and not damaged:
         raise UsageError(f"{folder} holds no results; store them with --dist-results or --results")
-    return [records[key] for key in sorted(records)]
+    return merged(map(latest, by_folder.values())) + damaged
 
 
 def _read(file: Path) -> Record:
     try:
         stored = json.loads(file.read_bytes())
         version = stored["format"]
-        if version == FORMAT:
+        if version in range(1, FORMAT + 1):
             return Record.from_json(stored)
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise UsageError(f"{file} is no whole result: {type(error).__name__}: {error}") from None
-    raise UsageError(f"{file} has format {version}, and this shardcheck reads {FORMAT}: upgrade it")
+    except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        return _damaged(file, f"it is no whole result: {type(error).__name__}: {error}")
+    return _damaged(file, f"it has format {version}; this shardcheck reads up to {FORMAT}")
+
+
+def _damaged(path: Path | str, why: str) -> Record:
+    return Record(id=str(path), outcome=Standing.DAMAGED, message=why)

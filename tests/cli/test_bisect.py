@@ -4,8 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+
+from harness.bisect.history import Setup
+from harness.bisect.kinds import shows_all
+from harness.bisect.trials import Trials
+from harness.results.record import Symptom
 
 ENGINE = """
 from harness.engines.ddp import DDP
@@ -20,6 +26,7 @@ class Mine(DDP):
 """
 ENTRY_POINTS = "[shardcheck.engines]\nmine = mine:Mine\n"
 RIGHT, WRONG, BROKEN, DRIFTED = "1", "2", "1 / 0", "1 + 2**-22"
+OTHERWISE_WRONG = "0.5"
 CASE = "-- simple_net --engine mine --world-size 1"
 
 
@@ -82,9 +89,38 @@ def test_releases_step_over_a_broken_one_and_resume_after_an_interruption(publis
 
 
 def test_a_culprit_that_may_be_one_that_cannot_be_judged_is_not_guessed(publish, shardcheck):
-    publish(RIGHT, BROKEN, WRONG)
-    status, output = shardcheck(f"bisect --releases mine --good 0.8 --bad 0.10 {CASE}")
-    assert (status, output.splitlines()[-1]) == (125, "first bad: one of 0.9, 0.10")
+    publish(RIGHT, OTHERWISE_WRONG, BROKEN, WRONG)
+    status, output = shardcheck(f"bisect --releases mine --good 0.8 --bad 0.11 {CASE}")
+    assert (
+        "stepped over mine 0.9, which diverges in another way:\n  gradient (training), 1/2"
+        in output
+    )
+    assert (status, output.splitlines()[-1]) == (125, "first bad: one of 0.9, 0.10, 0.11")
+
+
+@pytest.mark.parametrize(
+    ("shown", "alike"),
+    [
+        ([("gradient", "training", "1.51x the truth"), ("loss", "training", "")], True),
+        ([("gradient", "training", "-1.50x the truth")], False),
+        ([("gradient", "training", "1.50x the truth: not clipped")], False),
+        ([("gradient", "resumed", "1.50x the truth")], False),
+        ([("update", "training", "1.50x the truth")], False),
+    ],
+)
+def test_the_kind_of_a_divergence(shown, alike):
+    sought = [Symptom("gradient", "training", "1.50x the truth")]
+    assert shows_all([Symptom(*each) for each in shown], sought) == alike
+
+
+def test_a_resumed_trial_still_says_whose_file_it_ran(tmp_path):
+    note = ", with your checkout's net.py"
+    history = SimpleNamespace(
+        set_up=lambda _, words: Setup([], words, note), mismatch=lambda *_: None
+    )
+    trials = Trials(history, ["simple_net", "--engine", "ddp", "--world-size", "1"], tmp_path)
+    first, again = trials.of("1"), trials.of("1")
+    assert (first.output, again.output, again.resumed) == (note, note, True)
 
 
 @pytest.mark.parametrize(

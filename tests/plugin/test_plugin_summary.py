@@ -2,6 +2,8 @@
 
 import pytest
 
+import suites
+from harness.cli.main import main
 from harness.plugin import tally
 from harness.ranks import devices
 
@@ -92,6 +94,41 @@ def test_summary(pytester, run, workers):
 def test_only_skipped_dist_tests_fail_a_required_run(pytester, marks, flags, exit_code):
     pytester.makepyfile(f"import pytest\npytestmark = [{marks}]\ndef test_it(): assert False")
     assert pytester.runpytest_inprocess("-p", "harness.plugin", *flags).ret == exit_code
+
+
+SKIPS = """
+import pytest
+
+@pytest.mark.dist
+def test_absent():
+    pytest.skip("not installed")
+
+def test_plain(): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        (["-m", "dist"], "all that were selected were skipped"),
+        (["-m", "dist", "-n", "1"], "all that were selected were skipped"),
+        (["-m", "dist and not slow", "-k", "typo"], "none matches -k 'typo'"),
+        (["-m", "dist", "--collect-only"], None),
+        (["-m", "not (slow or dist)"], None),
+        ([], None),
+    ],
+)
+def test_a_run_that_asks_for_dist_tests_must_run_one(pytester, flags, why):
+    pytester.makepyfile(SKIPS)
+    result = pytester.runpytest_inprocess("-p", "harness.plugin", "--dist-backend=gloo", *flags)
+    said = [line for line in result.outlines if line.startswith("no dist test ran")]
+    assert (result.ret, said) == ((5, [f"no dist test ran: {why}"]) if why else (0, []))
+
+
+def test_shardcheck_run_asks_for_dist_tests_whatever_its_markers(pytester, monkeypatch, capsys):
+    monkeypatch.setattr(suites, "__file__", str(pytester.makepyfile(SKIPS)))
+    assert main(["run", "-m", "not slow", "--dist-backend=gloo"]) == 5
+    assert "no dist test ran" in capsys.readouterr().out
 
 
 def test_a_run_without_dist_tests_has_no_section_and_no_torch(pytester, run):

@@ -1,14 +1,10 @@
-import math
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from harness.case import UsageError
 from harness.judge.verdict import Measure
 from harness.results.diff import Diff
 from harness.results.record import Record, Standing
-from harness.results.store import Store, read_results
 
 
 def measures(share):
@@ -76,38 +72,11 @@ def test_a_failed_test_is_summed_up_by_its_assertion():
     assert "fails: AssertionError: assert 2 == 3" in "\n".join(Diff([AGREES], [failed]).lines())
 
 
-def test_a_record_comes_back_whole_whatever_its_id(tmp_path):
-    infinite = (Measure("loss", "", 1, math.inf, 0.0),)
-    records = [replace(KNOWN, id="../../" + "é/" * 300, measures=infinite), AGREES]
-    for record in records:
-        Store(tmp_path).put(record)
-    assert read_results(tmp_path) == records
-    assert len(list(tmp_path.iterdir())) == 2
-
-
-def test_folders_merge_and_a_failure_is_not_hidden(tmp_path):
-    Store(tmp_path / "1").put(DIVERGES)
-    Store(tmp_path / "2").put(AGREES)
-    Store(tmp_path / "2").put(replace(AGREES, row="newest"))
-    (tmp_path / "2" / ".cut.partial").write_text('{"format": 1, "id')
-    outcomes = [(record.row, record.outcome.value) for record in read_results(tmp_path)]
-    assert outcomes == [("", "diverges"), ("newest", "agrees")]
-
-
-@pytest.mark.parametrize(
-    ("text", "problem"),
-    [(None, "no results"), ('{"format": 2}', "has format 2"), ('{"form', "no whole result")],
-)
-def test_what_cannot_be_read_is_an_error(tmp_path, text, problem):
-    if text:
-        (tmp_path / "a.result.json").write_text(text)
-    with pytest.raises(UsageError, match=problem):
-        read_results(tmp_path)
-
-
-def test_results_of_format_1_open_whole():
-    (record,) = read_results(Path(__file__).with_name("format_1"))
-    assert record.outcome is Standing.DIVERGES
-    assert record.versions["colossalai"] == "0.5.0"
-    assert record.case["precision"] == "fp16"
-    assert max(m.error / m.bound for m in record.measures if m.quantity == "gradient") > 100
+def test_a_case_is_matched_across_backends_but_first_within_its_own():
+    gloo, nccl = (replace(AGREES, backend=name, devices=name) for name in ("gloo", "nccl"))
+    assert list(Diff([gloo], [nccl]).lines()) == [
+        "ranks: gloo -> nccl",
+        "no regression: 1 unchanged",
+    ]
+    (lost,) = Diff([nccl, gloo], [gloo]).changes
+    assert (lost.kind.value, lost.name) == ("no longer runs", "a case on nccl")

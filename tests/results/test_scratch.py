@@ -1,0 +1,75 @@
+"""A full disk and SIGTERM, while a case runs."""
+
+import errno
+import os
+import resource
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.case import Case
+from harness.checks import runner
+from harness.checks.scratch import scratch_folder
+from harness.cli.main import main
+from harness.engines.ddp import DDP
+from harness.judge.verdict import CannotJudge
+from harness.results.store import read_results
+
+CASE = Case(model="simple_net", engine="ddp", check="checkpoint")
+CHECK = ["check", "simple_net", "--engine", "ddp", "--check", "checkpoint", "--world-size", "1"]
+TERMINATED = """
+import os, signal
+from harness.case import Case
+from harness.checks.scratch import scratch_folder
+
+with scratch_folder(Case(model="simple_net", engine="ddp")) as folder:
+    print(folder, flush=True)
+    os.kill(os.getpid(), signal.SIGTERM)
+    signal.pause()
+"""
+
+
+class FindsNoRoom(DDP):
+    def save(self, folder):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_a_full_tmpdir_is_not_stored_as_the_engines_crash(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "engine_class", lambda _: FindsNoRoom)
+    assert main([*CHECK, "--results", str(tmp_path)]) == 125
+    (record,) = read_results(tmp_path)
+    assert (record.outcome.value, "TMPDIR" in record.message) == ("cannot judge", True)
+
+
+def test_a_crash_that_names_no_cause_is_the_engines_only_if_there_is_room():
+    def crash(most_bytes):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        try:
+            with scratch_folder(CASE):
+                resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+                raise RuntimeError("unexpected pos 64 vs 0")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with pytest.raises(RuntimeError, match="unexpected pos"):
+        crash(2**30)
+    with pytest.raises(CannotJudge, match="a disk is full"):
+        crash(1000)
+
+
+def test_check_says_in_a_line_that_its_result_finds_no_room(tmp_path, monkeypatch, capsys):
+    write_text = Path.write_text
+    monkeypatch.setattr(Path, "write_text", lambda *_, **__: write_text(Path("/dev/full"), "x"))
+    assert main([*CHECK, "--results", str(tmp_path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith("cannot be written: No space left on device")
+
+
+def test_sigterm_leaves_no_scratch_folder():
+    command = [sys.executable, "-c", TERMINATED]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert not Path(done.stdout.strip()).exists()
+    assert done.returncode == -signal.SIGINT
