@@ -31,7 +31,7 @@ def write_page(records: Sequence[Record], file: Path) -> None:
 
 
 def _entry(record: Record) -> dict[str, Any]:
-    entry = record.to_json() | {"left_over": record.left_over}
+    entry: dict[str, Any] = record.to_json() | {"left_over": record.left_over}
     entry["case"] = {k: record.case.get(k) for k in ("engine", "model", "check", "precision")}
     entry["case"]["model"] = entry["case"]["model"] and typed_path(entry["case"]["model"])
     # Nine tenths of a page are these, and only one case's are looked at at a time.

@@ -5,7 +5,7 @@ import enum
 import functools
 import math
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
@@ -136,7 +136,7 @@ def changed_versions(before: Record, after: Record) -> Iterator[tuple[str, str, 
             yield library, old, new
 
 
-def _built(kind: type[T], stored: dict[str, Any]) -> T:
+def _built(kind: Callable[..., T], stored: dict[str, Any]) -> T:
     """A value of the wrong type is refused here, where its file can still be named."""
     values = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
     for name, expected in _types_of(kind).items():
