@@ -36,6 +36,7 @@ def record_of_result(result: Result) -> Record:
         record,
         findings=tuple(dict.fromkeys(finding.quantity for finding in result.verdict.findings)),
         symptoms=tuple(Symptom(f.quantity, f.situation, f.cause) for f in result.verdict.findings),
+        doubts=result.verdict.doubts,
         measures=result.verdict.measures,
         versions=result.versions,
         devices=record.devices + "; but here ranks shared a GPU" * result.shares_gpus,

@@ -66,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--resume-world-size", type=int, metavar="N", help="also load the checkpoint on N ranks")
     add("--backend", choices=BACKENDS, help=BACKEND_HELP)
+    add("--mend", action="store_true", help="help the engine past known faults, as the matrix does")
     add("--timeout", type=float, metavar="SECONDS", help="after which the ranks count as hung")
     add("--results", type=Path, metavar="DIR", help="store the verdict in this folder")
 
@@ -96,9 +97,9 @@ def _check(arguments: argparse.Namespace) -> int:
     # Imported here, so that --help and a mistyped flag do not wait for torch.
     from torch.multiprocessing import ProcessRaisedException
 
-    from harness.checks.api import describe_config, patience_for
+    from harness.checks.api import describe_config, patience_for, run_for_a_user
+    from harness.checks.endings import without_our_frames
     from harness.checks.records import record_of_case, record_of_result
-    from harness.checks.runner import run_case
 
     if not getattr(arguments, "timeout", 1) > 0:
         raise UsageError(f"--timeout must be a positive number, not {arguments.timeout}")
@@ -112,7 +113,7 @@ def _check(arguments: argparse.Namespace) -> int:
     timeout = getattr(arguments, "timeout", None) or patience_for(case)
     try:
         with settings.overridden(timeout=timeout):
-            result = run_case(case, alone=True)
+            result = run_for_a_user(case, alone=True)
     except UsageError as error:
         if store:
             store.put(record_of_case(case, Standing.SKIPPED, str(error)))
@@ -121,7 +122,7 @@ def _check(arguments: argparse.Namespace) -> int:
         if store:
             standing = Standing.CANNOT_JUDGE if isinstance(error, CannotJudge) else Standing.CRASHES
             store.put(record_of_case(case, standing, str(error)))
-        raise CannotJudge(str(error)) from error
+        raise CannotJudge(without_our_frames(str(error))) from error
     if speaks:
         print(result)
     if store:
@@ -164,6 +165,6 @@ def case_of(arguments: argparse.Namespace) -> Case:
             raise UsageError(f"--set takes KEY=VALUE, not {assignment!r}")
         if options.setdefault(name, value) != value:
             raise UsageError(f"{name} is set twice, to {options[name]} and to {value}")
-    fields = {field.name for field in dataclasses.fields(Case)}
+    fields = {field.name for field in dataclasses.fields(Case)} | {"mend"}
     given = {name: value for name, value in vars(arguments).items() if name in fields}
     return make_case(options=options, **given)

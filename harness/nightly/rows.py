@@ -29,6 +29,8 @@ class Row:
 def read_rows(file: Path) -> list[Row]:
     try:
         table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except RecursionError:
+        raise UsageError(f"{file} cannot be read: it is nested too deeply") from None
     except (OSError, ValueError) as error:
         raise UsageError(f"{file} cannot be read: {error}") from None
     if table.get("format") != FORMAT:

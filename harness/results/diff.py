@@ -9,6 +9,7 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from harness.results.drift import distance, drift_of
+from harness.results.failures import Difference, differences
 from harness.results.pairing import Test, tests_of
 from harness.results.record import WHOLE_RUN, Record, Standing, changed_versions
 
@@ -19,12 +20,15 @@ class Kind(enum.Enum):
     NEWLY_DIVERGES = "newly diverges"
     NEWLY_FAILS = "newly fails"
     NO_LONGER_RUNS = "no longer runs"
+    WORSE = "fails worse than before"
+    FAILS_LESS = "fails less than before"
     DRIFTED = "drifted"
     FIXED = "fixed"
     DAMAGED = "cannot be read"
 
 
-REGRESSIONS = (Kind.NEWLY_DIVERGES, Kind.NEWLY_FAILS, Kind.NO_LONGER_RUNS)
+REGRESSIONS = (Kind.NEWLY_DIVERGES, Kind.NEWLY_FAILS, Kind.NO_LONGER_RUNS, Kind.WORSE)
+DIFFERENCES_SHOWN = 4
 
 
 class Change(NamedTuple):
@@ -83,9 +87,8 @@ class Diff:
         for before, after in test.pairs():
             if before and after:
                 self._note_environments(before, after)
-            if after and after.id.startswith(
-                WHOLE_RUN
-            ):  # even twice running, it checked too little
+            # Even twice running, such a run has checked too little.
+            if after and after.id.startswith(WHOLE_RUN):
                 self._add(Kind.NEWLY_FAILS, after, after.message or "it was killed, or still runs")
             elif after and after.run.id in self._copied_runs:
                 self._others["not run again"] += 1
@@ -142,6 +145,11 @@ class Diff:
             kind = _kind_of_failure(after)
             known = after.known and f"known: {after.known}"
             self._add(kind, after, _reason(after), known, *self._next_steps(before, after))
+        elif before and (changes := sorted(differences(before, after), key=_is_no_worse)):
+            kind = Kind.WORSE if changes[0].is_worse else Kind.FAILS_LESS
+            words = [change.words for change in changes[:DIFFERENCES_SHOWN]]
+            known = after.known and f"known: {after.known}"
+            self._add(kind, after, *words, known, after.command and f"repeat: {after.command}")
         else:
             self._others["as the ledger says" if after.known else "still failing"] += 1
 
@@ -168,6 +176,10 @@ class Diff:
             "no older release is known to agree, so bisect the commits that changed:",
             f"bisect: {shlex.join(['shardcheck', 'bisect', *over_commits, '--', *arguments])}",
         ]
+
+
+def _is_no_worse(difference: Difference) -> bool:
+    return not difference.is_worse
 
 
 def _is_worse(before: Record | None, after: Record) -> bool:

@@ -67,6 +67,7 @@ class Record:
     command: str = ""  # that repeats the case
     findings: tuple[str, ...] = ()  # the quantities that are wrong
     symptoms: tuple[Symptom, ...] = ()
+    doubts: tuple[str, ...] = ()  # what the run could not check
     measures: tuple[Measure, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     backend: str = ""
@@ -124,7 +125,7 @@ class Record:
         values["symptoms"] = [Symptom(*map(str, each)) for each in stored.get("symptoms", ())]
         values["run"] = _built(Run, dict(stored.get("run", {"backend": values.get("backend", "")})))
         record = _built(cls, values)
-        texts = [*record.versions.values(), *record.findings, *record.run.checked]
+        texts = [*record.versions.values(), *record.findings, *record.doubts, *record.run.checked]
         if not all(isinstance(text, str) for text in [*texts, record.case.get("model", "")]):
             raise TypeError("a name or a version is no string")
         return record

@@ -1,0 +1,42 @@
+"""How a case that failed before, and still fails, has changed."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from harness.results.record import Record
+
+# A known bug's error is far above rounding, so another machine gives it to within a few percent.
+CHANGED_BY = 1.25
+
+
+class Difference(NamedTuple):
+    words: str
+    is_worse: bool
+
+
+def differences(before: Record, after: Record) -> Iterator[Difference]:
+    if before.outcome is not after.outcome:
+        yield Difference(f"before: {before.outcome.value}; now: {after.outcome.value}", True)
+        return
+    if before.run.id:  # format 1 has no doubts
+        earlier = {doubt.partition(":")[0] for doubt in before.doubts}
+        new = (doubt for doubt in after.doubts if doubt.partition(":")[0] not in earlier)
+        yield from (Difference(f"no longer checked: {doubt}", True) for doubt in new)
+    old_errors, new_errors = _errors(before), _errors(after)
+    for key in dict.fromkeys([*new_errors, *old_errors]):
+        old, now = old_errors.get(key, 0.0), new_errors.get(key, 0.0)
+        if now > CHANGED_BY * old or old > CHANGED_BY * now:
+            sizes = (f"off by {error:.3g}" if error else "right" for error in (old, now))
+            yield Difference("{} at step {} was {}, and is {}".format(*key, *sizes), now > old)
+
+
+def _errors(record: Record) -> dict[tuple[str, int], float]:
+    """Of what is out of bounds, by quantity and step."""
+    errors: dict[tuple[str, int], float] = defaultdict(float)
+    for measure in record.measures:
+        if not measure.error <= measure.bound:
+            key, error = (measure.quantity, measure.step), measure.error
+            errors[key] = math.hypot(errors[key], math.inf if math.isnan(error) else error)
+    return errors
