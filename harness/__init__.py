@@ -1,6 +1,7 @@
 """Checks whether sharded training computes what plain DDP computes.
 
 Names are imported on first use, so that pytest can load the plugin without loading torch.
+PYTEST_DONT_REWRITE, or pytest warns when this was imported before it, as by `shardcheck run`.
 """
 
 from importlib import import_module

@@ -55,9 +55,8 @@ def test_from_a_wheel(tmp_path, source, environment):
     assert Path(where.strip()).is_relative_to(environment.parent)
 
     shardcheck = environment / "shardcheck"
-    output = run(
-        shardcheck, "run", "-k", "zero-redundancy and numerics", "--dist-results=r", cwd=home
-    )
+    flags = ["--dist-results=r", "-W", "error::pytest.PytestAssertRewriteWarning"]
+    output = run(shardcheck, "run", "-k", "zero-redundancy and numerics", *flags, cwd=home)
     assert re.search(r"cases: \d+ agree with DDP", output)
     assert (home / run(shardcheck, "report", "r", cwd=home).strip()).is_file()
     (home / "pytest.ini").unlink()
@@ -72,6 +71,15 @@ def test_from_a_wheel(tmp_path, source, environment):
     for file in files:
         command = re.search("shardcheck (check .*)", (home / "examples" / file).read_text())[1]
         assert "agrees with DDP" in run(shardcheck, *command.split(), cwd=home)
+
+
+def test_an_editable_install_raises_no_warning_in_another_project(tmp_path, source, environment):
+    run(environment / "python", *PIP, "install", *OFFLINE, "-I", "-e", source, cwd=tmp_path)
+    (project := tmp_path / "project").mkdir()
+    (project / "test_plain.py").write_text("def test_plain(): pass")
+    output = run(environment / "python", "-m", "pytest", "-W", "error", cwd=project)
+    assert "shardcheck-" in output
+    assert "1 passed" in output
 
 
 def test_from_a_git_url(tmp_path, source, environment):

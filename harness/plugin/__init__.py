@@ -1,5 +1,7 @@
 """The pytest plugin. It imports no torch until a dist test runs."""
 
+import pytest
+
 pytest_plugins = [
     "harness.plugin.options",
     "harness.plugin.many_nodes",
@@ -11,3 +13,5 @@ pytest_plugins = [
     "harness.plugin.results",
     "harness.plugin.backend",  # last, so that it is configured before a user's models are read
 ]
+# They import each other, and pytest warns of a plugin that was imported before it was named.
+pytest.register_assert_rewrite(*pytest_plugins)
