@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import stat
 import sys
 import tempfile
 import time
@@ -19,9 +20,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from harness.ranks.errors import RanksError
+
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
+#: Not under TMPDIR, which schedulers give to each job apart.
+DEFAULT_PARENT = "/tmp"
 POLL_SECONDS = 0.02
 POLLS_IN_SILENCE = 500
 
@@ -63,7 +68,8 @@ def _is_free(folder: Path, device: str, turn: str) -> bool:
     for ticket in folder.glob(f"{name}+*"):
         if ticket.name != f"{name}+{turn}":
             if not _is_held(ticket):
-                ticket.unlink(missing_ok=True)
+                with suppress(PermissionError):  # another user's, whose next lease clears it
+                    ticket.unlink(missing_ok=True)
             elif ticket.name < f"{name}+{turn}":
                 return False
     return not _is_held(folder / name)
@@ -90,10 +96,24 @@ def _file_name(device: str) -> str:
 
 
 def _shared_folder() -> Path:
-    """Not under TMPDIR, which schedulers give to each job apart."""
-    default = Path("/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir())
-    folder = Path(os.environ.get("SHARDCHECK_LEASES") or default / "shardcheck-leases")
+    """Every user of the GPUs takes part. It is sticky, so that none removes another's locks."""
+    parent = DEFAULT_PARENT if os.access(DEFAULT_PARENT, os.W_OK) else tempfile.gettempdir()
+    named = os.environ.get("SHARDCHECK_LEASES")
+    folder = Path(named) if named else Path(parent, "shardcheck-leases")
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
-        folder.chmod(0o777)  # every user of the GPUs takes part
+        folder.chmod(0o1777)
+    remedy = "or name another folder in SHARDCHECK_LEASES"
+    if folder.is_symlink() and folder.lstat().st_uid not in (0, os.geteuid()):
+        raise RanksError(f"{folder} is another user's link: have it removed, {remedy}")
+    mode = folder.stat().st_mode
+    if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
+        try:
+            folder.chmod(mode | stat.S_ISVTX)
+        except PermissionError:
+            if not named:  # a container's volume may be like this, and be private all the same
+                raise RanksError(
+                    f"any user can delete the locks in {folder}: "
+                    f"have its owner run `chmod +t {folder}`, {remedy}"
+                ) from None
     return folder

@@ -1,17 +1,20 @@
 """Leases, between real processes, over a stated list of devices."""
 
 import os
+import stat
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
 
 from harness import spawn
-from harness.ranks import notes, run_on_ranks, settings
+from harness.ranks import RanksError, leases, notes, run_on_ranks, settings
 from harness.ranks.leases import lease
 
 DEVICES = ["a", "b", "c", "d"]
@@ -113,6 +116,74 @@ def test_a_crash_frees_a_lease_and_a_place_in_the_queue(holder, folder):
 
 def test_more_devices_than_there_are_is_an_error():
     with pytest.raises(ValueError, match="5 of 4"), lease(DEVICES, 5):
+        pass
+
+
+@pytest.mark.parametrize("left_behind", [False, True])
+def test_the_folder_is_sticky(folder, left_behind):
+    if left_behind:
+        folder.mkdir()
+        folder.chmod(0o777)
+    with lease(DEVICES, 1):
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o1777
+
+
+@pytest.mark.parametrize("link", [os.symlink, *[os.link] * (sys.version_info >= (3, 11))])
+def test_a_link_in_the_folder_does_its_target_no_harm(tmp_path, folder, link):
+    target = tmp_path / "thesis"
+    target.write_text("precious")
+    target.chmod(0o600)
+    folder.mkdir()
+    link(target, folder / "guard")
+    with suppress(OSError), lease(DEVICES, 1):
+        pass
+    assert (target.read_text(), stat.S_IMODE(target.stat().st_mode)) == ("precious", 0o600)
+
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can be two users")
+NOBODY = 65534
+
+
+@pytest.fixture
+def public_tmp():
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        os.chmod(name, 0o1777)
+        yield Path(name)
+
+
+def lease_as(rank, world_size, port, user, tmp, named=""):
+    with lease(DEVICES, 1):  # imports filelock, which the other user may be unable to read
+        pass
+    leases.DEFAULT_PARENT, os.environ["SHARDCHECK_LEASES"] = str(tmp), str(named)
+    os.setuid(user)
+    try:
+        with lease(DEVICES, 1) as held:
+            return held
+    except RanksError as error:
+        return str(error)
+
+
+@needs_root
+def test_a_user_leases_among_the_files_of_another(public_tmp):
+    for user in (0, NOBODY):
+        assert spawn(lease_as, user=user, tmp=public_tmp) == [("a",)]
+    tickets = public_tmp.glob("shardcheck-leases/device-a+*")
+    assert {ticket.stat().st_uid for ticket in tickets} == {0, NOBODY}
+
+
+@needs_root
+def test_an_open_folder_that_cannot_be_mended_serves_only_if_it_is_named(public_tmp):
+    (folder := public_tmp / "shardcheck-leases").mkdir()
+    folder.chmod(0o777)
+    assert f"chmod +t {folder}" in spawn(lease_as, user=NOBODY, tmp=public_tmp)[0]
+    assert spawn(lease_as, user=NOBODY, tmp=public_tmp, named=folder) == [("a",)]
+
+
+@needs_root
+def test_another_users_link_is_not_taken_for_the_folder(tmp_path, folder):
+    folder.symlink_to(tmp_path)
+    os.lchown(folder, NOBODY, NOBODY)
+    with pytest.raises(RanksError, match="another user's link"), lease(DEVICES, 1):
         pass
 
 
