@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import socket
 import sys
-import time
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from harness import emulated
 from harness.ranks import notes
 from harness.ranks.config import TIME_TO_DEBUG, settings
 from harness.ranks.devices import choose_backend, device_variables, resolve_backend
+from harness.ranks.loopback import stores_on_loopback
 from harness.ranks.ports import LOOPBACK
 
 if TYPE_CHECKING:
@@ -24,7 +22,6 @@ _INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 LOOPBACK_VARIABLES = {"GLOO_SOCKET_IFNAME": _INTERFACE, "NCCL_SOCKET_IFNAME": _INTERFACE}
 #: Set on ranks that are spread over nodes, to the address that "localhost" then stands for.
 FIRST_NODE = "SHARDCHECK_FIRST_NODE"
-_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -81,65 +78,12 @@ def launch(
         torch.cuda.set_device(device)
 
     timeout = None if settings.debug_rank is None else timedelta(seconds=TIME_TO_DEBUG)
-    place: dict[str, Any] = {"rank": rank, "world_size": world_size, "timeout": timeout}
-    # Under torchrun the agent already serves the store on this port.
+    # Under torchrun, other nodes may reach this one by another address.
     if local and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         os.environ.update(LOOPBACK_VARIABLES)
-        store = _loopback_store(rank, world_size, port)
-        dist.init_process_group(backend, store=store, **place)
-    else:
-        address = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-        dist.init_process_group(backend, init_method=address, **place)
+    address = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    with stores_on_loopback():
+        dist.init_process_group(
+            backend, init_method=address, rank=rank, world_size=world_size, timeout=timeout
+        )
     return DistEnv(rank, world_size, device, backend, backend == "nccl" and emulated.is_on())
-
-
-def _loopback_store(rank: int, world_size: int, port: int) -> torch.distributed.Store:
-    from torch.distributed import TCPStore
-
-    listening_fd = None
-    if rank == 0:
-        # Left to itself, torch listens on every interface.
-        listening_fd = socket.create_server((LOOPBACK, port)).detach()
-    else:
-        _wait_for_listener(port)
-    return TCPStore(
-        LOOPBACK,
-        port,
-        world_size,
-        is_master=rank == 0,
-        timeout=_RENDEZVOUS_TIMEOUT,
-        multi_tenant=True,
-        master_listen_fd=listening_fd,
-        use_libuv=rank != 0 or _libuv_takes_a_socket(),
-    )
-
-
-@functools.cache
-def _libuv_takes_a_socket() -> bool:
-    """In torch 2.5.1 only the store's older server does, and the newer one logs its refusal."""
-    from torch.distributed import TCPStore
-
-    listener = socket.create_server((LOOPBACK, 0))
-    port, stderr = listener.getsockname()[1], os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        TCPStore(LOOPBACK, port, 1, is_master=True, master_listen_fd=listener.fileno())
-    except NotImplementedError:
-        listener.close()
-        return False
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
-        listener.detach()  # a store closes the socket that it took
-    return True
-
-
-def _wait_for_listener(port: int) -> None:
-    """Spare the first connection torch's own retry, which sleeps for up to a second."""
-    deadline = time.monotonic() + 5
-    while time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex((LOOPBACK, port)) == 0:
-                return
-        time.sleep(0.002)

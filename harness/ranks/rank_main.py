@@ -25,6 +25,7 @@ from harness.ranks import (
     rank_warnings,
 )
 from harness.ranks.errors import PreloadFailed
+from harness.ranks.loopback import stores_on_loopback
 from harness.ranks.process_group import launch
 from harness.ranks.wire import Call, Channel, Reply, Start
 
@@ -105,7 +106,7 @@ class _Rank:
             # After the imports above, which run once and may draw numbers. Seeds differ by rank,
             # so that a missing broadcast shows.
             rank_state.seed_generators(self._start.rank)
-            with debugging.debugger(self._start.rank, call.context.parent):
+            with debugging.debugger(self._start.rank, call.context.parent), stores_on_loopback():
                 value = function(self._dist_env or self._start.rank, *args, **kwargs)
 
         if torch.cuda.is_initialized():

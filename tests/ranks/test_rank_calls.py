@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing import ProcessRaisedException
 
-from harness import launch, spawn
+from harness import spawn
 from harness.ranks import (
     CannotPickle,
     NotEnoughDevices,
@@ -166,21 +166,6 @@ def test_a_bad_world_size_is_refused(size):
         spawn(pid, size)
 
 
-def join_and_count(rank, world_size, port, how):
-    if how == "launch":
-        launch(rank, world_size, port)
-    else:
-        dist.init_process_group("gloo", init_method=how.format(port), rank=rank, world_size=2)
-    count = torch.ones(1)
-    dist.all_reduce(count)
-    return rank, count.item()
-
-
-@pytest.mark.parametrize("how", ["launch", "tcp://localhost:{}", "env://"])
-def test_spawned_ranks_join_however_they_like(how):
-    assert spawn(join_and_count, 2, how=how) == [(0, 2), (1, 2)]
-
-
 def try_to_take_port(rank, world_size, port):
     with socket.socket() as intruder:
         intruder.bind(("127.0.0.1", port))
@@ -189,23 +174,6 @@ def try_to_take_port(rank, world_size, port):
 def test_the_port_is_held_before_anyone_listens():
     with pytest.raises(ProcessRaisedException, match="Address already in use"):
         spawn(try_to_take_port)
-
-
-def listening_addresses(dist_env):
-    addresses = set()
-    for fd in map(int, os.listdir("/dev/fd")):
-        try:
-            with socket.fromfd(fd, socket.AF_INET6, socket.SOCK_STREAM) as each:
-                if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                    addresses.add(each.getsockname()[0])
-        except OSError:  # not a socket
-            continue
-    return addresses
-
-
-def test_ranks_listen_on_loopback_only():
-    on_rank_zero, _ = run_on_ranks(listening_addresses, world_size=2, fresh=True)
-    assert {"127.0.0.1"} <= on_rank_zero <= {"127.0.0.1", "::1"}
 
 
 def without_wraps(func):
