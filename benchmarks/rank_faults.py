@@ -40,8 +40,9 @@ def hangs() -> None:
 
 
 def floods() -> None:
-    while True:
+    for _ in range(2000):
         print("x" * 10_000)
+    raises()
 
 
 def leaves_a_child() -> None:
@@ -76,7 +77,7 @@ ENDINGS: dict[Callable[[], None], tuple[str, str]] = {
     segfaults: ("failed", "rank 1 was killed by SIGSEGV"),
     is_killed: ("failed", "rank 1 was killed by SIGKILL"),
     hangs: ("failed", "(?s)rank 1 did not finish.* in hangs"),
-    floods: ("failed", "rank 1 flooded its output"),
+    floods: ("failed", "rank 1 raised ValueError: planted"),
     leaves_a_child: ("failed", "rank 1 left a process running"),
     adds_a_collective: ("failed", r"mismatched collectives.* rank 1 issued \d"),
     destroys_the_group: ("failed", "rank 1 destroyed the process group"),

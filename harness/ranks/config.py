@@ -22,7 +22,7 @@ class Settings:
     timeout: float = 300.0
     #: Never reuse ranks.
     fresh: bool = False
-    #: Bytes that one rank may print in one call.
+    #: Bytes that are kept of each of a rank's streams in one call, from its start and its end.
     output_limit: int = 8 * MIB
     #: Bytes that a warm rank may gain after its first call before it is replaced.
     growth_limit: int = 512 * MIB

@@ -14,7 +14,7 @@ class RanksTimedOut(RanksError):
 
 
 class RankMisbehaved(RanksError):
-    """A rank flooded its output, left a process running or fell out of step with its group."""
+    """A rank left a process running, or destroyed or fell out of step with its group."""
 
 
 class BackendUnavailable(RanksError):

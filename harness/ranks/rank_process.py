@@ -6,11 +6,11 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from harness.ranks import faults
-from harness.ranks.config import MIB, settings
 from harness.ranks.flight_recorder import Record
 from harness.ranks.forkserver import Forkserver
 from harness.ranks.output import LabelledOutput
@@ -32,7 +32,6 @@ class RankProcess:
         self.dump = ""
         self.record = Record()
         self._exit_code: int | None = None
-        self._printed = 0
         self._selector = selector
         self._outputs = [LabelledOutput(rank, "stdout"), LabelledOutput(rank, "stderr")]
 
@@ -50,7 +49,7 @@ class RankProcess:
                 read_end, write_end = os.pipe()
                 ours.callback(os.close, read_end)
                 their_fds.append(write_end)
-                readers[read_end] = partial(_read_pipe, read_end, partial(self._print, output))
+                readers[read_end] = partial(_read_pipe, read_end, output.feed)
             self._dumps, their_dumps = socket.socketpair()
             dumps_fd = ours.enter_context(self._dumps).fileno()
             readers[dumps_fd] = partial(_read_pipe, dumps_fd, self._collect_dump)
@@ -68,7 +67,6 @@ class RankProcess:
 
     def send(self, message: bytes, timeout: float) -> None:
         self.reply = None
-        self._printed = 0
         self._channel.socket.settimeout(timeout)
         # A rank that cannot take the message shows up as dead or as hung.
         with suppress(OSError):
@@ -86,7 +84,7 @@ class RankProcess:
     def report(self) -> Report:
         self.flush_output()
         output = "".join(each.take_kept() for each in self._outputs)
-        state = self.reply, self.fault, self.dump, self.record
+        state = self.reply and replace(self.reply, value=b""), self.fault, self.dump, self.record
         return Report(self.rank, self.pid, *state, output)
 
     def blame_silent_exit(self) -> None:
@@ -139,15 +137,6 @@ class RankProcess:
         if reply := self._channel.take():
             self.reply = reply
             self.fault = self.fault or reply.fault
-
-    def _print(self, output: LabelledOutput, chunk: bytes) -> None:
-        self._printed += len(chunk)
-        if self._printed <= settings.output_limit:
-            output.feed(chunk)
-        elif not self.fault:
-            limit = f"{settings.output_limit / MIB:g} MiB"
-            self.fault = faults.fault("misbehaved", f"flooded its output: more than {limit}")
-            self.kill()
 
     def _collect_dump(self, chunk: bytes) -> None:
         self.dump += chunk.decode(errors="replace")

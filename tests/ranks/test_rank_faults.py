@@ -64,11 +64,6 @@ def is_killed():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def floods():
-    while True:
-        print("x" * 10_000)
-
-
 def starts_ranks():
     spawn(pid)
 
@@ -86,15 +81,13 @@ def hangs():
         (exits_quietly, RankDied, r"exited with code 0 before finishing"),
         (segfaults, RankDied, r"was killed by SIGSEGV.*in segfaults"),
         (is_killed, RankDied, r"was killed by SIGKILL"),
-        (floods, RankMisbehaved, r"flooded its output"),
         (starts_ranks, ProcessRaisedException, r"raised .*a rank cannot start ranks"),
     ],
 )
-def test_fault(fault, error, message, capsys):
+def test_fault(fault, error, message):
     before = run_on_ranks(pid, world_size=3)
     with pytest.raises(error, match=f"(?s)^rank 1 {message}") as caught:
         run_on_ranks(on_rank_one, fault, world_size=3)
-    capsys.readouterr()
     assert "by peer" not in str(caught.value)
     assert not any(os.path.exists(f"/proc/{each}") for each in before)
     assert len(run_on_ranks(pid, world_size=3)) == 3
