@@ -7,7 +7,6 @@ import pytest
 from harness import ranks
 from harness.case import Case, UsageError
 from harness.plugin.marker import MarkerError, is_dist, parameters, read_marker
-from harness.ranks.nodes import nodes
 
 #: How many, by the words that follow "deselected" in the summary.
 DESELECTED = pytest.StashKey[dict[str, int]]()
@@ -24,9 +23,6 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
     if (limit := config.getoption("dist_max_world_size")) is not None:
         deselect(" by --dist-max-world-size", lambda item: any(n > limit for n in _sizes(item)))
-    if nodes.count > 1:
-        uneven = f", as {nodes.count} nodes cannot share them out"
-        deselect(uneven, lambda item: any(n % nodes.count for n in _sizes(item)))
     deselect(", as their engine refuses a CPU: --dist-backend=emulated runs them", _lacks_its_gpu)
     if shard := config.getoption("dist_shard"):
         index, count = shard

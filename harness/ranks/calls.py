@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from harness.ranks import diagnosis, pickling, rank_main
+from harness.ranks import diagnosis, pickling, plain_data, rank_main
 from harness.ranks.config import settings
 from harness.ranks.devices import resolve_backend
 from harness.ranks.errors import CannotPickle, RanksError
@@ -56,12 +56,13 @@ def run_on_ranks(
             group = RankGroup()
             group.start(_pools.server(key.preload, backend), placement, joined=True)
         replies = group.call(work, timeout)
+        returned = group.returned()
         _require_in_step(group, replies)
         if not fresh and all(reply.reusable for reply in replies):
             _pools.give_back(key, group)
         else:
             group.stop(timeout)
-    return _values(replies)
+    return _values(returned)
 
 
 def spawn(func: Callable[..., T], nprocs: int = 1, **kwargs: Any) -> list[T]:
@@ -78,11 +79,12 @@ def spawn(func: Callable[..., T], nprocs: int = 1, **kwargs: Any) -> list[T]:
             work = _pack(func, (), {"world_size": nprocs, "port": group.port, **kwargs})
             server = _pools.server(settings.spawn_preload, placement.backend)
             group.start(server, placement, joined=False)
-            replies = group.call(work, settings.timeout)
+            group.call(work, settings.timeout)
+            returned = group.returned()
             group.stop(settings.timeout)
         finally:
             group.kill()
-    return _values(replies)
+    return _values(returned)
 
 
 def prestart(preload: Sequence[str] = ()) -> None:
@@ -147,11 +149,27 @@ def _pack(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any])
     return pickling.pack((func, args, kwargs), parts)
 
 
-def _values(replies: Sequence[Reply]) -> list[Any]:
+def _values(returned: dict[int, bytes]) -> list[Any]:
+    """Each node unpickles what its own ranks returned, and all nodes raise alike."""
+    own: list[Any] | CannotPickle
+    try:
+        own = [_value(rank, pickled) for rank, pickled in returned.items()]
+    except CannotPickle as error:
+        own = error
     values = []
-    for rank, reply in enumerate(replies):
-        try:
-            values.append(pickling.load_result(reply.value))
-        except Exception as error:
-            raise CannotPickle(f"rank {rank} returned what cannot be unpickled: {error}") from error
+    for of_a_node in nodes.gather(own):
+        if isinstance(of_a_node, CannotPickle):
+            raise of_a_node
+        values += of_a_node
     return values
+
+
+def _value(rank: int, pickled: bytes) -> Any:
+    try:
+        value = pickling.load_result(pickled)
+    except Exception as error:
+        raise CannotPickle(f"rank {rank} returned what cannot be unpickled: {error}") from error
+    try:
+        return plain_data.loads(plain_data.dumps(value)) if nodes.count > 1 else value
+    except Exception as error:
+        raise CannotPickle(f"rank {rank} returned what cannot go to other nodes: {error}") from None

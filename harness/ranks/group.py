@@ -61,6 +61,10 @@ class RankGroup:
         timeout = timeout if settings.debug_rank is None else TIME_TO_DEBUG
         return self._exchange([message] * len(self._ranks), "the call", timeout)
 
+    def returned(self) -> dict[int, bytes]:
+        """The pickled values of the last call, of this node's ranks."""
+        return {rank.rank: rank.reply.value for rank in self._ranks if rank.reply}
+
     def stop(self, timeout: float = TEARDOWN_TIMEOUT) -> None:
         """Each node does this alone, since they need not let go of idle ranks at the same time."""
         timeout = min(timeout, TEARDOWN_TIMEOUT)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import atexit
 import enum
+import itertools
 import os
-import pickle
 import threading
 import time
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from harness.ranks.errors import NodesParted, NotEnoughDevices, RanksError
+from harness.ranks import plain_data
+from harness.ranks.errors import NodesParted, RanksError
 from harness.ranks.ports import LOOPBACK
 
 T = TypeVar("T")
@@ -61,14 +62,14 @@ class Nodes:
         atexit.register(heartbeat.join, SILENCE_SECONDS)
         atexit.register(ending.set)
 
-    def own_ranks(self, world_size: int) -> range:
-        if world_size % self.count:
-            raise NotEnoughDevices(f"{self.count} nodes cannot share out {world_size} ranks evenly")
-        share = world_size // self.count
-        return range(self.index * share, (self.index + 1) * share)
+    def share_out(self, world_size: int) -> list[range]:
+        """Each node's ranks. The first nodes take what is left over, and the last may get none."""
+        share, left_over = divmod(world_size, self.count)
+        firsts = [node * share + min(node, left_over) for node in range(self.count + 1)]
+        return [range(*bounds) for bounds in itertools.pairwise(firsts)]
 
     def gather(self, value: T, meeting: Meeting = Meeting.IN_A_CALL) -> list[T]:
-        """Every node's value, by node."""
+        """Every node's value, by node. It must be plain data: anyone can write to the store."""
         while self.count > 1:
             if meeting > Meeting.IN_A_CALL:
                 self.sound_alarm()  # another node may be waiting for ranks that were never started
@@ -104,14 +105,15 @@ class Nodes:
         return status
 
     def _exchange(self, message: Any) -> list[Any]:
+        data = plain_data.dumps(message)
         number, self._round = self._round, self._round + 1
-        self._ask("set", f"{number}/{self.index}", pickle.dumps(message))
+        self._ask("set", f"{number}/{self.index}", data)
         messages = [self._await(f"{number}/{node}", node) for node in range(self.count)]
         for read_by_all in (f"{number - 1}/{self.index}", f"alarm/{number - 1}"):
             self._ask("delete_key", read_by_all)
-        return messages
+        return [_read(data, node) for node, data in enumerate(messages)]
 
-    def _await(self, key: str, node: int) -> Any:
+    def _await(self, key: str, node: int) -> bytes:
         beats, heard, pause = None, time.monotonic(), 0.0005
         while not self._ask("check", [key]):
             if (latest := self._ask("add", f"beats/{node}", 0)) != beats:
@@ -119,7 +121,7 @@ class Nodes:
             elif time.monotonic() - heard > SILENCE_SECONDS:
                 self._failure = f"node {node} gave no sign of life for {SILENCE_SECONDS:g} s"
             time.sleep(pause := min(2 * pause, 0.02))
-        return pickle.loads(self._ask("get", key))
+        return self._ask("get", key)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         if not self._failure:
@@ -133,6 +135,13 @@ class Nodes:
         with suppress(NodesParted):
             while not ending.wait(_HEARTBEAT_SECONDS):
                 self._ask("add", f"beats/{self.index}", 1)
+
+
+def _read(data: bytes, node: int) -> Any:
+    try:
+        return plain_data.loads(data)
+    except Exception as error:
+        raise NodesParted(f"cannot read what came in the name of node {node}: {error}") from None
 
 
 nodes = Nodes()

@@ -70,26 +70,29 @@ def placed(
     world_size: int, backend: str, warm_on: Iterable[tuple[str, ...]] = ()
 ) -> Iterator[Placement]:
     """Holds the GPUs for one call, if possible those of ranks that are ``warm_on`` them."""
-    ranks, names = nodes.own_ranks(world_size), leasable_devices(backend)
+    by_node, names = nodes.share_out(world_size), leasable_devices(backend)
+    ranks = by_node[nodes.index]
     pools = _pools_of_all_nodes((world_size, backend, bool(names)), sorted(names))
     if not names:
         yield Placement(world_size, backend, ranks)
         return
     identities = {name: identity for identity, name in names.items()}
     wishes = [[identities.get(name, "") for name in dict.fromkeys(warm)] for warm in warm_on]
+    takers = {
+        pool: [rank for node in users for rank in by_node[node]] for pool, users in pools.items()
+    }
     with ExitStack() as held:
         # In one order everywhere, or two runs could each hold a pool that the other waits for.
         for pool, users in sorted(pools.items()):
             leased: tuple[str, ...] = ()
-            if nodes.index == users[0]:
-                count = min(len(users) * len(ranks), len(pool))
+            if nodes.index == users[0] and takers[pool]:
+                count = min(len(takers[pool]), len(pool))
                 leased = held.enter_context(lease(list(names), count, wishes))
             leased = nodes.gather(leased)[users[0]]
             if nodes.index in users:
-                first = users.index(nodes.index) * len(ranks)
-                own = itertools.islice(itertools.cycle(leased), first, first + len(ranks))
-                devices = tuple(names[identity] for identity in own)
-        shares = any(len(pool) < len(users) * len(ranks) for pool, users in pools.items())
+                identity_of = dict(zip(takers[pool], itertools.cycle(leased)))
+                devices = tuple(names[identity_of[rank]] for rank in ranks)
+        shares = any(len(pool) < len(takers[pool]) for pool in pools)
         if shares:
             notes.add("shared_gpus", "")
         yield Placement(world_size, backend, ranks, devices, shares)

@@ -80,6 +80,7 @@ def qualified_name(exception_type: type) -> str:
 
 @dataclass
 class Reply:
+    #: A pickle, and so left out of a `Report`, which goes to other nodes.
     value: bytes = b""
     fault: Fault | None = None
     reusable: bool = True

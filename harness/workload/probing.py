@@ -8,7 +8,6 @@ from components_to_test.registry import ComponentsFunction
 from harness.case import UsageError
 from harness.judge.verdict import CannotJudge
 from harness.ranks import DistEnv, RankDied, RanksTimedOut, run_on_ranks, settings
-from harness.ranks.nodes import nodes
 from harness.workload import PROBE_IMPORTS
 from harness.workload.determinism import make_comparable
 from harness.workload.finding import function_of, is_built_in
@@ -57,7 +56,7 @@ def _probed_on_a_rank(
         return run_on_ranks(
             _probed,
             *(name, function, most_elements),
-            world_size=nodes.count,
+            world_size=1,
             preload=PROBE_IMPORTS,
             timeout=max(settings.timeout, TIMEOUT),
             fresh=True,

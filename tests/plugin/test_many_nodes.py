@@ -1,9 +1,11 @@
 """Two torchrun agents on loopback, as two nodes."""
 
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from harness import free_port
 
@@ -12,6 +14,7 @@ import os, time
 import pytest, torch
 import torch.distributed as dist
 from harness import launch, spawn
+from harness.ranks import CannotPickle
 
 NODE = int(os.environ["GROUP_RANK"])
 
@@ -20,14 +23,20 @@ def test_sum(dist_env):
     nodes = torch.tensor([NODE])
     dist.all_reduce(nodes)
     assert nodes.item() == dist_env.world_size // 2
-    shared = "abca"[dist_env.rank] if dist_env.world_size == 4 else "ab"[NODE]
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == shared
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == leased(dist_env.rank, dist_env.world_size)
+
+def leased(rank, size):
+    return {1: ["a"], 2: "ab", 3: ["a,b", "a,b", "c"], 4: "abca"}[size][rank]
+
+@pytest.mark.dist(world_size=[1, 3])
+def test_fails_where_the_nodes_do_not_divide_the_ranks(dist_env):
+    assert dist_env.rank < dist_env.world_size - 1, f"the last of {dist_env.world_size}"
 
 @pytest.mark.dist(world_size=2)
 def test_raises_on_the_second_node(dist_env):
     if dist_env.rank == 0:
         time.sleep(600)
-    print("last words")
+    print("first words", "." * 2**20, "last words", sep="\\n")
     raise ValueError("planted")
 
 @pytest.fixture
@@ -59,9 +68,26 @@ def test_never_spawns_on_the_second_node():
     spawn(node_of, 2)
 
 @pytest.mark.dist
-@pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.parametrize("size", [1, 3, 4])
 def test_spawn(size):
-    assert spawn(node_of, size) == [0, 0, 1, 1]
+    assert spawn(node_of, size) == [0, 0, 1, 1][:size]
+
+class Opaque:
+    def __reduce__(self):
+        return unpickled, (NODE,)
+
+def unpickled(made_on):
+    assert made_on == NODE
+    return Opaque()
+
+def opaque_on_the_second_node(rank, world_size, port):
+    return Opaque() if NODE else torch.ones(2)
+
+@pytest.mark.dist
+def test_only_plain_data_leaves_its_node():
+    assert spawn(opaque_on_the_second_node, 1)[0].tolist() == [1, 1]
+    with pytest.raises(CannotPickle, match="rank 1 returned .* Opaque is not plain data"):
+        spawn(opaque_on_the_second_node, 2)
 """
 
 
@@ -93,13 +119,15 @@ def test_the_first_node_reports_what_went_wrong_on_any_and_all_fail(tmp_path):
     first, second = on_two_nodes(tmp_path, "pytest", "-p", "harness.plugin", "-vm", "dist")
     for words in (
         "on each of 2 nodes",
-        "3 passed, 4 failed, 1 skipped, 1 xfailed, 2 deselected, as 2 nodes cannot share them out",
+        "dist tests: 8 passed, 6 failed, 1 xfailed\n",
         "rank 1 raised ValueError: planted",
+        "[rank 1] first words",
         "[rank 1] last words",
         "AssertionError: no such disk",
         "AssertionError: gave up early",
         "AssertionError: half installed",
-        "2 nodes cannot share out 3 ranks evenly",
+        "rank 0 raised AssertionError: the last of 1",
+        "rank 2 raised AssertionError: the last of 3",
     ):
         assert words in first.stdout, first.stdout + first.stderr
     assert second.stdout == ""
@@ -107,8 +135,9 @@ def test_the_first_node_reports_what_went_wrong_on_any_and_all_fail(tmp_path):
 
 
 def test_a_checkpoint_check_spreads_over_the_nodes(tmp_path):
-    arguments = "simple_net --engine fsdp2 --check checkpoint --world-size 4 --resume-world-size 2"
-    first, second = on_two_nodes(tmp_path, "harness", "check", *arguments.split())
+    model = shutil.copy(Path(__file__).parents[2] / "examples" / "my_model.py", tmp_path)
+    flags = "--engine fsdp2 --check checkpoint --world-size 4 --resume-world-size 3"
+    first, second = on_two_nodes(tmp_path, "harness", "check", f"{model}:ratings", *flags.split())
     assert "agrees with DDP" in first.stdout, first.stderr
     assert "ranks that share a GPU" in first.stdout
     assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr
