@@ -14,7 +14,7 @@ from base64 import b64decode, b64encode
 from pathlib import Path
 from typing import Any
 
-_COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
 def dumps(value: Any) -> bytes:
