@@ -5,6 +5,7 @@ import pytest
 from harness.judge.verdict import Measure
 from harness.results.diff import Diff
 from harness.results.record import Record, Standing
+from harness.results.run import Run
 
 
 def measures(share):
@@ -80,3 +81,23 @@ def test_a_case_is_matched_across_backends_but_first_within_its_own():
     ]
     (lost,) = Diff([nccl, gloo], [gloo]).changes
     assert (lost.kind.value, lost.name) == ("no longer runs", "a case on nccl")
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "words"),
+    [
+        ({"measures": measures(2000)}, "fails worse", "gradient at step 1 was off by"),
+        ({"measures": (*measures(4), Measure("loss", "", 3, 1, 0))}, "fails worse", "was right"),
+        ({"outcome": Standing.CRASHES}, "fails worse", "before: diverges; now: crashes"),
+        ({"doubts": ("never compared: update",)}, "fails worse", "no longer checked"),
+        ({"measures": measures(2)}, "fails less", "and is off by"),
+        ({"measures": measures(4.1)}, "no regression", "1 as the ledger says"),
+    ],
+)
+def test_a_known_failure_that_changed_is_reported(change, kind, words):
+    before = replace(KNOWN, measures=measures(4), run=Run(id="one"))
+    diff = Diff([before], [replace(before, **change, run=Run(id="two"))])
+    text = "\n".join(diff.lines())
+    assert text.startswith(kind)
+    assert words in text
+    assert diff.has_regression is (kind == "fails worse")
