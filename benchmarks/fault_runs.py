@@ -13,7 +13,7 @@ from harness.case import PRECISIONS, Case
 from harness.checks.api import make_case
 from harness.engines.protocol import Engine, refusal_of
 from harness.judge.verdict import Verdict
-from harness.matrix.ledger import concerning, reckon
+from harness.matrix.ledger import concerning, facts_of, reckon
 from harness.matrix.ledger_file import built_in_files, read_ledgers
 from harness.workload.probing import traits_of
 from harness.workload.traits import ModelTraits
@@ -93,7 +93,9 @@ def cases_with(kind: Kind, seeds: Sequence[int] = SEEDS) -> Iterator[Case]:
 def is_caught(case: Case, verdict: Verdict | None) -> bool:
     """By a finding that no known bug explains. A crash is not counted."""
     known = concerning(_BUGS, case, "gloo")
-    return verdict is not None and bool(reckon(verdict, known, []).unexplained)
+    return verdict is not None and bool(
+        reckon(verdict, known, [], facts_of(case, "gloo")).unexplained
+    )
 
 
 def fails_loosely(verdict: Verdict | None) -> bool:

@@ -11,7 +11,7 @@ from harness.case import Case
 from harness.checks.runner import run_case, start_imports
 from harness.engines.catalog import BUILT_IN, engine_class
 from harness.engines.protocol import Job
-from harness.matrix.ledger import Bug, concerning, reckon
+from harness.matrix.ledger import Bug, concerning, facts_of, reckon
 from harness.matrix.ledger_file import built_in_files, read_ledgers
 from harness.matrix.tiers import cases_of
 from harness.workload.objective import Batch
@@ -84,7 +84,7 @@ def excused_steps(case: Case) -> list[int]:
 
 def is_caught(case: Case, fault: Fault) -> bool:
     faulty: Any = Faulty(case.engine, fault)
-    reckoning = reckon(run_case(case, faulty).verdict, _bugs_of(case), [])
+    reckoning = reckon(run_case(case, faulty).verdict, _bugs_of(case), [], facts_of(case, "gloo"))
     return bool(reckoning.unexplained or reckoning.doubts)
 
 

@@ -38,5 +38,6 @@ def mark_of(step: int, wrong: Sequence[tuple[Figure, float]], right: Sequence[Fi
         <= max(1, abs(factor)) * bound + LEAST_BLUR * abs(factor) * fit.truth
         for fit, bound in fits
     )
-    blur = abs(factor) * max(math.hypot(*(bound for _, bound in fits)) / truth, LEAST_BLUR)
+    blur = abs(factor) * math.hypot(*(bound for _, bound in fits)) / truth
+    blur = max(blur, LEAST_BLUR * max(1, abs(factor)))
     return Mark(step, tensors, size, factor, blur, is_multiple)

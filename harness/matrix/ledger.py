@@ -18,6 +18,7 @@ from harness.matrix.signature import Signature
 from harness.workload.probing import traits_of
 
 Condition = Mapping[str, Any]
+Facts = Mapping[str, Any]
 # A condition asks only whether these are on.
 SWITCHED_AXES = ("clip", "resume_world_size")
 
@@ -49,7 +50,7 @@ class Bug:
 
     def must_show(self, case: Case, backend: str) -> bool:
         return self.concerns(case, backend) and not _any_holds(
-            self.sometimes, _facts(case, backend)
+            self.sometimes, facts_of(case, backend)
         )
 
     def applies(self, case: Case, backend: str) -> bool:
@@ -64,9 +65,10 @@ class Bug:
     def names(self, finding: Finding) -> bool:
         return finding.quantity in self.quantities and finding.is_in(self.situations)
 
-    def explains(self, finding: Finding, mark: Mark) -> bool:
+    def explains(self, finding: Finding, mark: Mark, facts: Facts) -> bool:
         own = [signature for signature in self.signatures if signature.speaks_of(finding)]
-        return self.names(finding) and (not own or any(s.fits(finding, mark) for s in own))
+        fitting = (s for s in own if _any_holds(s.when, facts) and s.fits(finding, mark))
+        return self.names(finding) and (not own or any(fitting))
 
     def explains_crash(self, error: BaseException) -> bool:
         return self.crash is not None and self.crash.search(str(error)) is not None
@@ -74,11 +76,11 @@ class Bug:
 
 def concerning(bugs: Iterable[Bug], case: Case, backend: str) -> list[Bug]:
     own = [bug for bug in bugs if case.engine in bug.engines]
-    facts = _facts(case, backend) if own else {}
+    facts = facts_of(case, backend) if own else {}
     return [bug for bug in own if _any_holds(bug.when, facts) and not _any_holds(bug.unless, facts)]
 
 
-def _facts(case: Case, backend: str) -> dict[str, Any]:
+def facts_of(case: Case, backend: str) -> dict[str, Any]:
     return {
         **vars(traits_of(case.model, case.full_size)),
         **engine_class(case.engine).options_of(case),
@@ -89,7 +91,7 @@ def _facts(case: Case, backend: str) -> dict[str, Any]:
     }
 
 
-def _any_holds(conditions: Iterable[Condition], facts: Mapping[str, Any]) -> bool:
+def _any_holds(conditions: Iterable[Condition], facts: Facts) -> bool:
     # Plain loops: building a tier calls this a million times.
     for condition in conditions:
         for key, values in condition.items():
@@ -109,14 +111,18 @@ class Reckoning(NamedTuple):
     doubts: tuple[str, ...]  # that no bug which showed brings with it
 
 
-def reckon(verdict: Verdict, bugs: Sequence[Bug], certain: Sequence[Bug]) -> Reckoning:
-    """`certain` are those of the bugs that must show."""
+def reckon(
+    verdict: Verdict, bugs: Sequence[Bug], certain: Sequence[Bug], facts: Facts
+) -> Reckoning:
+    """`certain` are those of the bugs that must show, and `facts` are the case's."""
     shown = tuple(bug for bug in bugs if any(map(bug.names, verdict.findings)))
     # A run that one bug cut short gave the others no chance to show.
     absent = () if verdict.doubts else tuple(bug for bug in certain if bug not in shown)
     unexplained = []
     for finding in verdict.findings:
-        marks = [m for m in finding.marks if not any(bug.explains(finding, m) for bug in shown)]
+        marks = [
+            m for m in finding.marks if not any(bug.explains(finding, m, facts) for bug in shown)
+        ]
         if marks or not any(bug.names(finding) for bug in shown):
             unexplained.append(dataclasses.replace(finding, marks=tuple(marks)))
     brought = [words for bug in shown for words in bug.doubts]

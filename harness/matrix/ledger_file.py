@@ -123,7 +123,9 @@ def _bug_of(entry: Any) -> Bug:
         sometimes=_conditions(entry.get("sometimes", []), valid),
         quantities=quantities,
         situations=_names("situation", entry, SITUATIONS),
-        signatures=tuple(_signature(t, quantities) for t in _listed(entry.get("signature", []))),
+        signatures=tuple(
+            _signature(t, quantities, valid) for t in _listed(entry.get("signature", []))
+        ),
         doubts=_listed(entry.get("doubts", [])),
         crash=re.compile(entry["crash"]) if entry.get("crash") else None,
         timeout=timeout,
@@ -141,12 +143,15 @@ def _names(key: str, table: dict[str, Any], valid: Sequence[str]) -> tuple[str, 
     return names
 
 
-def _signature(table: dict[str, Any], of_entry: Sequence[str]) -> Signature:
+def _signature(
+    table: dict[str, Any], of_entry: Sequence[str], valid: dict[str, list[OptionValue] | None]
+) -> Signature:
     quantities = _names("quantity", table, QUANTITIES)
     if not of_entry or not set(quantities) <= set(of_entry):
         raise UsageError("a signature must be of a quantity that its entry names")
     situations = _names("situation", table, SITUATIONS)
-    return Signature(quantities=quantities, situations=situations, **measures_of(table))
+    when = _conditions(table.get("when", {}), valid)
+    return Signature(when=when, quantities=quantities, situations=situations, **measures_of(table))
 
 
 def _timeout_of(entry: dict[str, Any]) -> float | None:

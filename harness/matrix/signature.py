@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,7 +12,7 @@ from harness.judge.marks import Mark
 from harness.judge.verdict import Finding
 
 Range = tuple[float, float]
-KEYS = ("quantity", "situation", "factor", "size", "tensors", "steps")
+KEYS = ("when", "quantity", "situation", "factor", "size", "tensors", "steps")
 TENSORS_LISTED = 8
 
 
@@ -20,6 +20,7 @@ TENSORS_LISTED = 8
 class Signature:
     """What it leaves out, it does not ask about."""
 
+    when: tuple[Mapping[str, Any], ...] = ({},)  # conditions, as an entry's
     quantities: tuple[str, ...] = ()
     situations: tuple[str, ...] = ()
     factor: Range | None = None  # without a size, nothing else may be wrong

@@ -11,7 +11,7 @@ from harness.checks.result import Result
 from harness.checks.runner import CannotRunHere, command_for, run_case, versions_of
 from harness.engines.catalog import engine_class, why_unavailable
 from harness.judge.verdict import CannotJudge, Divergence, Finding, Outcome
-from harness.matrix.ledger import Bug, reckon
+from harness.matrix.ledger import Bug, facts_of, reckon
 from harness.matrix.signature import to_paste
 from harness.ranks import RankDied, RanksTimedOut, resolve_backend, settings
 
@@ -57,8 +57,8 @@ class CaseTest:
     def _conclude(self, result: Result, bugs: list[Bug]) -> None:
         __tracebackhide__ = True
         certain = [bug for bug in bugs if bug.must_show(result.case, result.backend)]
-        verdict = result.verdict
-        shown, absent, unexplained, doubts = reckon(verdict, bugs, certain)
+        verdict, facts = result.verdict, facts_of(result.case, result.backend)
+        shown, absent, unexplained, doubts = reckon(verdict, bugs, certain, facts)
         if unexplained:
             self._tell("summary", _LABELS[Outcome.DIVERGES])
             raise Divergence(_beyond_the_ledger(result, unexplained, shown))

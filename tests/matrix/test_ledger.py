@@ -64,13 +64,13 @@ def test_an_entry_explains_one_kind_of_failure(read):
     bugs = read(LEDGER)
     known = Finding(3, "scale grows", "gradient", ("w",), (0,), 2.0, 1.0, "")
     new = Finding(1, "training", "gradient", ("w",), (0,), 2.0, 1.0, "")
-    assert reckon(Verdict((new, known), (), 1, 0, None, ()), bugs, bugs) == (
+    assert reckon(Verdict((new, known), (), 1, 0, None, ()), bugs, bugs, {}) == (
         tuple(bugs),
         (),
         (new,),
         (),
     )
-    assert reckon(Verdict((), (), 1, 0, None, ()), bugs, bugs) == ((), tuple(bugs), (), ())
+    assert reckon(Verdict((), (), 1, 0, None, ()), bugs, bugs, {}) == ((), tuple(bugs), (), ())
 
 
 def test_an_entry_is_strict_except_where_it_says_that_it_only_sometimes_shows(read):

@@ -70,7 +70,7 @@ def shifted(by):
 )
 def test_what_falls_outside_a_signature_fails(read, signature, steps, is_excused):
     bugs = read(f'quantity = "gradient"\nsignature = {{ {signature} }}')
-    assert (not reckon(verdict_of(*steps), bugs, bugs).unexplained) is is_excused
+    assert (not reckon(verdict_of(*steps), bugs, bugs, {}).unexplained) is is_excused
 
 
 @pytest.mark.parametrize(
@@ -86,15 +86,21 @@ def test_what_falls_outside_a_signature_fails(read, signature, steps, is_excused
 def test_a_failures_own_signature_can_be_pasted_and_excuses_no_other(read, steps):
     verdict = verdict_of(*steps)
     bugs = read(to_paste(verdict.findings))
-    assert not reckon(verdict, bugs, bugs).unexplained
-    assert reckon(verdict_of(times(7)), bugs, bugs).unexplained
+    assert not reckon(verdict, bugs, bugs, {}).unexplained
+    assert reckon(verdict_of(times(7)), bugs, bugs, {}).unexplained
+
+
+def test_a_signature_with_a_condition_excuses_nothing_in_other_cases(read):
+    bugs = read('quantity = "gradient"\nsignature = { when = { clip = true }, factor = 0.5 }')
+    assert not reckon(verdict_of(times(0.5)), bugs, bugs, {"clip": True}).unexplained
+    assert reckon(verdict_of(times(0.5)), bugs, bugs, {"clip": False}).unexplained
 
 
 def test_a_doubt_survives_a_known_bug_unless_its_entry_brings_it(read):
     verdict = verdict_of(times(0.5), doubts=["never compared: update"])
     for lines, doubts in (("", ("never compared: update",)), ('doubts = "never compared"', ())):
         bugs = read(f'quantity = "gradient"\n{lines}')
-        assert reckon(verdict, bugs, bugs).doubts == doubts
+        assert reckon(verdict, bugs, bugs, {}).doubts == doubts
 
 
 def test_a_quantity_is_read_however_it_is_capitalised(read):

@@ -1,0 +1,16 @@
+"""With accumulation, gpu_margin_mem_ratio moves masters away from their gradients. Needs 2 GPUs."""
+
+from colossalai_on_cpu import raises, run
+from gemini_on_cpu import backward, boost, ones
+
+
+def bug_shows(rank: int, world_size: int) -> bool:
+    model, optimizer = boost(
+        ones(), placement_policy="auto", gpu_margin_mem_ratio=0.5, enable_gradient_accumulation=True
+    )
+    backward(model, optimizer)
+    return raises(optimizer.step, RuntimeError)
+
+
+if __name__ == "__main__":
+    run(bug_shows, world_size=2)
