@@ -92,8 +92,7 @@ class DeepSpeedSetup(Setup):
 
     def update(self) -> float | None:
         self.optimizer.step()
-        norm = self._engine.get_global_grad_norm()
-        return None if norm is None else float(norm)
+        return None  # Fabric steps ZeRO's optimizer past the engine, which so learns no norm
 
     def masters(self) -> Tensors:
         return self._state.masters()
