@@ -13,6 +13,7 @@ from harness.ranks import NotEnoughDevices
 from harness.ranks.nodes import nodes
 from harness.termination import sigterm_interrupts
 
+PREFIX = "shardcheck-"
 PROBE_BYTES = 2**16
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT)]
 
@@ -22,12 +23,13 @@ def scratch_folder(case: Case) -> Iterator[Path]:
     """What goes wrong on a full disk is not the engine's doing, and cannot be judged."""
     __tracebackhide__ = True
     try:
-        folder = tempfile.TemporaryDirectory(prefix="shardcheck-")
+        folder = tempfile.TemporaryDirectory(prefix=PREFIX)
     except OSError as error:
         raise CannotJudge(f"no scratch folder can be made: {error}. Set TMPDIR") from None
     with sigterm_interrupts(), folder as own:
         first = Path(nodes.gather(own)[0])
-        if case.check == "checkpoint" and not all(nodes.gather(first.is_dir())):
+        is_ours = _is_ours(first)
+        if case.check == "checkpoint" and not (all(nodes.gather(is_ours)) and is_ours):
             raise NotEnoughDevices("checkpoints need a folder that all nodes share: set TMPDIR")
         try:
             yield first
@@ -39,6 +41,14 @@ def scratch_folder(case: Case) -> Iterator[Path]:
         nodes.gather(None)  # no node reads it any more
         if case.check == "checkpoint":  # a writer in the background may have failed in silence
             _require_room(own)
+
+
+def _is_ours(folder: Path) -> bool:
+    """Its name came over the network, and checkpoints in it will be unpickled."""
+    if folder.is_symlink() or not folder.is_dir() or not folder.name.startswith(PREFIX):
+        return False
+    status = folder.stat()
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
 def _require_room(folder: str, problem: str | None = None) -> None:

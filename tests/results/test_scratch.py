@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 from harness.case import Case
-from harness.checks import runner
+from harness.checks import runner, scratch
 from harness.checks.scratch import scratch_folder
 from harness.cli.main import main
 from harness.engines.ddp import DDP
 from harness.judge.verdict import CannotJudge
+from harness.ranks import NotEnoughDevices
 from harness.results.store import read_results
 
 CASE = Case(model="simple_net", engine="ddp", check="checkpoint")
@@ -73,3 +74,15 @@ def test_sigterm_leaves_no_scratch_folder():
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert not Path(done.stdout.strip()).exists()
     assert done.returncode == -signal.SIGINT
+
+
+@pytest.mark.parametrize(("name", "mode"), [("shardcheck-open", 0o777), ("downloads", 0o700)])
+def test_a_folder_that_others_could_fill_is_not_taken_from_a_node(
+    name, mode, tmp_path, monkeypatch
+):
+    (folder := tmp_path / name).mkdir()
+    folder.chmod(mode)
+    forged = iter([[str(folder)], [True]])
+    monkeypatch.setattr(type(scratch.nodes), "gather", lambda self, value: next(forged))
+    with pytest.raises(NotEnoughDevices, match="all nodes share"), scratch_folder(CASE):
+        pytest.fail("the folder was taken")
