@@ -11,6 +11,8 @@ from harness.engines.deepspeed.config import build_config
 from harness.engines.deepspeed.config_file import set_nested
 from harness.engines.protocol import LossScaling
 
+_OF_THE_RANKS = (*config_keys.BATCH_SIZES, *config_keys.OF_THE_LAUNCH)
+
 
 class _Watched(dict):
     """Remembers which keys were asked for."""
@@ -36,9 +38,9 @@ class _Watched(dict):
 
 def _as_given(config: EngineConfig) -> dict[str, Any]:
     """But for what depends on the number of ranks, which are not the user's."""
-    launch = (*config_keys.BATCH_SIZES, *config_keys.OF_THE_LAUNCH)
     tree: dict[str, Any] = {"train_micro_batch_size_per_gpu": 1}
-    set_nested({k: v for k, v in config.given.items() if k.partition(".")[0] not in launch}, tree)
+    kept = {k: v for k, v in config.given.items() if k.partition(".")[0] not in _OF_THE_RANKS}
+    set_nested(kept, tree)
     return tree
 
 
@@ -68,15 +70,20 @@ def ignored_keys(config: EngineConfig) -> Iterator[str]:
 
     watched = _Watched(_as_given(config))
     DeepSpeedConfig(watched)
-    for key, nearest in _never_asked(watched, ""):
+    # From the file's own keys, as those that are "auto" were not passed on.
+    written = [key for key in config.lines if key.partition(".")[0] not in _OF_THE_RANKS]
+    for key, nearest in _never_asked(watched, "", written):
         yield f"DeepSpeed ignores {key} (line {config.lines[key]}); the nearest key is {nearest}"
 
 
-def _never_asked(section: _Watched, prefix: str) -> Iterator[tuple[str, str]]:
+def _never_asked(section: _Watched, prefix: str, written: list[str]) -> Iterator[tuple[str, str]]:
     real = sorted(section.asked)
-    for key, value in section.items():
+    for key in (name.removeprefix(prefix) for name in written if name.startswith(prefix)):
+        value = dict.get(section, key)
+        if "." in key:
+            continue
         if key in section.asked and isinstance(value, _Watched):
-            yield from _never_asked(value, f"{prefix}{key}.")
+            yield from _never_asked(value, f"{prefix}{key}.", written)
         elif key not in section.asked:
             # A section's keys may go unread because it is off, so there only a near miss counts.
             for nearest in difflib.get_close_matches(key, real, 1, cutoff=0.8 if prefix else 0):
