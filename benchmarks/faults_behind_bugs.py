@@ -1,4 +1,4 @@
-"""Faults planted in cases that the ledger excuses, in the very steps that it excuses if it can."""
+"""Faults planted in cases that the ledger excuses."""
 
 import random
 import sys
@@ -21,10 +21,10 @@ _BUGS = read_ledgers(built_in_files())
 
 
 class Fault(NamedTuple):
-    """At one step, the loss is weighted otherwise than the judge is told."""
+    """The loss is weighted otherwise than the judge is told."""
 
     where: str  # "" for everywhere, or "one replica", or "one micro-batch"
-    step: int
+    step: int | None  # or at every one
     factor: float
 
 
@@ -64,7 +64,7 @@ class Faulty:
             nonlocal losses
             losses += 1
             here = {"": True, "one replica": engine.placement.data_rank == 0}
-            hit = steps_taken == fault.step and here.get(fault.where, losses == 1)
+            hit = fault.step in (steps_taken, None) and here.get(fault.where, losses == 1)
             return of_output(output, label) * (fault.factor if hit else 1.0)
 
         vars(engine).update(step=counted_step)
@@ -106,17 +106,18 @@ def measure(runs: int) -> Iterator[tuple[str, str, str]]:
         draw.sample(list(_excused_cases()), runs), key=lambda c: (c.engine, c.world_size)
     )
     start_imports(cases)
-    everywhere, in_excused_steps = [], []
+    at_every_step: list[bool] = []
+    in_an_excused_step: list[bool] = []
     for case in cases:
-        excused = excused_steps(case)
-        # The overflow check's second step is a plain one, as every check's is.
-        (where, factor), step = draw.choice(KINDS), draw.choice(excused or [2])
-        caught = is_caught(case, Fault(where, step, factor))
-        everywhere.append(caught)
-        in_excused_steps += [caught] * bool(excused)
-        if not caught:
-            print(f"missed: {Fault(where, step, factor)} in {case.id}", file=sys.stderr)
+        where, factor = draw.choice(KINDS)
+        faults = [(Fault(where, None, factor), at_every_step)]
+        if excused := excused_steps(case):
+            faults.append((Fault(where, draw.choice(excused), factor), in_an_excused_step))
+        for fault, outcomes in faults:
+            outcomes.append(is_caught(case, fault))
+            if not outcomes[-1]:
+                print(f"missed: {fault} in {case.id}", file=sys.stderr)
     title = "faults caught in cases that the ledger excuses"
-    yield title, share(sum(everywhere), len(everywhere)), ""
-    title = "of those, in a step whose gradient a known bug makes wrong"
-    yield title, share(sum(in_excused_steps), len(in_excused_steps)), ""
+    yield title, share(sum(at_every_step), len(at_every_step)), ""
+    title = "the same, planted only in one step whose gradient a known bug makes wrong"
+    yield title, share(sum(in_an_excused_step), len(in_an_excused_step)), ""
