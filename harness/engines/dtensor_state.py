@@ -119,7 +119,8 @@ def working_weights(model: nn.Module) -> Tensors:
     """
     managed = {id(parameter.sharded_param): parameter for parameter in _fsdp_parameters(model)}
     policies = {
-        id(parameter): group.mp_policy
+        # torch 2.5 has it on the group only, and 2.16 on the parameter only.
+        id(parameter): getattr(parameter, "mp_policy", None) or group.mp_policy
         for group in _fsdp_groups(model)
         for parameter in group.fsdp_params
     }
