@@ -49,12 +49,11 @@ def seconds_on(backend: str, case: Case) -> float:
 
 def main() -> None:
     cases = list(sample())
-    on_cpu, emulated = ([seconds_on(backend, case) for case in cases] for backend in BACKENDS)
-    ratios = {
-        case.id: slow / fast for case, fast, slow in zip(cases, on_cpu, emulated, strict=True)
-    }
+    times = {case.id: [seconds_on(backend, case) for backend in BACKENDS] for case in cases}
+    ratios = {name: emulated / on_cpu for name, (on_cpu, emulated) in times.items()}
+    on_cpu, emulated = map(sum, zip(*times.values(), strict=True))
     worst = max(ratios, key=ratios.__getitem__)
-    print(f"{len(cases)} cases: {sum(emulated) / sum(on_cpu):.2f} times as long together")
+    print(f"{len(cases)} cases: {emulated / on_cpu:.2f} times as long together")
     print(f"median: {statistics.median(ratios.values()):.2f}")
     print(f"most: {ratios[worst]:.2f}, in {worst}")
 

@@ -76,7 +76,9 @@ def compiler() -> str:
     return os.environ.get("CXX") or "g++"
 
 
-def compile_against_torch(title: str, source: Path, output: Path, flags: Sequence[str]) -> None:
+def compile_against_torch(
+    title: str, source: Path, output: Path, flags: Sequence[str], needs: str = "g++ 11 or later"
+) -> None:
     if shutil.which(compiler()) is None:
         raise BuildError(
             f"building {title} needs a C++ compiler, and {compiler()!r} was not found: "
@@ -95,5 +97,5 @@ def compile_against_torch(title: str, source: Path, output: Path, flags: Sequenc
     if done.returncode:
         raise BuildError(
             f"{compiler()} could not build {title} for torch {torch.__version__}, which takes "
-            f"g++ 11 or later:\n{done.stderr[-4000:]}"
+            f"{needs}:\n{done.stderr[-4000:]}"
         )

@@ -19,6 +19,7 @@ NO_KERNEL = "is a compiled CUDA kernel, which emulated GPUs cannot run"
 DEVICES = 8
 
 _TITLE = "the emulated GPUs"
+_NEEDS = "g++ 11 or later, and a recent torch (2.11 is known to do: pip install --upgrade torch)"
 _NATIVE = Path(__file__).with_name("native")
 _STARTUP = str(Path(__file__).with_name("startup"))
 
@@ -28,7 +29,7 @@ def build() -> Path:
     """Raises `BuildError` where that is not possible."""
 
     def make(output: Path) -> None:
-        compile_against_torch(_TITLE, _NATIVE / "device.cpp", output, ["-O2"])
+        compile_against_torch(_TITLE, _NATIVE / "device.cpp", output, ["-O2"], _NEEDS)
 
     sources = [file.read_bytes() for file in sorted(_NATIVE.iterdir())]
     return built("emulated_gpus", _TITLE, sources, make)

@@ -37,4 +37,4 @@ def _mesh(
         members = layout.movedim(dimension, -1).reshape(-1, size).tolist()
         groups.append(dist.new_subgroups_by_enumeration(members, backend="cpu:gloo,cuda:nccl")[0])
     own = groups if len(groups) > 1 else groups[0]
-    return DeviceMesh.from_group(own, device_type, layout, mesh_dim_names=names)
+    return DeviceMesh.from_group(own, device_type, layout.tolist(), mesh_dim_names=names)
