@@ -67,7 +67,7 @@ class Bug:
 
     def explains(self, finding: Finding, mark: Mark, facts: Facts) -> bool:
         own = [signature for signature in self.signatures if signature.speaks_of(finding)]
-        fitting = (s for s in own if _any_holds(s.when, facts) and s.fits(finding, mark))
+        fitting = (s for s in own if _is_meant(s, facts) and s.fits(finding, mark))
         return self.names(finding) and (not own or any(fitting))
 
     def explains_crash(self, error: BaseException) -> bool:
@@ -89,6 +89,10 @@ def facts_of(case: Case, backend: str) -> dict[str, Any]:
         "backend": backend,
         "device": "cpu" if backend == "gloo" else "cuda",
     }
+
+
+def _is_meant(signature: Signature, facts: Facts) -> bool:
+    return _any_holds(signature.when, facts) and not _any_holds(signature.unless, facts)
 
 
 def _any_holds(conditions: Iterable[Condition], facts: Facts) -> bool:

@@ -150,8 +150,13 @@ def _signature(
     if not of_entry or not set(quantities) <= set(of_entry):
         raise UsageError("a signature must be of a quantity that its entry names")
     situations = _names("situation", table, SITUATIONS)
-    when = _conditions(table.get("when", {}), valid)
-    return Signature(when=when, quantities=quantities, situations=situations, **measures_of(table))
+    return Signature(
+        when=_conditions(table.get("when", {}), valid),
+        unless=_conditions(table.get("unless", []), valid),
+        quantities=quantities,
+        situations=situations,
+        **measures_of(table),
+    )
 
 
 def _timeout_of(entry: dict[str, Any]) -> float | None:

@@ -12,7 +12,7 @@ from harness.judge.marks import Mark
 from harness.judge.verdict import Finding
 
 Range = tuple[float, float]
-KEYS = ("when", "quantity", "situation", "factor", "size", "tensors", "steps")
+KEYS = ("when", "unless", "quantity", "situation", "factor", "size", "tensors", "steps")
 TENSORS_LISTED = 8
 
 
@@ -21,6 +21,7 @@ class Signature:
     """What it leaves out, it does not ask about."""
 
     when: tuple[Mapping[str, Any], ...] = ({},)  # conditions, as an entry's
+    unless: tuple[Mapping[str, Any], ...] = ()
     quantities: tuple[str, ...] = ()
     situations: tuple[str, ...] = ()
     factor: Range | None = None  # without a size, nothing else may be wrong

@@ -1,6 +1,7 @@
 """A known bug excuses what looks like it, and nothing else."""
 
 import importlib.util
+import itertools
 import json
 import sys
 
@@ -11,8 +12,10 @@ from benchmarks import faults_behind_bugs
 from harness.case import Case, UsageError
 from harness.engines.versions import library_version
 from harness.judge.decide import decide
+from harness.judge.marks import Mark
 from harness.judge.tensors import exact
 from harness.judge.trace import Moment, Trace
+from harness.judge.verdict import Finding
 from harness.matrix.ledger import reckon
 from harness.matrix.ledger_file import built_in_files, read_ledgers
 from harness.matrix.signature import to_paste
@@ -90,8 +93,9 @@ def test_a_failures_own_signature_can_be_pasted_and_excuses_no_other(read, steps
     assert reckon(verdict_of(times(7)), bugs, bugs, {}).unexplained
 
 
-def test_a_signature_with_a_condition_excuses_nothing_in_other_cases(read):
-    bugs = read('quantity = "gradient"\nsignature = { when = { clip = true }, factor = 0.5 }')
+@pytest.mark.parametrize("condition", ["when = { clip = true }", "unless = { clip = false }"])
+def test_a_signature_with_a_condition_excuses_nothing_in_other_cases(read, condition):
+    bugs = read(f'quantity = "gradient"\nsignature = {{ {condition}, factor = 0.5 }}')
     assert not reckon(verdict_of(times(0.5)), bugs, bugs, {"clip": True}).unexplained
     assert reckon(verdict_of(times(0.5)), bugs, bugs, {"clip": False}).unexplained
 
@@ -132,6 +136,10 @@ def test_a_built_in_entry_has_a_signature_and_excuses_no_gradient_of_any_size(bu
     assert bug.signatures
     own = [s for s in bug.signatures if "gradient" in (s.quantities or bug.quantities)]
     assert "gradient" not in bug.quantities or (own and all(s.factor or s.size for s in own))
+    for factor, situation in itertools.product((0, -1, -500), ("training", "scale grows")):
+        mark = Mark(3, ("any.weight", "any.bias"), abs(factor - 1), factor, 1e-6, True)
+        finding = Finding(3, situation, "gradient", mark.tensors, (0,), 2.0, 1.0, "")
+        assert not any(signature.fits(finding, mark) for signature in own)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
