@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.bisect.history import History
-from harness.bisect.kinds import shows_all
 from harness.bisect.trials import Trial, Trials
 from harness.case import UsageError
 from harness.judge.verdict import CannotJudge
 from harness.results.drift import distance
+from harness.results.kinds import shows_all
 from harness.results.record import Record, Standing, Symptom
 from harness.status import Status
 

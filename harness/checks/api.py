@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.multiprocessing import ProcessRaisedException
 
-from harness.case import PRECISIONS, Case, Options, require_known, spell
+from harness.case import PRECISIONS, Case, Options, UsageError, require_known, spell
 from harness.checks.endings import EvaluationCrashed, said_by_a_rank
 from harness.checks.memory import traits_if_it_fits
 from harness.checks.result import Result
@@ -18,6 +18,7 @@ from harness.ranks import settings as rank_settings
 from harness.ranks.config import BACKENDS, Settings
 from harness.workload.probing import traits_of
 from harness.workload.traits import ModelTraits
+from harness.workload.user_files import BrokenFile
 
 # What the usual timeout allows for: a model's elements times its passes on all ranks.
 WORK_IN_A_TIMEOUT = 10**8
@@ -92,7 +93,10 @@ def make_case(
     traits = traits_if_it_fits(outline)
     if engine_config is not None:
         path = os.fspath(engine_config)
-        settings = adapter.read_config(path, settings, settings["options"], traits.elements)
+        try:
+            settings = adapter.read_config(path, settings, settings["options"], traits.elements)
+        except UsageError as error:
+            raise BrokenFile(str(error)) from None
 
     modes = {name: adapter.axes[name][0] for name in adapter.mode_axes}
     settings["options"] = modes | settings["options"]

@@ -137,7 +137,7 @@ def _store(arguments: argparse.Namespace) -> Store:
 
 
 def _case_or_stored_failure(arguments: argparse.Namespace, store: Store | None) -> Case:
-    """A model that does not run has no case, and its earlier verdicts must not stand alone."""
+    """A broken model or config has no case, and its earlier verdicts must not stand alone."""
     from harness.workload.user_files import BrokenFile
 
     try:

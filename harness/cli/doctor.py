@@ -31,9 +31,9 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"  {line}", flush=True)
     print("backends:")
     on_the_cpu, on_gpus = _try_backend("gloo"), find_gpus()
-    _try_backend("emulated")
     if on_gpus.usable:
         return Status.OK if _try_backend("nccl") else Status.FAILED
+    _try_backend("emulated")
     if on_gpus.problem:
         print(f"  nccl: UNUSABLE, so a run stops: {on_gpus.problem}. {ON_THE_CPU}")
         return Status.FAILED

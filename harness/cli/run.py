@@ -13,10 +13,11 @@ def run(arguments: argparse.Namespace) -> int:
     import pytest
 
     import suites
-    from harness.plugin.asking import ONLY_DIST
 
     class OnlyDist:
         def pytest_configure(self, config: pytest.Config) -> None:
+            from harness.plugin.asking import ONLY_DIST  # no sooner: pytest must import its plugin
+
             config.stash[ONLY_DIST] = True
 
     folder = Path(suites.__file__).parent

@@ -44,7 +44,8 @@ def _join(shards: Mapping[int, _Shard], rank: int, depth: int = 0) -> Tensor:
     if depth == len(shard.cuts):
         return shard.values
     dim, holders = shard.cuts[depth]
-    parts = [_join(shards, holder, depth + 1) for holder in holders]
+    # A rank that never stepped a parameter has no moments for it, which the judge then reports.
+    parts = [_join(shards, holder, depth + 1) for holder in holders if holder in shards]
     # FSDP2 does not keep the other dimensions of an empty tensor-parallel shard.
     return torch.cat([part for part in parts if part.numel()] or parts[:1], dim)
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from pathlib import Path
 
 from components_to_test.registry import ComponentsFunction, non_distributed_component_funcs
@@ -11,9 +12,18 @@ from harness.workload.model import Model, is_ours
 from harness.workload.user_files import FunctionInFile
 
 
-@functools.cache
 def function_of(name: str, full_size: bool = False) -> ComponentsFunction:
     """By its name in the registry, as `file.py:function`, or as `hf:NAME_OR_PATH`."""
+    return _function_from(folder_of(name), name, full_size)
+
+
+def folder_of(name: str) -> str:
+    """That which decides what a relative path in the name means."""
+    return os.getcwd() if ":" in name else ""
+
+
+@functools.cache
+def _function_from(folder: str, name: str, full_size: bool) -> ComponentsFunction:
     if name.startswith("hf:"):
         return HuggingFaceModel.find(name.removeprefix("hf:"), full_size)
     if name.endswith(".py"):

@@ -10,7 +10,7 @@ from harness.judge.verdict import CannotJudge
 from harness.ranks import DistEnv, RankDied, RanksTimedOut, run_on_ranks, settings
 from harness.workload import PROBE_IMPORTS
 from harness.workload.determinism import make_comparable
-from harness.workload.finding import function_of, is_built_in
+from harness.workload.finding import folder_of, function_of, is_built_in
 from harness.workload.model import Model
 from harness.workload.probes import probe
 from harness.workload.size import TooLarge, affordable_elements
@@ -20,7 +20,7 @@ from harness.workload.user_files import described
 # No case's clock runs yet, and the weights may have to be downloaded.
 TIMEOUT = 3600.0
 
-_known: dict[tuple[str, bool, str], ModelTraits] = {}
+_known: dict[tuple[str, str, bool, str], ModelTraits] = {}
 
 
 class ModelFails(CannotJudge):
@@ -31,7 +31,7 @@ class ModelFails(CannotJudge):
 
 def traits_of(name: str, full_size: bool = False, most_elements: int | None = None) -> ModelTraits:
     """Raises `TooLarge` for a model of more than `most_elements`, without running it."""
-    key = name, full_size, settings.backend
+    key = folder_of(name), name, full_size, settings.backend
     if key not in _known:
         function = function_of(name, full_size)
         if is_built_in(name):

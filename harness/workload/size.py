@@ -36,7 +36,7 @@ def build_within(model: Model, most_elements: int) -> nn.Module:
 
     That is not tried first, because a builder may keep tensors that it makes there.
     """
-    if isinstance(model.function, HuggingFaceModel):
+    if isinstance(model.function, HuggingFaceModel) and model.function.full_size:
         if (elements := model.function.count_elements()) > most_elements:
             raise TooLarge(elements)
         return model.build(0)

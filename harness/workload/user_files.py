@@ -20,7 +20,7 @@ _HARNESS = f"{Path(__file__).parents[1]}/"
 
 
 class BrokenFile(UsageError):
-    """A user's file that fails as it is imported."""
+    """A user's file that fails as it is imported or read."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def components(middle=nn.Tanh, samples=32, **loader_options):
     data = TensorDataset(torch.randn(samples, 5), torch.randint(3, (samples,)))
     loader = DataLoader(data, batch_size=4, **loader_options)
     criterion = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.0, 0.5]))
-    return build, loader, loader, torch.optim.RMSprop, criterion
+    return build, loader, loader, torch.optim.AdamW, criterion
 
 
 def shuffled_by_a_worker():

@@ -187,6 +187,15 @@ def test_fsdp_leaves_batch_norm_in_fp32_unless_it_is_mended():
     assert "mend" not in as_it_is.command
 
 
+def test_fsdp2_mixes_up_a_routed_models_parameters_unless_it_is_mended():
+    as_it_is, mended = (
+        check("moe", "fsdp2", options={"wrap": "root"}, mend=mend) for mend in (False, True)
+    )
+    assert as_it_is.verdict.findings
+    assert not mended.verdict.findings
+    assert "we helped the engine: reduce_scatter_unused_params" in str(mended)
+
+
 def test_what_only_help_gets_past_is_met_and_the_help_offered():
     with pytest.raises(CannotJudge, match=r"casts break(.*\n)*With --mend we help"):
         check(named(with_batch_norm), "fsdp2", precision="bf16")

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from harness.bisect.history import Setup
-from harness.bisect.kinds import shows_all
 from harness.bisect.trials import Trials
+from harness.results.kinds import shows_all
 from harness.results.record import Symptom
 
 ENGINE = """

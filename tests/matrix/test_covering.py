@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import CHECKS, Case
+from harness.checks.runner import command_for
 from harness.cli.check import case_of, parse
 from harness.engines.catalog import engine_class, engine_names
 from harness.matrix.cheapening import cost_of
@@ -199,7 +200,7 @@ def test_the_nightly_tier_holds_the_others_with_every_triple_and_eight_ranks(mod
 @pytest.mark.parametrize("name", engine_names())
 def test_a_cases_command_gives_the_same_case(name, models):
     for case in cases_of(engine_class(name), models, "smoke"):
-        assert case_of(parse(case.command.split()[2:])) == case
+        assert case_of(parse(command_for(case).split()[2:])) == case
 
 
 @pytest.mark.parametrize("name", ["fsdp", "colossalai-zero"])

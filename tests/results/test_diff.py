@@ -4,7 +4,7 @@ import pytest
 
 from harness.judge.verdict import Measure
 from harness.results.diff import Diff
-from harness.results.record import Record, Standing
+from harness.results.record import Record, Standing, Symptom
 from harness.results.run import Run
 
 
@@ -101,3 +101,18 @@ def test_a_known_failure_that_changed_is_reported(change, kind, words):
     assert text.startswith(kind)
     assert words in text
     assert diff.has_regression is (kind == "fails worse")
+
+
+@pytest.mark.parametrize(
+    ("field", "old", "alike", "other"),
+    [
+        ("symptoms", *([Symptom("gradient", "training", f"{f}x")] for f in (0.5, 0.501, 1.5))),
+        ("message", "rank 0 raised KeyError: 3", "rank 1 raised KeyError: 4", "killed by SIGSEGV"),
+    ],
+)
+def test_a_failure_of_the_same_size_and_another_kind_is_a_regression(field, old, alike, other):
+    outcome = Standing.CRASHES if field == "message" else Standing.DIVERGES
+    before = replace(KNOWN, outcome=outcome, run=Run(id="one"), **{field: old})
+    for now, is_regression in ((alike, False), (other, True)):
+        after = replace(before, run=Run(id="two"), **{field: now})
+        assert Diff([before], [after]).has_regression is is_regression

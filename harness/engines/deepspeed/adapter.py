@@ -70,6 +70,13 @@ class DeepSpeed(ReadsThroughState, Engine):
         return read_config(path, flags, options, elements)
 
     @classmethod
+    def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
+        own = cls.options_of(case)
+        casts = casts_weights(case, own) and own["buffer_dtype"] == "weights"
+        helps = casts and traits.running_stats and not case.unmended
+        return ["data_types.buffer_dtype is the weights', as batch norm needs"] * helps
+
+    @classmethod
     def fitted(cls, case: Case, traits: ModelTraits) -> Case:
         is_cast = casts_weights(case, cls.options_of(case))
         return with_cast_buffers(case) if traits.running_stats and is_cast else case

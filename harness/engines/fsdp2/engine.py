@@ -41,6 +41,10 @@ def _clip_with_norm(parameters: list[Any], max_norm: float, norm: Tensor) -> Non
         parameter.grad.mul_((max_norm / (norm + 1e-6)).clamp(max=1.0))
 
 
+CAST_BUFFERS = "the buffers were cast to the weights' dtype, as batch norm needs"
+REDUCED_UNUSED = "reduce_scatter_unused_params was turned on, as ranks use different parameters"
+
+
 class FSDP2(DistributedCheckpointLoop):
     name = "fsdp2"
     axes = options.AXES
@@ -73,15 +77,21 @@ class FSDP2(DistributedCheckpointLoop):
 
     @classmethod
     def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
-        casts = case.precision != "fp32" and not cls.options_of(case)["autocast"]
-        helps = casts and traits.running_stats and not case.unmended
-        return ["the buffers were cast to the weights' dtype, as batch norm needs"] * helps
+        if case.unmended:
+            return []
+        own = cls.options_of(case)
+        casts = case.precision != "fp32" and not own["autocast"] and traits.running_stats
+        reduces = traits.routed and not own["reduce_scatter_unused_params"]
+        return [CAST_BUFFERS] * casts + [REDUCED_UNUSED] * reduces
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._casts_buffers = bool(self.help(job.case, job.traits))
+        given = self.help(job.case, job.traits)
+        self._casts_buffers = CAST_BUFFERS in given
         fsdp2_streams.install(job.env.device)
-        self._reduces_unused = job.traits.routed or self.options["reduce_scatter_unused_params"]
+        self._reduces_unused = (
+            REDUCED_UNUSED in given or self.options["reduce_scatter_unused_params"]
+        )
         self.recipe = self._recipe()
         shape = options.mesh_shape(self.options, job.env.world_size)
         self._mesh = device_mesh(job.env.device.type, shape, bool(self.options["offload"]))

@@ -17,7 +17,8 @@ from harness.workload.probing import traits_of
 
 
 def _methods_called(case: Case, options: Options) -> Iterator[str]:
-    if options["reduce_scatter_unused_params"] or traits_of(case.model, case.full_size).routed:
+    is_helped = not case.unmended and traits_of(case.model, case.full_size).routed
+    if options["reduce_scatter_unused_params"] or is_helped:
         yield "set_reduce_scatter_unused_params"
     if options["gradient_division"] != "avg":
         yield "set_force_sum_reduction_for_comms"
