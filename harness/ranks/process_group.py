@@ -83,7 +83,7 @@ def launch(
         os.environ.update(LOOPBACK_VARIABLES)
     address = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
     with stores_on_loopback():
-        dist.init_process_group(
-            backend, init_method=address, rank=rank, world_size=world_size, timeout=timeout
-        )
+        store, _, _ = next(dist.rendezvous(address, rank, world_size))
+    # Not as init_method: a group that the test makes in its place would read this one's keys.
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     return DistEnv(rank, world_size, device, backend, backend == "nccl" and emulated.is_on())
