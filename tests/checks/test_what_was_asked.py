@@ -188,11 +188,9 @@ def test_fsdp_leaves_batch_norm_in_fp32_unless_it_is_mended():
 
 
 def test_fsdp2_mixes_up_a_routed_models_parameters_unless_it_is_mended():
-    as_it_is, mended = (
-        check("moe", "fsdp2", options={"wrap": "root"}, mend=mend) for mend in (False, True)
-    )
-    assert as_it_is.verdict.findings
-    assert not mended.verdict.findings
+    with pytest.raises(Divergence, match="experts"):
+        check("moe", "fsdp2", options={"wrap": "root"})
+    mended = check("moe", "fsdp2", options={"wrap": "root"}, mend=True)
     assert "we helped the engine: reduce_scatter_unused_params" in str(mended)
 
 
