@@ -8,6 +8,8 @@ ARGS ?=
 # For `make gpu-check`: nccl, or emulated to rehearse it; and where each run leaves its folder.
 BACKEND ?= nccl
 OUT ?= .gpu-check
+# For `make bug-releases`: libraries, or ids of the ledger, which may have wildcards. Default: all.
+ONLY ?=
 # On CPU ranks, a second case at a time fills the gaps in which the first waits for its peers.
 WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 
@@ -19,19 +21,22 @@ endif
 
 PIP_INSTALL := .venv/bin/python -m pip install --quiet --constraint ci/constraints.txt
 
-.PHONY: dist nightly gpu-check test lint docs venv
+.PHONY: dist nightly gpu-check bug-releases test lint docs venv
 
 dist: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -m dist --dist-tier=$(or $(TIER),smoke) -n $(WORKERS) --dist worksteal suites $(ARGS)
 
 nightly: $(ENVIRONMENT)
-	$(PYTHON) -m harness.nightly --home '$(NIGHTLY_HOME)' --rows $(ROWS) --workers $(WORKERS) \
-		-- --dist-tier=$(or $(TIER),nightly) $(ARGS)
+	$(PYTHON) -m harness nightly --file ci/nightly.toml --home '$(NIGHTLY_HOME)' --rows $(ROWS) \
+		--workers $(WORKERS) -- --dist-tier=$(or $(TIER),nightly) $(ARGS)
 
 # From a plain checkout, in the environment that is there: nothing is installed.
 gpu-check:
 	$(if $(ENVIRONMENT),$(firstword $(wildcard .venv/bin/python) python3),$(PYTHON)) -m benchmarks.gpu_check \
 		--backend '$(BACKEND)' --out '$(OUT)'
+
+bug-releases: $(ENVIRONMENT)
+	$(PYTHON) -m harness.bisect.measuring $(foreach name,$(ONLY),'$(name)') $(ARGS)
 
 test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest tests -n $(WORKERS) --dist loadfile $(ARGS)
@@ -40,6 +45,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c 'import importlinter.cli as c; c.lint_imports_command()' --no-cache
 
 docs: $(ENVIRONMENT)
 	$(PYTHON) -m harness.matrix.page docs/coverage.md
@@ -49,7 +55,7 @@ venv: .venv/installed
 .venv/installed: pyproject.toml ci/constraints.txt ci/colossalai-imports.txt
 	python3 -m venv .venv
 	DS_BUILD_OPS=0 $(PIP_INSTALL) --no-warn-conflicts --requirement ci/colossalai-imports.txt \
-		--editable '.[models,deepspeed,lightning,dev]'
+		--editable '.[models,deepspeed,lightning,megatron,dev]'
 	$(PIP_INSTALL) --no-deps colossalai
 	.venv/bin/python -m harness.engines.standins.colossalai_cpu_adam
 	.venv/bin/python -m harness.emulated true

@@ -1,2 +1,2 @@
 # A plain checkout has no entry point. Once installed, the names match and it loads only once.
-pytest_plugins = ["harness.plugin", "pytester"]
+pytest_plugins = ["pytest_shardcheck", "pytester"]

@@ -10,12 +10,20 @@ from components_to_test import (
     hanging_param_model,
     inline_op_model,
     llama,
+    llama_long,
+    llama_padded,
+    llava,
     lora,
+    lora_bf16,
+    mistral,
+    mixtral,
     moe,
+    muon,
     nested_model,
     repeated_computed_layers,
     resnet,
     simple_net,
+    t5,
 )
 
 __all__ = [
@@ -28,10 +36,30 @@ __all__ = [
     "hanging_param_model",
     "inline_op_model",
     "llama",
+    "llama_long",
+    "llama_padded",
+    "llava",
     "lora",
+    "lora_bf16",
+    "mistral",
+    "mixtral",
     "moe",
+    "muon",
     "nested_model",
     "repeated_computed_layers",
     "resnet",
     "simple_net",
+    "t5",
 ]
+
+# The matrix pairs the other models with every option, and tries these with the defaults.
+TRIED_SINGLY: tuple[str, ...] = (
+    "llama_padded",
+    "llama_long",
+    "mistral",
+    "mixtral",
+    "t5",
+    "llava",
+    "lora_bf16",
+    "muon",
+)

@@ -15,6 +15,8 @@ from components_to_test.hugging_face import (
     HIDDEN_SIZE,
     VOCABULARY,
     WEIGHT_STD,
+    Configure,
+    as_it_is,
     build_for_training,
     logits_cross_entropy,
 )
@@ -24,12 +26,12 @@ CLASSES = 5
 
 
 @non_distributed_component_funcs.register(name="albert")
-def components() -> Components:
+def components(configure: Configure = as_it_is) -> Components:
     """One transformer layer shared by every depth: a whole block reduced or freed too early."""
     from transformers import AlbertConfig, AlbertForSequenceClassification
 
-    def build(checkpoint: bool = False) -> nn.Module:
-        config = AlbertConfig(
+    config = configure(
+        AlbertConfig(
             vocab_size=VOCABULARY,
             max_position_embeddings=SEQUENCE_LENGTH,
             embedding_size=11,
@@ -46,11 +48,14 @@ def components() -> Components:
             initializer_range=WEIGHT_STD,
             attn_implementation="eager",
         )
+    )
+
+    def build(checkpoint: bool = False) -> nn.Module:
         model = build_for_training(AlbertForSequenceClassification, config, checkpoint=False)
         if checkpoint:
             # transformers offers no checkpointing for ALBERT.
             checkpoint_activations(model.get_submodule("albert.encoder.albert_layer_groups.0"))
         return model
 
-    train, test = train_and_test_loaders(LabelledTokens(VOCABULARY, CLASSES))
+    train, test = train_and_test_loaders(LabelledTokens(config.vocab_size, config.num_labels))
     return build, train, test, torch.optim.AdamW, logits_cross_entropy

@@ -11,6 +11,7 @@ from components_to_test.registry import Batch
 BATCH_SIZE = 4
 BATCHES_PER_LOADER = 1024
 SEQUENCE_LENGTH = 8
+IGNORED = -100  # the label that cross entropy passes over
 
 DrawBatch = Callable[[int, torch.Generator], Batch]
 """Makes the batch of the given number, with no randomness but the given generator's."""
@@ -48,7 +49,7 @@ class LabelledFeatures:
     shape: tuple[int, ...]
     classes: int
 
-    def __call__(self, number: int, generator: torch.Generator) -> Batch:
+    def __call__(self, number: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         # Multiples of 1/32 up to 2 are exact in bf16, so every precision sees the same input.
         steps = torch.randint(-64, 65, (BATCH_SIZE, *self.shape), generator=generator)
         return steps.to(torch.float32) / 32, _draw_labels(self.classes, generator)
@@ -61,7 +62,7 @@ class LabelledTokens:
     vocabulary: int
     classes: int
 
-    def __call__(self, number: int, generator: torch.Generator) -> Batch:
+    def __call__(self, number: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         tokens = torch.randint(self.vocabulary, (BATCH_SIZE, SEQUENCE_LENGTH), generator=generator)
         return tokens, _draw_labels(self.classes, generator)
 
@@ -72,7 +73,7 @@ class NextTokens:
 
     vocabulary: int
 
-    def __call__(self, number: int, generator: torch.Generator) -> Batch:
+    def __call__(self, number: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         text = torch.randint(
             self.vocabulary, (BATCH_SIZE, SEQUENCE_LENGTH + 1), generator=generator
         )

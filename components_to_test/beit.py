@@ -11,6 +11,8 @@ from components_to_test.hugging_face import (
     FEED_FORWARD_SIZE,
     HEADS,
     HIDDEN_SIZE,
+    Configure,
+    as_it_is,
     build_for_training,
     logits_cross_entropy,
 )
@@ -21,12 +23,12 @@ CLASSES = 5
 
 
 @non_distributed_component_funcs.register(name="beit")
-def components() -> Components:
+def components(configure: Configure = as_it_is) -> Components:
     """Bare parameters (class token, layer scales) that hooks on leaf modules never gather."""
     from transformers import BeitConfig, BeitForImageClassification
 
-    def build(checkpoint: bool = False) -> nn.Module:
-        config = BeitConfig(
+    config = configure(
+        BeitConfig(
             image_size=IMAGE_SIZE,
             patch_size=3,
             num_hidden_layers=1,
@@ -42,7 +44,11 @@ def components() -> Components:
             layer_scale_init_value=1.0,
             attn_implementation="eager",
         )
+    )
+
+    def build(checkpoint: bool = False) -> nn.Module:
         return build_for_training(BeitForImageClassification, config, checkpoint=checkpoint)
 
-    train, test = train_and_test_loaders(LabelledFeatures((3, IMAGE_SIZE, IMAGE_SIZE), CLASSES))
+    shape = (config.num_channels, config.image_size, config.image_size)
+    train, test = train_and_test_loaders(LabelledFeatures(shape, config.num_labels))
     return build, train, test, torch.optim.AdamW, logits_cross_entropy

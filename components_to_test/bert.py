@@ -14,6 +14,8 @@ from components_to_test.hugging_face import (
     HIDDEN_SIZE,
     VOCABULARY,
     WEIGHT_STD,
+    Configure,
+    as_it_is,
     build_for_training,
     logits_cross_entropy,
 )
@@ -23,12 +25,12 @@ CLASSES = 5
 
 
 @non_distributed_component_funcs.register(name="bert")
-def components() -> Components:
+def components(configure: Configure = as_it_is) -> Components:
     """Many small tensors, and embedding rows without a gradient: slips at bucket boundaries."""
     from transformers import BertConfig, BertForSequenceClassification
 
-    def build(checkpoint: bool = False) -> nn.Module:
-        config = BertConfig(
+    config = configure(
+        BertConfig(
             vocab_size=VOCABULARY,
             max_position_embeddings=SEQUENCE_LENGTH,
             num_hidden_layers=2,
@@ -43,7 +45,10 @@ def components() -> Components:
             initializer_range=WEIGHT_STD,
             attn_implementation="eager",
         )
+    )
+
+    def build(checkpoint: bool = False) -> nn.Module:
         return build_for_training(BertForSequenceClassification, config, checkpoint=checkpoint)
 
-    train, test = train_and_test_loaders(LabelledTokens(VOCABULARY, CLASSES))
+    train, test = train_and_test_loaders(LabelledTokens(config.vocab_size, config.num_labels))
     return build, train, test, torch.optim.AdamW, logits_cross_entropy

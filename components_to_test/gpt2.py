@@ -13,6 +13,8 @@ from components_to_test.hugging_face import (
     HEADS,
     HIDDEN_SIZE,
     VOCABULARY,
+    Configure,
+    as_it_is,
     build_for_training,
     logits_cross_entropy,
 )
@@ -20,12 +22,12 @@ from components_to_test.registry import Components, non_distributed_component_fu
 
 
 @non_distributed_component_funcs.register(name="gpt2")
-def components() -> Components:
+def components(configure: Configure = as_it_is) -> Components:
     """Tied weights: an embedding and head that come untied, or get only one of two gradients."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    def build(checkpoint: bool = False) -> nn.Module:
-        config = GPT2Config(
+    config = configure(
+        GPT2Config(
             vocab_size=VOCABULARY,
             n_positions=SEQUENCE_LENGTH,
             n_embd=HIDDEN_SIZE,
@@ -37,12 +39,16 @@ def components() -> Components:
             resid_pdrop=0.0,
             embd_pdrop=0.0,
             attn_pdrop=0.0,
+            summary_first_dropout=0.0,
             bos_token_id=None,
             eos_token_id=None,
             use_cache=False,
             attn_implementation="eager",
         )
+    )
+
+    def build(checkpoint: bool = False) -> nn.Module:
         return build_for_training(GPT2LMHeadModel, config, checkpoint=checkpoint)
 
-    train, test = train_and_test_loaders(NextTokens(VOCABULARY))
+    train, test = train_and_test_loaders(NextTokens(config.vocab_size))
     return build, train, test, torch.optim.AdamW, logits_cross_entropy

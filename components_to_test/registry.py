@@ -6,7 +6,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[Any, Tensor]
+"""The input, or a dict of the inputs by their names in `forward`, and the label."""
 Criterion = Callable[[Any, Tensor], Tensor]
 
 

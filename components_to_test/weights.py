@@ -12,4 +12,6 @@ def perturb_weights(module: nn.Module) -> None:
     misplaced or a checkpoint is not loaded, and so would hide both.
     """
     for parameter in module.parameters():
-        parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        # Not randn, whose result is lazy under ColossalAI's LazyInitContext: adding that recurses.
+        noise = torch.normal(0.0, 1.0, parameter.shape, device=parameter.device)
+        parameter.add_(noise, alpha=0.1)

@@ -8,10 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.checks.api import check
+    from harness.asserting.api import assert_agrees
+    from harness.engines.optimizer_engine import OptimizerEngine
+    from harness.engines.protocol import Engine
     from harness.judge.loose import loose_close
-    from harness.judge.verdict import Divergence
+    from harness.judge.verdict import CannotJudge, Divergence
     from harness.ranks import DistEnv, free_port, launch, spawn
+    from harness.run.api import check
+    from harness.scripts.api import compare
     from harness.testing.comparison import (
         assert_close,
         assert_close_loose,
@@ -30,9 +34,13 @@ if TYPE_CHECKING:
     from harness.testing.skips import run_on_environment_flag, skip_if_not_enough_gpus
 
 __all__ = [
+    "CannotJudge",
     "DistEnv",
     "Divergence",
     "DummyDataloader",
+    "Engine",
+    "OptimizerEngine",
+    "assert_agrees",
     "assert_close",
     "assert_close_loose",
     "assert_equal",
@@ -43,6 +51,7 @@ __all__ = [
     "check_state_dict_equal",
     "check_state_dict_equal_pytree",
     "clear_cache_before_run",
+    "compare",
     "free_port",
     "has_inf_or_nan",
     "launch",
@@ -57,9 +66,13 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "checks.api": ["check"],
+    "asserting.api": ["assert_agrees"],
+    "engines.optimizer_engine": ["OptimizerEngine"],
+    "engines.protocol": ["Engine"],
+    "run.api": ["check"],
+    "scripts.api": ["compare"],
     "judge.loose": ["loose_close"],
-    "judge.verdict": ["Divergence"],
+    "judge.verdict": ["CannotJudge", "Divergence"],
     "ranks": ["DistEnv", "free_port", "launch", "spawn"],
     "testing.comparison": [
         "assert_close",

@@ -7,8 +7,9 @@ import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -99,3 +100,27 @@ def compile_against_torch(
             f"{compiler()} could not build {title} for torch {torch.__version__}, which takes "
             f"{needs}:\n{done.stderr[-4000:]}"
         )
+
+
+def compile_python_module(
+    title: str, source: Path, output: Path, flags: Sequence[str], headers: Mapping[str, str]
+) -> None:
+    """A torch extension, named as `output` is. `headers` take the place of those of their names."""
+    import torch
+
+    own_headers = output.parent / "include"
+    for name, text in headers.items():
+        (own_headers / name).parent.mkdir(parents=True, exist_ok=True)
+        (own_headers / name).write_text(text)
+    # Modules share pybind11's type registry with torch only if these agree, in older releases.
+    pybind_abi = {
+        name: getattr(torch._C, f"_PYBIND11_{name}", None)
+        for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI")
+    }
+    flags = [
+        *flags,
+        f"-DTORCH_EXTENSION_NAME={output.stem}",
+        *(f'-DPYBIND11_{name}="{value}"' for name, value in pybind_abi.items() if value),
+        *(f"-I{own_headers}", f"-I{sysconfig.get_path('include')}", "-ltorch_python"),
+    ]
+    compile_against_torch(title, source, output, flags)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.checks.runner import preload_of
 from harness.engines.catalog import engine_class, why_unavailable
+from harness.run.imports import for_the_matrix
 
 _AN_ENGINE_OF = {"colossalai": "colossalai-zero"}
 
@@ -15,4 +15,4 @@ def needs(library: str) -> pytest.MarkDecorator:
 
 def engine_preload(engine: str) -> tuple[str, ...]:
     """For a marker's `preload`, so that a suite's ranks fork from the engine's own server."""
-    return preload_of(engine_class(engine).preload)
+    return for_the_matrix(engine_class(engine).preload)

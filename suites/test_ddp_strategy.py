@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from components_to_test import llama, lora
 from harness import DistEnv
-from harness.engines.all_ranks import from_all_ranks
-from harness.engines.standins import colossalai_accelerator
+from harness.collectives.messages import from_all_ranks
+from harness.engines.colossalai.standins import accelerator
 from suites.ddp_strategy import DDPStrategy
 from suites.requirements import engine_preload, needs
 
@@ -37,7 +37,7 @@ class Actor(nn.Module):
 
 def launched(env: DistEnv, seed: int = 7) -> DDPStrategy:
     """Leaves the harness's group, so that the strategy makes its own from the variables."""
-    colossalai_accelerator.install(env.device)
+    accelerator.install(env.device)
     # While this lives, the new rendezvous shares its server, which listens on loopback only.
     loopback_store = dist.distributed_c10d._get_default_store()
     dist.destroy_process_group()

@@ -11,8 +11,9 @@ from torch import nn
 from components_to_test.registry import ModelBuilder, non_distributed_component_funcs
 from harness import DistEnv, has_inf_or_nan, parameterize
 from harness.building import BuildError
-from harness.engines.colossalai_adam import install_kernels, prepare_hybrid_adam
-from harness.engines.colossalai_legacy_context import join_legacy_context, module_class_restored
+from harness.engines.colossalai.drivers.hybrid_adam import install_kernels, prepare_hybrid_adam
+from harness.engines.colossalai.drivers.legacy_process import join_legacy_context
+from harness.engines.colossalai_legacy_context import module_class_restored
 from harness.ranks import resolve_backend
 from suites.requirements import engine_preload, needs
 

@@ -16,11 +16,12 @@ from torch import nn
 
 from harness import DistEnv
 from harness.case import CHECKS, Case
-from harness.checks.runner import preload_of
 from harness.engines.catalog import why_unavailable
-from harness.engines.colossalai_gemini import options, process
-from harness.engines.lightning import Lightning
-from harness.engines.lightning.setups import launch
+from harness.engines.colossalai.drivers import gemini_plugin
+from harness.engines.lightning.drivers.fabric import Lightning
+from harness.engines.lightning.drivers.gemini_setup import DEFAULTS
+from harness.engines.lightning.drivers.setup import launch
+from harness.run.imports import for_the_matrix
 from suites.requirements import needs
 
 
@@ -44,12 +45,12 @@ def test_resumes_with_special_weights(model: str, run_case: Callable[[Case], Non
 @needs("lightning")
 @needs("colossalai")
 @pytest.mark.dist(
-    world_size=2, pool="lightning", preload=preload_of(Lightning.preload_for(under_gemini()))
+    world_size=2, pool="lightning", preload=for_the_matrix(Lightning.preload_for(under_gemini()))
 )
 def test_says_what_it_cannot_do(dist_env: DistEnv) -> None:
     from harness.engines.lightning.gemini_strategy import GeminiStrategy
 
-    process.install_stand_ins(dist_env.device, options.DEFAULTS)
+    gemini_plugin.install_stand_ins(dist_env.device, DEFAULTS)
     with pytest.raises(ValueError, match="give the precision to GeminiStrategy"):
         launch(dist_env, GeminiStrategy(), precision="bf16-true")
 
@@ -65,7 +66,7 @@ def test_says_what_it_cannot_do(dist_env: DistEnv) -> None:
         fabric.backward(torch.zeros((), requires_grad=True))
     with pytest.raises(NotImplementedError, match="give GeminiStrategy a max_norm"):
         fabric.clip_gradients(model, optimizer, max_norm=1.0)
-    process.release(fabric.strategy.plugin)
+    gemini_plugin.release(fabric.strategy.plugin)
 
 
 @needs("lightning")

@@ -9,6 +9,7 @@ from components_to_test.registry import non_distributed_component_funcs
 from harness.case import Case, UsageError
 from harness.engines.catalog import engine_names, matrix_engine
 from harness.matrix.tiers import cases_of
+from harness.plugin.cases import TIER_IDS
 from harness.workload.probing import ModelFails, traits_of
 
 
@@ -19,11 +20,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         try:
             models[name] = traits_of(name)
         except ModelFails as error:
-            if not error.missing:
-                raise
+            # It gets one test, which fails with the cause. The other models share its pairs.
             reason = f"the model {name} needs {error.missing}: pip install {error.missing}"
-            skipped = Case(model=name, engine="ddp")
-            tests.append(pytest.param(skipped, marks=pytest.mark.skip(reason)))
+            marks = [pytest.mark.skip(reason)] if error.missing else []
+            tests.append(pytest.param(Case(model=name, engine="ddp"), marks=marks))
     for name in engine_names():
         try:
             cases = cases_of(matrix_engine(name), models, metafunc.config.getoption("dist_tier"))
@@ -31,6 +31,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             cases = []
         # A broken adapter, or one that refuses everything, gets one test that fails with the cause.
         tests += cases or [Case(model="simple_net", engine=name)]
+    metafunc.config.stash[TIER_IDS] = [case.id for case in tests if isinstance(case, Case)]
     metafunc.parametrize("case", tests, ids=lambda case: case.id)
 
 

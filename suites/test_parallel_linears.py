@@ -1,16 +1,18 @@
 """Column and row parallel linear layers against the whole layer, forward and backward."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from harness import DistEnv, Divergence
+from harness import DistEnv, Divergence, assert_agrees
 from harness.engines.standins import gloo_lists
 from suites.layouts import MESH_SHAPE, part_of, require_equal
 from suites.meshes import (
@@ -35,6 +37,7 @@ class Layer:
     bias: bool = True
     in_features: int = 12
     out_features: int = 16
+    dtype: torch.dtype | None = None
 
     def layouts(self, split: str) -> LinearLayouts:
         weight, bias = {"column": ("SR", "S"), "row": ("RS", "R")}[self.kind]
@@ -43,8 +46,11 @@ class Layer:
 
     def whole(self, dist_env: DistEnv) -> UnshardedLinear:
         return UnshardedLinear(
-            (4, 8, self.in_features), self.out_features, dist_env.device, self.bias
+            (4, 8, self.in_features), self.out_features, dist_env.device, self.bias, self.dtype
         )
+
+
+Pass = Callable[[DistEnv, Layer, str], dict[str, Tensor]]
 
 
 def each(layers: dict[str, Layer]) -> pytest.MarkDecorator:
@@ -125,6 +131,15 @@ def expected(dist_env: DistEnv, layer: Layer, split: str) -> dict[str, Tensor]:
     return layer.whole(dist_env).expected(layer.layouts(split), dist_env.rank)
 
 
+def require_right(run: Pass, dist_env: DistEnv, layer: Layer, split: str) -> None:
+    """Exactly on integers, and but for rounding on real numbers in bf16."""
+    require_equal(run(dist_env, layer, split), expected(dist_env, layer, split))
+    assert_agrees(
+        run(dist_env, replace(layer, dtype=torch.bfloat16), split),
+        lambda dtype: expected(dist_env, replace(layer, dtype=dtype), split),
+    )
+
+
 def known_bug(cause: str, reproducer: str) -> pytest.MarkDecorator:
     reason = f"{cause}; see suites/reproducers/{reproducer}"
     return pytest.mark.xfail(raises=Divergence, strict=True, reason=reason)
@@ -135,7 +150,7 @@ def known_bug(cause: str, reproducer: str) -> pytest.MarkDecorator:
 class TestColossalAI:
     @each(COLOSSALAI_LAYERS)
     def test_forward_and_backward(self, dist_env: DistEnv, layer: Layer, split: str) -> None:
-        require_equal(run_colossalai(dist_env, layer, split), expected(dist_env, layer, split))
+        require_right(run_colossalai, dist_env, layer, split)
 
     @pytest.mark.parametrize(
         "name",
@@ -189,9 +204,7 @@ def placement(layout: str) -> Placement:
     return Shard(layout.index("S")) if "S" in layout else Replicate()
 
 
-@on_torch_mesh
-@each(TORCH_LAYERS)
-def test_dtensor(dist_env: DistEnv, layer: Layer, split: str) -> None:
+def run_dtensor(dist_env: DistEnv, layer: Layer, split: str) -> dict[str, Tensor]:
     group = torch_mesh(dist_env.device, MESH_SHAPE if split == "S0" else (4,)).get_group(0)
     # A mesh of its own: torch 2.5.1 splits layers only over the last dimension of a larger one.
     mesh = DeviceMesh.from_group(group, dist_env.device.type)
@@ -209,4 +222,10 @@ def test_dtensor(dist_env: DistEnv, layer: Layer, split: str) -> None:
         assert isinstance(parameter.grad, DTensor)
         gradient = parameter.grad.redistribute(mesh, parameter.placements)
         results[f"{name} gradient"] = gradient.to_local()
-    require_equal(results, expected(dist_env, layer, split))
+    return results
+
+
+@on_torch_mesh
+@each(TORCH_LAYERS)
+def test_dtensor(dist_env: DistEnv, layer: Layer, split: str) -> None:
+    require_right(run_dtensor, dist_env, layer, split)

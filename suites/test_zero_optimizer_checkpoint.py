@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from harness import launch, loose_close, rerun_if_address_is_in_use, seed_all, spawn
-from harness.engines.standins import colossalai_accelerator
+from harness import assert_agrees, launch, loose_close, rerun_if_address_is_in_use, seed_all, spawn
+from harness.engines.colossalai.standins import accelerator
 from suites.requirements import needs
 
 
@@ -31,6 +31,7 @@ def check_optimizer_checkpoint(rank: int, device: torch.device) -> None:
 
     seed_all(1453)
     zero_model = nn.Sequential(nn.Linear(12, 24), nn.Linear(24, 12)).to(device)
+    first_model = copy.deepcopy(zero_model)
     ddp_model = DistributedDataParallel(copy.deepcopy(zero_model))
     torch_optimizer = torch.optim.Adam(ddp_model.parameters(), lr=1)
     zero_optimizer = LowLevelZeroOptimizer(
@@ -50,6 +51,18 @@ def check_optimizer_checkpoint(rank: int, device: torch.device) -> None:
     torch_checkpoint = torch_optimizer.state_dict()
     assert_same_checkpoint(zero_optimizer.state_dict(), torch_checkpoint)
 
+    batches = [torch.empty_like(batch) for _ in range(torch.distributed.get_world_size())]
+    torch.distributed.all_gather(batches, batch)
+
+    def unsharded_state(dtype: torch.dtype) -> dict[int, Any]:
+        model = copy.deepcopy(first_model).to(dtype)
+        optimizer = torch.optim.Adam(model.parameters(), lr=1)
+        (model(torch.cat(batches).to(dtype)).sum() / len(batches)).backward()
+        optimizer.step()
+        return optimizer.state_dict()["state"]
+
+    assert_agrees(zero_optimizer.state_dict()["state"], unsharded_state, name="saved state")
+
     zero_optimizer.optim.state.clear()
     zero_optimizer.load_state_dict(torch_checkpoint)
     assert_same_checkpoint(zero_optimizer.state_dict(), torch_checkpoint)
@@ -57,7 +70,7 @@ def check_optimizer_checkpoint(rank: int, device: torch.device) -> None:
 
 def run_dist(rank: int, world_size: int, port: int) -> None:
     device = launch(rank, world_size, port).device
-    colossalai_accelerator.install(device)
+    accelerator.install(device)
     check_optimizer_checkpoint(rank, device)
 
 

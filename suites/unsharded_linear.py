@@ -23,11 +23,21 @@ class UnshardedLinear:
         out_features: int,
         device: torch.device,
         bias: bool = True,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        self.input = small_integers(input_shape, 0, device)
-        self.weight = small_integers((out_features, input_shape[-1]), 1, device)
-        self.bias = small_integers((out_features,), 2, device) if bias else None
-        self.output_gradient = small_integers((*input_shape[:-1], out_features), 3, device)
+        """With a `dtype` its numbers are real ones. Otherwise they are small, exact integers."""
+
+        def drawn(shape: tuple[int, ...], seed: int) -> Tensor:
+            if dtype is None:
+                return small_integers(shape, seed, device)
+            return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(
+                device, dtype
+            )
+
+        self.input = drawn(input_shape, 0)
+        self.weight = drawn((out_features, input_shape[-1]), 1)
+        self.bias = drawn((out_features,), 2) if bias else None
+        self.output_gradient = drawn((*input_shape[:-1], out_features), 3)
 
     def module(self) -> nn.Linear:
         """A new layer with a copy of the weights, for a library to shard in place."""

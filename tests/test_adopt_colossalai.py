@@ -59,7 +59,15 @@ def test_wrong():
 def test_it_runs_on_this_launcher_and_can_still_fail(tmp_path):
     (tmp_path / "test_theirs.py").write_text(FOR_COLOSSALAI)
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "harness.adopt_colossalai", "--dist-backend=gloo"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-v",
+            "-p",
+            "harness.adopt_colossalai",
+            "--dist-backend=gloo",
+        ],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SOURCES = ("harness", "components_to_test", "suites", "pyproject.toml", "README.md")
+PACKAGES = ("harness", "components_to_test", "suites", "pytest_shardcheck")
+SOURCES = (*PACKAGES, "pyproject.toml", "README.md")
 PIP = ["-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
@@ -61,7 +62,7 @@ def test_from_a_wheel(tmp_path, source, environment):
     assert (home / run(shardcheck, "report", "r", cwd=home).strip()).is_file()
     (home / "pytest.ini").unlink()
     assert "dist tests: 3 passed" in run(
-        environment / "python", "-m", "pytest", "examples", cwd=home
+        environment / "python", "-m", "pytest", "examples/test_my_training.py", cwd=home
     )
 
     on_emulated_gpus = ["check", "simple_net", "--engine", "ddp", "--backend", "emulated"]
@@ -76,7 +77,9 @@ def test_from_a_wheel(tmp_path, source, environment):
 def test_an_editable_install_raises_no_warning_in_another_project(tmp_path, source, environment):
     run(environment / "python", *PIP, "install", *OFFLINE, "-I", "-e", source, cwd=tmp_path)
     (project := tmp_path / "project").mkdir()
-    (project / "test_plain.py").write_text("def test_plain(): pass")
+    (project / "tests").mkdir()
+    (project / "tests" / "harness.py").write_text("own = True")
+    (project / "tests" / "test_plain.py").write_text("from harness import own\ndef test_it(): pass")
     output = run(environment / "python", "-m", "pytest", "-W", "error", cwd=project)
     assert "shardcheck-" in output
     assert "1 passed" in output

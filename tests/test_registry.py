@@ -11,6 +11,7 @@ from torch import nn
 
 from components_to_test.moe import RARE_EXPERT
 from components_to_test.registry import Registry, non_distributed_component_funcs
+from harness.workload.objective import cast_floats
 
 MODELS = non_distributed_component_funcs.names()
 
@@ -29,7 +30,8 @@ class Subject:
     def loss(self, model, batch=0):
         data, label = self.train[batch]
         dtype = next(model.parameters()).dtype
-        output = model(data.to(dtype) if data.is_floating_point() else data)
+        data = cast_floats(data, dtype)
+        output = model(**data) if isinstance(data, dict) else model(data)
         wide = torch.promote_types(dtype, torch.float32)
         if isinstance(output, torch.Tensor):
             return self.criterion(output.to(wide), label)
@@ -91,7 +93,10 @@ for name in registry.names():
         print(name)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
-    assert printed.split() == ["albert", "beit", "bert", "gpt2", "llama"]
+    assert printed.split() == [
+        *("albert", "beit", "bert", "gpt2", "llama", "llama_long", "llama_padded", "llava"),
+        *("mistral", "mixtral", "t5"),
+    ]
 
 
 def test_every_model_names_its_fault_in_one_line():
@@ -116,6 +121,7 @@ def test_batches_repeat_and_leave_the_global_generator_alone(subject):
 
 def test_no_batch_occurs_twice(subject):
     batches = [data for loader in (subject.train, subject.test) for data, _ in loader]
+    batches = [data["input_ids"] if isinstance(data, dict) else data for data in batches]
     assert len(batches) == len(subject.train) + len(subject.test) == 2048
     assert {len(data) for data in batches} == {4}
     assert len({data.numpy().tobytes() for data in batches}) == len(batches)
@@ -187,8 +193,11 @@ def test_only_the_intended_parameters_go_without_a_gradient(name):
         "hanging_param_model": {"unused.weight"},
         "lora": {f"{block}.0.base.{kind}" for block in "01" for kind in ("weight", "bias")},
     }
+    intended["lora_bf16"] = intended["lora"]
     idle = dict(model.named_parameters()).keys() - subject.gradients(model).keys()
-    assert idle == intended.get(name, set())
+    tower = {each for each, _ in model.named_parameters() if "vision_tower" in each}
+    assert idle == intended.get(name, tower)
+    assert bool(tower) == (name == "llava")
 
 
 @pytest.mark.parametrize(
@@ -217,6 +226,41 @@ def test_a_pipeline_can_cut_the_sequential_models(name, checkpoint):
     data, _ = subject.train[0]
     assert type(model) is nn.Sequential
     assert torch.equal(model[1:](model[:1](data)), model(data))
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("llama_padded", "attention_mask"), ("llama_long", "position_ids"), ("llava", "pixel_values")],
+)
+def test_an_input_that_is_lost_changes_the_gradient(name, key):
+    subject = Subject(name)
+    model = subject.build()
+    whole = flat(subject.gradients(model))
+    data, label = subject.train[0]
+    subject.train = [(data | {key: torch.ones_like(data[key])}, label)]
+    assert (flat(subject.gradients(model)) - whole).norm() > 0.05 * whole.norm()
+
+
+def test_mistral_sees_no_further_than_its_windows():
+    subject = Subject("mistral")
+    model, (tokens, _) = subject.build(), subject.train[0]
+    other = torch.column_stack([(tokens[:, 0] + 1) % 37, tokens[:, 1:]])
+    moved = (model(tokens).logits != model(other).logits).any(2).any(0)
+    assert moved.tolist() == [True] * 5 + [False] * 3  # two layers, of two steps back each
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_mixtral_trains_with_its_routes_far_from_a_tie(seed):
+    subject = Subject("mixtral")
+    model = subject.build(seed)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2**-5)
+    for step in range(10):
+        for scores in model(subject.train[step][0], output_router_logits=True).router_logits:
+            best = scores.topk(3)
+            assert (best.values[:, 1] - best.values[:, 2]).min() > 0.5  # bf16 moves them by 0.06
+            assert len(best.indices[:, :2].unique()) == 4
+        subject.gradients(model, step)
+        optimizer.step()
 
 
 def test_awkward_shapes_has_a_scalar_and_fewer_elements_than_ranks():

@@ -41,16 +41,32 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # Each shard keeps its own nights. One that is cut off is never the night before another.
+      - uses: actions/cache/restore@v4
+        with:
+          path: .nightly/results
+          key: nights-${{ matrix.row }}-${{ matrix.shard }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: nights-${{ matrix.row }}-${{ matrix.shard }}-
       - env:
           ROW: ${{ matrix.row }}
           SHARD: ${{ matrix.shard }}/2
         run: make nightly ROWS="$ROW" ARGS="--dist-backend=nccl --dist-require --dist-shard=$SHARD"
+        timeout-minutes: 225
       - uses: actions/upload-artifact@v4
-        if: always()
+        if: ${{ !cancelled() }}
         with:
           name: results-${{ matrix.row }}-${{ matrix.shard }}
-          path: .nightly/results/**/*.result.json
+          path: |
+            .nightly/latest/**/*.result.json
+            .nightly/latest/**/matrix.json
           include-hidden-files: true
+      - uses: actions/cache/save@v4
+        if: ${{ !cancelled() }}
+        with:
+          path: .nightly/results
+          key: nights-${{ matrix.row }}-${{ matrix.shard }}-${{ github.run_id }}-${{ github.run_attempt }}
+      - if: ${{ !cancelled() }}
+        run: sed -n '1,2000s/^/    /p' .nightly/latest/summary.txt >> "$GITHUB_STEP_SUMMARY"
 
   report:
     needs: dist
@@ -62,47 +78,28 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Install what report and diff need, which is not torch
-        run: pip install filelock packaging && pip install --no-deps .
+      - name: Install what the report needs, which is not torch
+        run: pip install filelock packaging psutil && pip install --no-deps .
       - uses: actions/cache/restore@v4
         with:
-          path: last-night
-          key: night-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: night-
+          path: tonight
+          key: whole-night-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: whole-night-
+      - run: if [ -d tonight ]; then mv tonight before; fi
       - uses: actions/download-artifact@v4
         with:
           pattern: results-*
           path: tonight
-      - run: shardcheck report tonight --output report.html
-      # A damaged result fails the step above, but the page and the diff are still of use.
+      - run: shardcheck report tonight $([ -d before ] && echo --since before) --output report.html
+      # A night that was cut short leaves a result of the whole run, and is not compared with.
+      - uses: actions/cache/save@v4
+        if: ${{ hashFiles('tonight/**/the_*_as_a_whole*') == '' }}
+        with:
+          path: tonight
+          key: whole-night-${{ github.run_id }}-${{ github.run_attempt }}
+      # A damaged result fails the step above, but the page is still of use.
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
           name: report
           path: report.html
-      - name: Compare with the night before
-        if: ${{ !cancelled() }}
-        shell: bash
-        run: |
-          if [ -d last-night ]; then
-            shardcheck diff last-night tonight | tee diff.txt
-          else
-            echo "There is no night before to compare with." | tee diff.txt
-          fi
-      - name: Show the diff, and keep tonight for tomorrow
-        if: ${{ !cancelled() }}
-        run: |
-          sed -n '1,2000s/^/    /p' diff.txt >> "$GITHUB_STEP_SUMMARY"
-          mkdir -p last-night
-          # A runner that died, or a row that broke as a whole, keeps its earlier results.
-          for part in tonight/*; do
-            if [ -z "$(find "$part" -name 'the_row_as_a_whole-*' -o -name 'the_run_as_a_whole*')" ]; then
-              rm -rf "last-night/${part#tonight/}"
-              mv "$part" last-night/
-            fi
-          done
-      - uses: actions/cache/save@v4
-        if: ${{ !cancelled() }}
-        with:
-          path: last-night
-          key: night-${{ github.run_id }}-${{ github.run_attempt }}

@@ -23,7 +23,7 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - run: make lint test
+      - run: REQUIRE_BROWSER=1 make lint test
 
   emulated-gpus:
     runs-on: ubuntu-latest

@@ -1,7 +1,9 @@
 """The commits of a repository, searched by git's own bisect in a worktree of its own."""
 
+import itertools
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -9,9 +11,12 @@ from pathlib import Path
 
 from harness.bisect.history import IsBad, Setup, Unusable
 from harness.case import UsageError
+from harness.results.checkout import git
 
-GIT_TIMEOUT = 1800
 _MARKS = {True: "bad", False: "good", None: "skip"}
+_SHELL_WORD = re.compile(r"[^\s'\";&|=]+")
+_PYTEST_PATH = re.compile(r"(--[\w-]+=)?([^-].*?)(::.*)?")
+_TAKES_NO_PATH = ("-k", "-m", "-n", "-o", "-p", "-W", "--pyargs")
 _FOUND = re.compile(r"^([0-9a-f]{40,}) is the first '?bad'? commit", re.MULTILINE)
 
 
@@ -56,9 +61,66 @@ class Commits:
         except UsageError as error:
             raise Unusable(str(error)) from None
         root = self._worktree / self._prefix
-        own_words, lacking = zip(*map(self._in_worktree, words), strict=True)
+        if words[0] == "pytest":
+            return self._for_pytest(words, [root, root / "src"])
+        lacking: dict[Path | None, None] = {}
+
+        def moved(word: str) -> str:
+            own, file = self._in_worktree(word)
+            lacking[file] = None
+            return own
+
+        def moved_within(found: re.Match[str]) -> str:
+            return found[0] if (own := moved(found[0])) == found[0] else shlex.quote(own)
+
+        # A word of `compare` may be a whole line for the shell.
+        own_words = [
+            _SHELL_WORD.sub(moved_within, word)
+            if words[0] == "compare" and " " in word
+            else moved(word)
+            for word in words
+        ]
         note = "".join(f", with your checkout's {file}" for file in lacking if file)
-        return Setup([root, root / "src"], list(own_words), note)
+        return Setup([root, root / "src"], own_words, note)
+
+    def _for_pytest(self, words: list[str], python_path: list[Path]) -> Setup:
+        """It runs in the worktree, or it would import the checkout's code beside its tests."""
+        own, note, here = [words[0]], "", Path.cwd()
+        for before, word in itertools.pairwise(words):
+            found = None if before in _TAKES_NO_PATH else _PYTEST_PATH.fullmatch(word)
+            paths = [(start / found[2]) for start in (here, self.repository)] if found else []
+            path = next((path.resolve() for path in paths if os.path.exists(path)), None)
+            if found and path:
+                if path.is_relative_to(self.repository):
+                    name = path.relative_to(self.repository)
+                    note += f", with your checkout's {name}" * self._lend(name)
+                    if self._is_in_both_ends(name) or (self._worktree / name).exists():
+                        path = self._worktree / name
+                word = f"{found[1] or ''}{path}{found[3] or ''}"
+            own.append(word)
+        if here.is_relative_to(self.repository):
+            here = self._worktree / here.relative_to(self.repository)
+            here.mkdir(parents=True, exist_ok=True)
+        elif any(str(self._worktree) in word for word in own):
+            here = self._worktree
+        return Setup(python_path, own, note, here)
+
+    def _lend(self, name: Path) -> bool:
+        """Copies in tests that are newer than the good end, as one written for this bug is."""
+        source, target = self.repository / name, self._worktree / name
+        holds_tests = source.suffix == ".py" or any(source.glob("*.py"))
+        if target.exists() or self._is_in_both_ends(name) or not holds_tests:
+            return False
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if source.is_dir():
+            shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(source, target)
+        return True
+
+    def _is_in_both_ends(self, name: Path) -> bool:
+        objects = (f"{end}:./{name}" for end in (self.good, self.bad))
+        return not any(git(self.repository, "cat-file", "-e", it).returncode for it in objects)
 
     def _check_out(self, version: str) -> None:
         """A partial clone may lack large files, such as pictures, that no check needs."""
@@ -69,8 +131,8 @@ class Commits:
             raise Unusable(f"git cannot check it out: {problem}")
 
     def _in_worktree(self, word: str) -> tuple[str, Path | None]:
-        """A model's or a config's file is that of the commit. Also returns one that it lacks."""
-        found = re.fullmatch(r"(--engine-config=)?([^-].*?)(:\w+)?", word)
+        """A file that it names is that of the commit. Also returns one that it lacks."""
+        found = re.fullmatch(r"(--engine(?:-config)?=)?([^-].*?)(:\w+)?", word)
         path = Path(found[2]).expanduser().resolve() if found else None
         if found and path and path.suffix and path.is_relative_to(self.repository):
             name = path.relative_to(self.repository)
@@ -101,18 +163,8 @@ class Commits:
 
 
 def _git(folder: Path, *arguments: str, check: bool = True) -> subprocess.CompletedProcess[str]:
-    # Set in a hook or a rebase, these would point every command at the user's own checkout.
-    unset = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-    environment = {name: value for name, value in os.environ.items() if name not in unset}
     try:
-        done = subprocess.run(
-            ["git", "-C", str(folder), "-c", f"core.hooksPath={os.devnull}", *arguments],
-            env=environment | {"LC_ALL": "C"},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=GIT_TIMEOUT,
-        )
+        done = git(folder, *arguments)
     except FileNotFoundError:
         raise UsageError("--repo needs git, which is not on the PATH") from None
     if check and done.returncode:

@@ -16,8 +16,9 @@ class Setup(NamedTuple):
     """How to run the check on one version."""
 
     python_path: list[Path]
-    words: list[str]  # the arguments of `shardcheck check`
+    words: list[str]  # the arguments of `shardcheck`
     note: str = ""  # to follow the verdict on its line
+    folder: Path | None = None  # to run in, if not the current one
 
 
 class History(Protocol):

@@ -32,14 +32,18 @@ def releases_of(package: str, prereleases: bool = False) -> list[Version]:
 
 
 def installed(package: str, release: str) -> Path:
-    """The folder for PYTHONPATH. The package's own requirements come from the environment."""
+    """The folder for PYTHONPATH. The package's own requirements come from the environment.
+
+    Except torch's: a build of it loads only the CUDA libraries that it was made with.
+    """
     cache = cache_folder() / "releases" / sysconfig.get_config_var("SOABI")
     folder = cache / f"{canonicalize_name(package)}-{release}"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=cache) as scratch:
         if not folder.exists():
             target = Path(scratch, "whole")  # so that a cut install is never taken for one
-            flags = ["--no-deps", "--no-compile", "--no-user", "--target", str(target)]
+            flags = ["--no-compile", "--no-user", "--target", str(target)]
+            flags += ["--no-deps"] * (canonicalize_name(package) != "torch")
             done = _pip("install", *flags, f"{package}=={release}")
             if done.returncode:
                 raise NotInstalled(_last_line(done))

@@ -1,6 +1,6 @@
 """The releases of a package, between two of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -10,6 +10,10 @@ from harness.bisect.release_cache import NotInstalled, installed, releases_of
 from harness.case import UsageError
 
 NEIGHBOURS_SHOWN = 3
+
+
+def nearest_middle(untried: Iterable[int], low: int, high: int) -> int:
+    return min(untried, key=lambda place: (abs(place - (low + high) / 2), place))
 
 
 class Releases:
@@ -51,8 +55,7 @@ class Releases:
         skipped: set[int] = set()
         while untried := set(range(good + 1, bad)) - skipped:
             say(f"{len(untried)} left to test, in about {len(untried).bit_length()} more")
-            middle = (good + bad) / 2
-            index = min(untried, key=lambda place: (abs(place - middle), place))
+            index = nearest_middle(untried, good, bad)
             verdict = is_bad(self._releases[index])
             if verdict is None:
                 skipped.add(index)

@@ -1,4 +1,4 @@
-"""Runs `shardcheck check` on one version after another, and keeps each verdict on disk."""
+"""Runs `check`, `compare` or pytest on one version after another, and keeps the verdicts."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import harness
 from harness.bisect.history import History, Unusable
+from harness.bisect.pytest_runs import summed_up
 from harness.results.files import write_whole
 from harness.results.record import Record, Standing
 from harness.results.store import SUFFIX, read_results
@@ -20,9 +21,14 @@ _NOTE = "note.txt"
 _CHECK = """
 import sys
 sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]
-from harness.cli.main import main
+if sys.argv[1] == "pytest":
+    del sys.argv[1]
+    from pytest import main
+else:
+    from harness.cli.main import main
 sys.exit(main())
 """
+_VERDICTS = (Standing.AGREES, Standing.DIVERGES, Standing.PASSES, Standing.FAILS)
 
 
 class Trial(NamedTuple):
@@ -38,7 +44,7 @@ class Trials:
 
     def of(self, version: str) -> Trial:
         kept = self._folder / version
-        if (earlier := _record_in(kept)) and not earlier.is_damaged:
+        if (earlier := self._record_in(kept)) and not earlier.is_damaged:
             return Trial(earlier, (kept / _NOTE).read_text(encoding="utf-8"), resumed=True)
         shutil.rmtree(kept, ignore_errors=True)
         try:
@@ -49,10 +55,11 @@ class Trials:
         shutil.rmtree(results, ignore_errors=True)
         path = [*map(str, setup.python_path), *filter(None, [os.environ.get("PYTHONPATH")])]
         installation = str(Path(harness.__file__).parents[1])
-        check = ["check", *setup.words, "--results", str(results)]
-        status, output = _run([sys.executable, "-c", _CHECK, installation, *check], path)
-        record = _record_in(results)
-        if record is None or record.outcome not in (Standing.AGREES, Standing.DIVERGES):
+        command = [sys.executable, "-c", _CHECK, installation, *_storing(setup.words, results)]
+        status, output = _run(command, path, setup.folder)
+        record = self._record_in(results)
+        if record is None or record.outcome not in _VERDICTS or (record.is_sound and status):
+            record = None if record and record.is_sound else record  # pytest stopped early
             return Trial(None, (record and record.message) or output, status)
         if reason := self._history.mismatch(version, record.versions):
             return Trial(None, reason)
@@ -60,14 +67,26 @@ class Trials:
         results.rename(kept)  # only verdicts are kept: what failed may work the next time
         return Trial(record, setup.note)
 
+    def _record_in(self, folder: Path) -> Record | None:
+        if not any(folder.rglob(f"*{SUFFIX}")):
+            return None
+        records = read_results(folder)
+        damaged = [record for record in records if record.is_damaged]
+        return summed_up(records) if self._words[0] == "pytest" and not damaged else records[-1]
 
-def _record_in(folder: Path) -> Record | None:
-    return read_results(folder)[0] if any(folder.rglob(f"*{SUFFIX}")) else None
+
+def _storing(words: list[str], results: Path) -> list[str]:
+    command, *arguments = words
+    if command != "pytest":
+        return [command, "--results", str(results), *arguments]
+    own = ["-p", "pytest_shardcheck", f"--dist-results={results}", "--dist-store-all"]
+    return [command, *own, "-o", f"cache_dir={results / 'cache'}", *arguments]
 
 
-def _run(command: list[str], python_path: list[str]) -> tuple[int, str]:
+def _run(command: list[str], python_path: list[str], folder: Path | None) -> tuple[int, str]:
     with subprocess.Popen(
         command,
+        cwd=folder,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(python_path)},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

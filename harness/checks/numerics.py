@@ -1,59 +1,58 @@
 """The numerics check: a few plain steps and an evaluation pass, under either judge."""
 
-from harness.checks.bench import Bench
-from harness.checks.cast_buffers import rounded_buffers
-from harness.checks.examiner import Examiner, start_figures
-from harness.checks.expectation import References
-from harness.checks.free_running import FreeRunningDDP
-from harness.checks.reference import Baseline
-from harness.checks.team import Team
-from harness.checks.training import Training, training
-from harness.judge.snapshot import was_skipped
+from harness.collectives.messages import on_any_rank
 from harness.judge.tensors import holds
 from harness.judge.trace import Moment
+from harness.reference.baseline import Baseline
+from harness.reference.cast_buffers import rounded_buffers
+from harness.reference.computing_ranks import ComputingRanks
+from harness.reference.context import RankContext
+from harness.reference.expectation import Expectations
+from harness.reference.free_running import FreeRunningDDP
+from harness.training.engine_run import EngineRun, training
+from harness.training.judged_steps import JudgedSteps, touched_slices
+from harness.training.start import start_figures
 
 EVALUATED_BEFORE = 2
 
 
-def check_numerics(bench: Bench) -> None:
-    with training(bench, growth_interval=1000) as run:
-        if bench.case.judge == "loose":
+def check(context: RankContext) -> None:
+    with training(context, growth_interval=1000) as run:
+        if context.case.judge == "loose":
             _judge_loosely(run)
         else:
             _judge_calibrated(run)
 
 
-def _judge_calibrated(run: Training) -> None:
-    examiner = Examiner(run)
-    ddp = None
-    if run.bench.traits.heavy:
-        run.bench.trace.notes.append("to save memory, loose_close was not run beside")
-    elif run.bench.traits.remembers:  # its passes would put the baseline out of step
-        run.bench.trace.notes.append("the model keeps state, so loose_close was not run beside")
-    else:
-        ddp = FreeRunningDDP(run, examiner.state, examiner.baseline)
-    for number in range(1, run.bench.case.steps + 1):
-        evaluated = number == EVALUATED_BEFORE and examiner.evaluate()
-        step = examiner.step("after evaluating" if evaluated else "training")
+def _judge_calibrated(run: EngineRun) -> None:
+    judged = JudgedSteps(run)
+    traits, ddp = run.context.traits, None
+    # A model that keeps state would put the baseline out of step.
+    if run.context.loose_beside and not (traits.heavy or traits.remembers or run.plan.is_replayed):
+        ddp = FreeRunningDDP(judged.state, judged.baseline)
+    for number in range(1, run.context.case.steps + 1):
+        evaluated = number == EVALUATED_BEFORE and judged.evaluate()
+        step = judged.step("after evaluating" if evaluated else "training")
         if ddp:
-            figures = ddp.step(number, *step, examiner.last_baseline if number == 1 else None)
-            run.bench.trace.loose.append((Moment(number, "training"), figures))
-        del step  # or its snapshot would outlive the evaluation pass
-    examiner.finish()
+            made = judged.last_baseline if number == 1 else None
+            figures = ddp.step(number, step.loss_weight, step.report.losses, judged.state, made)
+            run.context.trace.loose.append((Moment(number, "training"), figures))
+    judged.finish()
 
 
-def _judge_loosely(run: Training) -> None:
-    trace, moment = run.bench.trace, Moment(0, "start")
-    trace.required |= {("loss", ""), *(("masters", name) for name in run.layout.shapes)}
+def _judge_loosely(run: EngineRun) -> None:
+    trace, moment = run.context.trace, Moment(0, "start")
     start = run.snapshot(moment)
+    trace.required |= {("loss", ""), *(("masters", name) for name in start.holders.of)}
     trace.figures.append((moment, start_figures(run, start, scales_loss=False)))
-    if rounded_buffers(run):  # a free-running DDP gets them rounded too
-        References(run).expect(1, start)
-    team = Team.of(run.bench, run.engine.placement)
-    ddp = FreeRunningDDP(run, start, Baseline(run.bench, run.recipe, team))
-    for number in range(1, run.bench.case.steps + 1):
+    if rounded_buffers(run.setup):  # a free-running DDP gets them rounded too
+        Expectations(run.setup).expect(1, start)
+    ddp = FreeRunningDDP(start, Baseline(run.setup, ComputingRanks.of(run.setup)))
+    for number in range(1, run.context.case.steps + 1):
         moment, report = Moment(number, "training"), run.step(number)
-        after = run.snapshot(moment)
-        trace.figures.append((moment, ddp.step(number, 1.0, report, after)))
-    moved = holds("the run", "", not was_skipped(start, after), "the weights never moved")
+        after = run.view(moment)
+        trace.figures.append((moment, ddp.step(number, 1.0, report.losses, after)))
+    moved = holds(
+        "the run", "", on_any_rank(bool(touched_slices(start, after))), "the weights never moved"
+    )
     trace.premises.append((moment, [moved]))

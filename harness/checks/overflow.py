@@ -4,13 +4,14 @@ import math
 import random
 from dataclasses import replace
 
-from harness.checks.bench import Bench
-from harness.checks.examiner import ExaminedStep, Examiner
-from harness.checks.poison import Poison, Trap
-from harness.checks.training import Training, training
-from harness.judge.snapshot import Snapshot, unchanged_figures, was_skipped
+from harness.collectives.messages import on_any_rank
+from harness.judge.snapshot import Snapshot, unchanged_figures
 from harness.judge.tensors import all_finite, holds
 from harness.judge.trace import Moment
+from harness.reference.context import RankContext
+from harness.training.engine_run import EngineRun, training
+from harness.training.judged_steps import JudgedStep, JudgedSteps, touched_slices
+from harness.training.poison import Poison, Trap
 
 GROWTH_INTERVAL = 2
 # With any loss scale, this takes the gradient far past what fp16 can hold.
@@ -29,75 +30,78 @@ def poisons(seed: int) -> list[Poison]:
     return [replace(p, tensor=p.element) if p.element in (0, 1) else p for p in drawn]
 
 
-def check_overflow(bench: Bench) -> None:
-    first, *others = poisons(bench.case.seed)
-    bench.trace.required.add(("overflow", ""))
-    with training(bench, growth_interval=GROWTH_INTERVAL) as run:
-        examiner = Examiner(run)
+def check(context: RankContext) -> None:
+    first, *others = poisons(context.case.seed)
+    context.trace.required.add(("overflow", ""))
+    with training(context, growth_interval=GROWTH_INTERVAL) as run:
+        judged = JudgedSteps(run)
         if run.recipe.skips_nonfinite:
-            _skips_and_recovers(examiner, [first, *others])
+            _skips_and_recovers(judged, [first, *others])
             return
         trap = Trap(run, 3, first)
-        examiner.step()
-        examiner.step()
-        examiner.finish()
-        _spreads_alike(run, examiner.state, trap)
+        judged.step()
+        judged.step()
+        judged.finish()
+        _spreads_alike(run, judged.state, trap)
+    del judged, trap, run  # a heavy engine must be gone before the next is built
     # The weights are ruined, so each further value needs an engine of its own.
     for poison in others:
-        with training(bench, growth_interval=GROWTH_INTERVAL) as run:
+        with training(context, growth_interval=GROWTH_INTERVAL) as run:
             _spreads_alike(run, run.snapshot(Moment(0, "start")), Trap(run, 1, poison))
+        del run
 
 
-def _skips_and_recovers(examiner: Examiner, poisons: list[Poison]) -> None:
-    run = examiner.run
+def _skips_and_recovers(judged: JudgedSteps, poisons: list[Poison]) -> None:
+    run = judged.run
     # Before the optimizer has any state, and then twice in a row.
     steps = (1, 3, 4)
     traps = {step: Trap(run, step, poison) for step, poison in zip(steps, poisons, strict=True)}
     for step in range(1, 6):
         if step in traps:
             traps[step].spring()
-            _must_have_skipped(examiner, str(traps[step]))
+            _must_have_skipped(judged, str(traps[step]))
         else:
-            examiner.step("after overflow")
+            judged.step("after overflow")
 
-    skip_a_nan_loss(examiner)
-    if examiner.case.precision == "fp16":
-        run.step(examiner.steps_taken + 1, OVERFLOWING_LOSS_WEIGHT)
-        _must_have_skipped(examiner, "gradients too large for fp16")
+    skip_a_nan_loss(judged)
+    if judged.case.precision == "fp16":
+        run.step(judged.steps_taken + 1, OVERFLOWING_LOSS_WEIGHT)
+        _must_have_skipped(judged, "gradients too large for fp16")
     # Far enough for the scale to grow, and for one step at the new scale.
     for _ in range(GROWTH_INTERVAL + 1):
-        examiner.step("after overflow")
-    examiner.finish()
+        judged.step("after overflow")
+    judged.finish()
 
 
-def skip_a_nan_loss(examiner: Examiner) -> ExaminedStep:
-    placement = examiner.run.engine.placement
+def skip_a_nan_loss(judged: JudgedSteps) -> JudgedStep:
+    placement = judged.run.engine.placement
     loss_weight = math.nan if placement.data_rank == placement.data_size - 1 else 1.0
-    report = examiner.run.step(examiner.steps_taken + 1, loss_weight)
-    _must_have_skipped(examiner, "a NaN loss on the last replica")
-    return ExaminedStep(loss_weight, report, examiner.state)
+    report = judged.run.step(judged.steps_taken + 1, loss_weight)
+    _must_have_skipped(judged, "a NaN loss on the last replica")
+    return JudgedStep(loss_weight, report)
 
 
-def _must_have_skipped(examiner: Examiner, description: str) -> None:
-    moment = Moment(examiner.steps_taken + 1, "overflow")
-    after = examiner.run.snapshot(moment)
+def _must_have_skipped(judged: JudgedSteps, description: str) -> None:
+    moment = Moment(judged.steps_taken + 1, "overflow")
+    after = judged.run.view(moment)
     cause = f"the step was not skipped, with {description}"
-    figures = unchanged_figures(examiner.state, after, cause)
+    figures = unchanged_figures(judged.state, after, cause)
     figures.append(holds("overflow", "", not any(figure.error for figure in figures), cause))
-    examiner.trace.figures.append((moment, figures))
-    examiner.advance(moment, after, overflowed=True)
+    judged.trace.figures.append((moment, figures))
+    judged.advance(moment, after, overflowed=True)
 
 
-def _spreads_alike(run: Training, before: Snapshot, trap: Trap) -> None:
+def _spreads_alike(run: EngineRun, before: Snapshot, trap: Trap) -> None:
     """The snapshot's own comparisons show whether all ranks hold the value in the same places."""
-    moment, trace = Moment(trap.step, "overflow"), run.bench.trace
+    moment, trace = Moment(trap.step, "overflow"), run.context.trace
     trap.spring()
-    after = run.snapshot(moment)
-    if was_skipped(before, after):
+    after = run.view(moment)
+    if not on_any_rank(bool(touched_slices(before, after))):
         trace.notes.append("the engine skipped a non-finite step, which it does not promise")
         shows = True
     else:
         trace.notes.append("unprotected: a non-finite gradient reaches the weights")
-        shows = not all_finite([after.masters[trap.name]])
+        own = [after.masters[trap.name]] if trap.name in after.holders.judged else []
+        shows = on_any_rank(not all_finite(own))
     cause = f"{trap}, was neither skipped nor seen in that tensor"
     trace.figures.append((moment, [holds("overflow", "", shows, cause)]))

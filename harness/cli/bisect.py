@@ -1,4 +1,4 @@
-"""Find the first release or commit in which a case diverges, or drifts."""
+"""Find the first release or commit in which a case diverges, a test fails, or either drifts."""
 
 import argparse
 import contextlib
@@ -17,8 +17,8 @@ from harness.bisect.hunt import Hunt
 from harness.bisect.releases import Releases
 from harness.bisect.trials import Trials
 from harness.cache import cache_folder
-from harness.case import UsageError
-from harness.cli import check
+from harness.case import UsageError, files_in
+from harness.cli import check, compare
 from harness.judge.verdict import CannotJudge
 from harness.results.record import FORMAT
 from harness.results.store import read_results
@@ -28,7 +28,7 @@ from harness.status import Status
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s (--releases PACKAGE | --repo PATH) --good A --bad B [--drift [DIR]] "
-        "-- <arguments of check>"
+        "-- (<arguments of check> | compare <its arguments> | pytest <its arguments>)"
     )
     parser.epilog = "exit status: 0 found, 2 wrong usage or wrong ends, 125 cannot tell"
     over = parser.add_mutually_exclusive_group(required=True).add_argument
@@ -44,15 +44,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="follow a change within bounds, from the good end's result or its stored one in DIR",
     )
-    add("words", nargs="+", metavar="-- MODEL --engine NAME ...", help="as for `shardcheck check`")
+    add(
+        "words",
+        nargs="+",
+        metavar="-- MODEL --engine NAME ...",
+        help="as for `shardcheck check`; or `compare` or `pytest`, and then its arguments",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.words[:2] == ["shardcheck", "check"]:  # a `repeat:` line, pasted whole
+    if arguments.words[0] == "shardcheck":  # a `repeat:` line, pasted whole
+        del arguments.words[0]
+    if arguments.words[1:3] == ["-m", "pytest"]:
         del arguments.words[:2]
-    case = check.parse(arguments.words)
-    if "results" in case:
-        raise UsageError("bisect stores its own results: leave out --results")
+    if arguments.words[:1] not in (["check"], ["compare"], ["pytest"]):
+        arguments.words.insert(0, "check")
+    files = _files_named(arguments.words)
     stored = read_results(Path(arguments.drift)) if arguments.drift else ()
     for damaged in (record for record in stored if record.is_damaged):
         print(f"shardcheck: {damaged.id}: {damaged.message}", file=sys.stderr)
@@ -63,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
         history = Releases(arguments.releases, arguments.good, arguments.bad)
 
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(_progress_folder(arguments, history, case))
+        folder = stack.enter_context(_progress_folder(arguments, history, files))
         if isinstance(history, Commits):
             stack.callback(history.close)
             history.open(folder / "worktree")
@@ -82,12 +89,27 @@ def run(arguments: argparse.Namespace) -> int:
     return Status.OK
 
 
+def _files_named(words: list[str]) -> list[Path]:
+    """A mistake in the arguments of `check` or `compare` shows here, before anything runs."""
+    command, *rest = words
+    if command == "pytest":
+        if any(word.startswith("--dist-results") for word in rest):
+            raise UsageError("bisect stores its own results: leave out --dist-results")
+        paths = [Path(word.partition("::")[0]) for word in rest if not word.startswith("-")]
+        return [*paths, *(file for path in paths for file in sorted(path.glob("*.py")))]
+    case = (compare if command == "compare" else check).parse(rest)
+    if getattr(case, "results", None):
+        raise UsageError("bisect stores its own results: leave out --results")
+    if command == "compare":
+        return list(map(Path, " ".join([case.baseline or "", *case.words]).split()))
+    return [*files_in(case.model, case.engine), Path(getattr(case, "engine_config", ""))]
+
+
 @contextlib.contextmanager
 def _progress_folder(
-    arguments: argparse.Namespace, history: History, case: argparse.Namespace
+    arguments: argparse.Namespace, history: History, files: list[Path]
 ) -> Iterator[Path]:
     """It outlasts only an interruption, and serves only the same bisection of the same files."""
-    files = [Path(case.model.rpartition(":")[0]), Path(getattr(case, "engine_config", ""))]
     contents = [file.read_bytes() for file in map(Path.expanduser, files) if os.path.isfile(file)]
     facts = [arguments.releases, history.good, history.bad, arguments.words, contents]
     facts += [sys.prefix, os.getcwd(), os.environ.get("PYTHONPATH"), FORMAT]

@@ -46,8 +46,8 @@ def _gpus() -> list[str]:
 
 
 def _machine() -> Iterator[str]:
-    from harness.checks.memory import GIB
     from harness.engines.versions import library_version
+    from harness.run.memory import GIB
     from harness.workload.size import available_bytes
 
     yield f"Python {platform.python_version()}, torch {library_version('torch')}"
@@ -58,9 +58,9 @@ def _machine() -> Iterator[str]:
 
 
 def _engines() -> Iterator[str]:
-    from harness.checks.runner import preload_of
     from harness.engines.catalog import engine_class, engine_names, why_unavailable
     from harness.engines.versions import library_version
+    from harness.run.imports import for_one_case
 
     names_by_state = defaultdict(list)
     for name in engine_names():
@@ -69,7 +69,7 @@ def _engines() -> Iterator[str]:
         except UsageError as error:
             names_by_state[str(error)].append(name)
             continue
-        state = why_unavailable(engine) or _import_failure(preload_of(engine.preload, False))
+        state = why_unavailable(engine) or _import_failure(for_one_case(engine.preload))
         version = f"{engine.library} {library_version(engine.library)}"
         if state and not why_unavailable(engine):
             state = f"{version} cannot be imported ({state}); try: {engine.install_command}"

@@ -32,6 +32,6 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         state = why_unavailable(engine) or f"{engine.library} {library_version(engine.library)}"
         print(f"  {name}  ({state})")
-        for option, values in engine.axes.items():
+        for option, values in engine.choices().items():
             print(f"      {option}={'|'.join(map(spell, values))}")
     return Status.OK

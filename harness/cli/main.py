@@ -1,32 +1,33 @@
 """Picks the subcommand, and turns what it raises into an exit status."""
 
 import argparse
+import atexit
 import errno
+import gc
+import importlib
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from types import ModuleType
 
 from harness.case import UsageError
-from harness.cli import bisect, check, diff, doctor, listing, report, run
 from harness.judge.verdict import CannotJudge
 from harness.status import Status
 from harness.termination import sigterm_interrupts
 
+# By name, the module of each.
 COMMANDS = {
-    "run": run,
-    "check": check,
-    "bisect": bisect,
-    "diff": diff,
-    "report": report,
-    "doctor": doctor,
-    "list": listing,
+    **{name: name for name in ("run", "check", "compare", "bugs", "shrink", "bisect", "nightly")},
+    **{"diff": "diff", "report": "report", "doctor": "doctor", "list": "listing"},
 }
 
 
 def main(words: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if words is None else words))
+    # Or Python spends a second on torch's objects, as it exits.
+    atexit.register(gc.freeze)
     try:
         with sigterm_interrupts():
             return arguments.run(arguments)
@@ -52,13 +53,18 @@ def main(words: Sequence[str] | None = None) -> int:
 
 def _parse(words: list[str]) -> argparse.Namespace:
     if words[:1] == ["run"]:  # argparse would take pytest's flags for its own
-        return argparse.Namespace(run=run.run, words=words[1:])
+        return argparse.Namespace(run=_module_of("run").run, words=words[1:])
     parser = argparse.ArgumentParser(
         prog="shardcheck", description="Does sharded training compute what plain DDP computes?"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
+    for name in [word for word in words[:1] if word in COMMANDS] or COMMANDS:
+        module = _module_of(name)
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser.parse_args(words)
+
+
+def _module_of(command: str) -> ModuleType:
+    return importlib.import_module(f"harness.cli.{COMMANDS[command]}")

@@ -16,7 +16,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     class OnlyDist:
         def pytest_configure(self, config: pytest.Config) -> None:
-            from harness.plugin.asking import ONLY_DIST  # no sooner: pytest must import its plugin
+            # No sooner: pytest must import its plugin.
+            from pytest_shardcheck.asking import ONLY_DIST
 
             config.stash[ONLY_DIST] = True
 

@@ -5,12 +5,13 @@ so have the processes that it starts. Importing this package does not import tor
 """
 
 import functools
-import os
 import sys
 from pathlib import Path
 
 from harness.building import built, compile_against_torch
-from harness.emulated.startup.imports import SWITCH, switch_on
+from harness.startup import python_path
+from harness.startup.imports import EMULATED as SWITCH
+from harness.startup.imports import switch_on
 
 __all__ = ["DEVICES", "NO_KERNEL", "SWITCH", "build", "is_on", "switch_on", "variables"]
 
@@ -21,7 +22,6 @@ DEVICES = 8
 _TITLE = "the emulated GPUs"
 _NEEDS = "g++ 11 or later, and a recent torch (2.11 is known to do: pip install --upgrade torch)"
 _NATIVE = Path(__file__).with_name("native")
-_STARTUP = str(Path(__file__).with_name("startup"))
 
 
 @functools.cache
@@ -36,10 +36,8 @@ def build() -> Path:
 
 
 def variables(devices: int = DEVICES) -> dict[str, str]:
-    others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    path = [_STARTUP, *(entry for entry in others if entry and entry != _STARTUP)]
     visible = ",".join(map(str, range(devices)))
-    return {SWITCH: "1", "PYTHONPATH": os.pathsep.join(path), "CUDA_VISIBLE_DEVICES": visible}
+    return {SWITCH: "1", "PYTHONPATH": python_path(), "CUDA_VISIBLE_DEVICES": visible}
 
 
 def is_on() -> bool:

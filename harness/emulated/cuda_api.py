@@ -14,10 +14,21 @@ MOST_DEVICES = 127
 CUDA = 1  # in torch's numbering of device types
 
 _native: Any = None
+_was_used = False
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
+
+
+def _use() -> None:
+    global _was_used
+    _was_used = True
+
+
+def _is_initialized() -> bool:
+    """A device mesh picks each rank's device only while CUDA is still unused."""
+    return _was_used or any(map(_native.peak_bytes, range(_native.count_devices())))
 
 
 def _index(device: Any = None) -> int:
@@ -68,6 +79,7 @@ def _exchange_device(index: int) -> int:
         return -1
     if index >= _native.count_devices():
         raise RuntimeError("CUDA error: invalid device ordinal")
+    _use()
     before = _native.get_device()
     _native.set_device(index)
     return before
@@ -138,9 +150,13 @@ def _names_of_cuda() -> dict[str, Any]:
     """Those that `torch.cuda` and its modules bound as they were imported."""
     return {
         "_initialized": True,
+        "is_initialized": _is_initialized,
+        "_lazy_init": _use,
+        "_lazy_call": lambda call, **_: call(),
         "_is_in_bad_fork": lambda: False,
         "_exchange_device": _exchange_device,
-        "_maybe_exchange_device": _exchange_device,
+        # torch.compile refuses one function under both names.
+        "_maybe_exchange_device": lambda index: _exchange_device(index),
         "_cuda_isCurrentStreamCapturing": lambda: False,
         "_cudart": SimpleNamespace(cudaMemGetInfo=_free_and_total_bytes),
         "_nvtx": SimpleNamespace(

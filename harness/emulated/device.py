@@ -4,7 +4,7 @@ import ctypes
 import warnings
 
 from harness.emulated import build, composites, cuda_api, nccl
-from harness.emulated.startup.imports import import_after
+from harness.startup.imports import import_after
 
 _native = ctypes.CDLL(str(build()))
 _native.switch_on()
@@ -15,5 +15,5 @@ with warnings.catch_warnings():
     nccl.install()
 
 # Whoever loads a library's kernels gets these, in a test of the user's own too.
-import_after("colossalai.kernel.kernel_loader", "harness.engines.standins.colossalai_kernels")
-import_after("deepspeed.ops.op_builder.builder", "harness.engines.standins.deepspeed_kernels")
+import_after("colossalai.kernel.kernel_loader", "harness.engines.colossalai.standins.kernels")
+import_after("deepspeed.ops.op_builder.builder", "harness.engines.deepspeed.standins.kernels")

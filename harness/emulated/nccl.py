@@ -53,7 +53,7 @@ def _kernel(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
             group = Communicator(arguments[position])
             return collective(*arguments[:position], group, *arguments[position + 1 :])
 
-    return kernel
+    return torch._disable_dynamo(kernel)  # which would trace it, as it cannot NCCL
 
 
 def _start_batch(group: Any, device: torch.device) -> None:

@@ -1,1 +1,1 @@
-"""One adapter a file, behind the protocol in `protocol.py`. `catalog.py` finds them by name."""
+"""The engines: what each declares, how its state is read, and how it is driven."""

@@ -5,14 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from harness.engines.protocol import OptimizerState
+from harness.engines.reader import OptimizerState
 from harness.workload.optimizer import OptimizerPlan
 
 
 def optimizer_order(plan: OptimizerPlan, model: nn.Module) -> list[str]:
     """The plain model's trainable parameters, in the order that `plan.build` hands them over."""
-    trainable = [name for name, tensor in model.named_parameters() if tensor.requires_grad]
-    return [name for group in plan.group_names(trainable) for name in group]
+    names = {tensor: name for name, tensor in model.named_parameters()}
+    groups = plan.build(model.named_parameters()).param_groups
+    return [names[tensor] for group in groups for tensor in group["params"]]
 
 
 def state_by_name(state_dict: Mapping[str, Any], order: list[str]) -> OptimizerState:

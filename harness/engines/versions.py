@@ -4,20 +4,29 @@ import functools
 import importlib.metadata
 import importlib.util
 import json
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 
+def find_library(library: str) -> ModuleSpec | None:
+    """It may lie in a namespace package, as megatron.core does."""
+    try:
+        return importlib.util.find_spec(library)
+    except ModuleNotFoundError:
+        return None
+
+
 @functools.cache
 def library_version(library: str) -> str:
     """Of the copy that ranks will import. A bare checkout has none, and is named by its path."""
-    spec = importlib.util.find_spec(library)
+    spec = find_library(library)
     if spec is None or spec.origin is None:
         return "not installed"
     package = Path(spec.origin).parent
     for release in importlib.metadata.distributions(name=library):
-        if package.parent.resolve() in _folders_of(release):
+        if package.parents[library.count(".")].resolve() in _folders_of(release):
             return release.version
     return f"from {package}"
 

@@ -31,13 +31,13 @@ class Evidence:
 
     used: Tensors  # what the engine used, of the tensors that exceed their bound
     bounds: Mapping[str, float]
-    truth: Tensors  # of all tensors, before clipping
+    truth: Tensors  # before clipping
     clip_factor: float
     previous_truth: Tensors
-    decay: Tensors  # what coupled weight decay adds
+    decay: Tensors  # what coupled weight decay adds, where the gradient was recovered
     # At `sampled_positions`, the terms of the truth: (data-parallel ranks, micro-batches, samples).
     shares: Tensors
-    magnitudes: Mapping[str, float]
+    magnitudes: Mapping[str, float]  # of all tensors
     eps: float
 
     def flat(self, tensors: Tensors) -> Tensor:
@@ -81,7 +81,7 @@ def _another_gradient(evidence: Evidence) -> Iterator[str]:
     candidates = {"no gradient reached the optimizer": 0 * expected}
     if evidence.clip_factor < 1:
         candidates[f"{1 / evidence.clip_factor:.2f}x the truth: not clipped"] = unclipped
-    candidates[_constant_factor(ratio)] = ratio * expected
+    candidates[constant_factor(ratio)] = ratio * expected
     if evidence.previous_truth:
         previous = evidence.flat(evidence.previous_truth)
         candidates["the last step's gradient: stale"] = previous
@@ -92,7 +92,7 @@ def _another_gradient(evidence: Evidence) -> Iterator[str]:
     return (cause for cause, value in candidates.items() if distance(actual, value) < limit)
 
 
-def _constant_factor(ratio: float) -> str:
+def constant_factor(ratio: float) -> str:
     def is_whole(number: float) -> bool:
         return 1.5 < number < math.inf and abs(number / round(number) - 1) < 0.02
 
@@ -145,7 +145,7 @@ def _listed(numbers: Iterable[float]) -> str:
 
 def _coarse_rounding(evidence: Evidence) -> Iterator[str]:
     """An error with no pattern, in most tensors, as large as a coarser dtype would make."""
-    if 2 * len(evidence.used) < len(evidence.truth):
+    if 2 * len(evidence.used) < len(evidence.magnitudes):
         return
     expected = evidence.clip_factor * evidence.flat(evidence.truth)
     size = evidence.clip_factor * math.hypot(*(evidence.magnitudes[n] for n in evidence.used))

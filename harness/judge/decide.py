@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from harness.judge.marks import Mark, mark_of
+from harness.judge.merging import merged
 from harness.judge.trace import Figure, Figures, Moment, Trace
 from harness.judge.verdict import Finding, Measure, Verdict, shortlist
 
@@ -14,10 +15,16 @@ NOISE_MARGIN = 4.0
 
 
 class _Bounded(NamedTuple):
-    rank: int
     moment: Moment
     figure: Figure
     bound: float
+    errors: Mapping[int, float]  # of its slices, by rank
+
+    @property
+    def wrong_ranks(self) -> list[int]:
+        """Those whose slice has more than its share of the bound."""
+        share = self.bound / math.sqrt(len(self.errors))
+        return [rank for rank, error in self.errors.items() if not error <= share < math.inf]
 
     @property
     def passes(self) -> bool:
@@ -69,6 +76,7 @@ def _decide_one_run(traces: Sequence[Trace]) -> Verdict:
         closest=max(shares, default=0.0),
         loose_close=all(item.passes for item in loose) if loose else None,
         baseline_holds=not baseline,
+        first_module=traces[0].first_module if traces else None,
         notes=tuple(dict.fromkeys(note for trace in traces for note in trace.notes)),
     )
 
@@ -90,14 +98,9 @@ def _where(finding: Finding) -> str:
 
 def _with_bounds(records: Iterable[tuple[int, Figures]]) -> list[_Bounded]:
     """A tensor's noise is the baseline's worst over the run: one lucky step sets no bound."""
-    entries = [
-        (rank, moment, figure)
-        for rank, record in records
-        for moment, figures in record
-        for figure in figures
-    ]
+    entries = list(_whole_figures(records))
     worst_share: dict[tuple[str, str], float] = defaultdict(float)
-    for _, _, figure in entries:
+    for _, figure, _ in entries:
         if figure.size > 0 and math.isfinite(figure.noise):
             key = figure.quantity, figure.tensor
             worst_share[key] = max(worst_share[key], figure.noise / figure.size)
@@ -106,17 +109,35 @@ def _with_bounds(records: Iterable[tuple[int, Figures]]) -> list[_Bounded]:
         noise = worst_share[figure.quantity, figure.tensor] * figure.size
         return figure.allowance + NOISE_MARGIN * noise
 
-    return [_Bounded(rank, moment, figure, bound(figure)) for rank, moment, figure in entries]
+    return [_Bounded(moment, figure, bound(figure), errors) for moment, figure, errors in entries]
+
+
+def _whole_figures(
+    records: Iterable[tuple[int, Figures]],
+) -> Iterator[tuple[Moment, Figure, dict[int, float]]]:
+    groups: dict[object, tuple[Moment, dict[int, Figure]]] = {}
+    for rank, record in records:
+        repeats: Counter[object] = Counter()  # a moment's state may be compared more than once
+        for moment, figures in record:
+            for figure in figures:
+                key: object = len(groups)
+                if figure.replica is not None:
+                    kind = moment, figure.quantity, figure.tensor, figure.replica
+                    repeats[kind] += 1
+                    key = kind, repeats[kind]
+                groups.setdefault(key, (moment, {}))[1][rank] = figure
+    for moment, parts in groups.values():
+        yield moment, merged([*parts.values()]), {rank: p.error for rank, p in parts.items()}
 
 
 def _disagreements(traces: Sequence[Trace]) -> Iterator[_Bounded]:
     for trace in traces[1:]:
-        for (moment, ours), (_, theirs) in zip(traces[0].checksums, trace.checksums, strict=True):
-            for quantity, tensor in sorted(ours.keys() | theirs.keys()):
-                if ours.get((quantity, tensor)) != theirs.get((quantity, tensor)):
-                    cause = f"{quantity} not the same as on rank {traces[0].rank}"
+        for index, (moment, own) in enumerate(trace.checksums):
+            for (quantity, tensor, first), value in sorted(own.items()):
+                if traces[first].checksums[index][1].get((quantity, tensor, first)) != value:
+                    cause = f"{quantity} not the same as on rank {first}"
                     figure = Figure("replicas", tensor, 1.0, cause=cause)
-                    yield _Bounded(trace.rank, moment, figure, 0.0)
+                    yield _Bounded(moment, figure, 0.0, {trace.rank: 1.0})
 
 
 def _findings(items: Sequence[_Bounded]) -> tuple[Finding, ...]:
@@ -150,7 +171,7 @@ def _finding_in(items: list[_Bounded]) -> Finding:
         situation=worst.moment.situation,
         quantity=worst.figure.quantity,
         tensors=tuple(dict.fromkeys(item.figure.tensor for item in first)),
-        ranks=tuple(sorted({item.rank for item in first})),
+        ranks=tuple(sorted({rank for item in first for rank in item.wrong_ranks})),
         error=worst.figure.error,
         bound=worst.bound,
         cause=worst.figure.cause,

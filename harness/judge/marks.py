@@ -28,7 +28,8 @@ def mark_of(step: int, wrong: Sequence[tuple[Figure, float]], right: Sequence[Fi
         return Mark(step, tensors)
     error = math.hypot(*(figure.error for figure, _ in wrong))
     truth = math.hypot(*(fit.truth for fit, _ in fits))
-    whole = math.hypot(truth, *(figure.fit.truth for figure in right if figure.fit))
+    others = (other.fit.truth for other in right if other.fit and other.quantity == "gradient")
+    whole = math.hypot(truth, *others)
     size = error / whole if whole and math.isfinite(error / whole) else math.inf
     if not truth or math.isinf(size):
         return Mark(step, tensors, size)

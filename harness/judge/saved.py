@@ -2,18 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from harness.judge.snapshot import Layout, Snapshot
+from harness.judge.snapshot import Layout
 from harness.judge.tensors import Dtypes, Tensors, exact, holds, identical
 from harness.judge.trace import Figure
-
-
-def state_figures(label: str, actual: Snapshot, expected: Snapshot, cause: str) -> list[Figure]:
-    parts = actual.parts()
-    return [
-        figure
-        for part, tensors in expected.parts().items()
-        for figure in exact(f"{label} {part}", parts[part], tensors, cause)
-    ]
 
 
 def any_rank_figures(
@@ -30,7 +21,7 @@ def any_rank_figures(
 def saved_model_figures(
     saved: Tensors,
     plain_names: Sequence[str],
-    live: Snapshot,
+    masters: Tensors,
     layout: Layout,
     buffers_by_rank: Sequence[Tensors],
     working_dtypes: Dtypes,
@@ -46,7 +37,7 @@ def saved_model_figures(
         if name not in plain_names:
             figures.append(holds("saved names", name, False, f"the plain model has no {name}"))
         elif name in layout.first_names:
-            master = live.masters[layout.first_names[name]]
+            master = masters[layout.first_names[name]]
             expected = master if identical(saved[name], master) else master.to(working_dtypes(name))
             figures += exact("saved weights", saved, {name: expected}, cause)
         else:

@@ -1,26 +1,35 @@
-"""An engine's whole state at one moment, and what must hold of it at any moment."""
+"""What one rank holds of an engine's state at one moment, and what must hold of it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from harness.judge.tensors import Dtypes, Tensors, checksums, exact, holds, identical, rounded
+from harness.judge.holders import Holders, Spread
+from harness.judge.slices import left_out
+from harness.judge.tensors import Tensors, checksums, exact, holds, identical
 from harness.judge.trace import Figure
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    """Copies on the CPU. Optimizer state that the engine has not made yet counts as zero."""
+    """Flat slices, on the CPU. State that Adam or SGD has not made yet counts as zero."""
 
+    holders: Holders
     masters: dict[str, Tensor]
     moments: dict[str, dict[str, Tensor]]  # by torch's key, then by parameter
     steps: dict[str, Tensor]  # empty for an optimizer that counts none
-    working: dict[str, Tensor]
-    buffers: dict[str, Tensor]
-    loss_scale: float
-    schedule_position: int
+    # What an optimizer does not keep element by element, by "parameter.key".
+    other_state: dict[str, Tensor] = field(default_factory=dict)
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    loss_scale: float = 1.0
+    schedule_position: int = 0
+    stale: frozenset[str] = frozenset()  # the working weights that were not the masters, rounded
+
+    @property
+    def weights(self) -> Spread:
+        return Spread(self.holders, self.masters)
 
     @property
     def flat_moments(self) -> dict[str, Tensor]:
@@ -31,34 +40,59 @@ class Snapshot:
         }
 
     def parts(self) -> dict[str, Tensors]:
-        """Everything that resuming must restore, by the names that findings use."""
+        """All that resuming must restore but the working weights, as findings name it."""
         return {
-            "working weights": self.working,
             "masters": self.masters,
-            "moments": self.flat_moments,
+            "moments": self.flat_moments | self.other_state,
             "step": self.steps,
             "buffers": self.buffers,
             "loss scale": {"": torch.tensor(self.loss_scale)},
             "scheduler": {"": torch.tensor(self.schedule_position)},
         }
 
-    def cut(self, spans: Mapping[str, slice]) -> "Snapshot":
-        """Views of these stretches of the flattened masters and moments."""
+    def part_figures(self, part: str, actual: "Snapshot", label: str, cause: str) -> list[Figure]:
+        """Holds that part of `actual` to this one's, exactly."""
+        partial = self.holders.partial if part == "masters" else {}
+        if part == "moments":
+            slices = self.holders.partial.items()
+            partial = {f"{name}.{key}": at for key in self.moments for name, at in slices}
+        quantity = f"{label} {part}".lstrip()
+        return exact(quantity, actual.parts()[part], self.parts()[part], cause, partial)
+
+    def mapped(self, change: Callable[[str, Tensor], Tensor]) -> "Snapshot":
+        """With each slice of the masters and moments changed, by the name of its parameter."""
 
         def of(tensors: Tensors) -> dict[str, Tensor]:
-            return {name: tensors[name].reshape(-1)[span] for name, span in spans.items()}
+            return {name: change(name, tensor) for name, tensor in tensors.items()}
 
         moments = {key: of(tensors) for key, tensors in self.moments.items()}
         return replace(self, masters=of(self.masters), moments=moments)
 
-    def checksums(self) -> dict[tuple[str, str], int]:
-        """Of the parts that every rank must hold alike."""
-        return {
-            (part, name): value
-            for part, tensors in self.parts().items()
-            if part not in ("working weights", "buffers")
-            for name, value in checksums(tensors).items()
+    def only(self, keeps: Callable[[str], bool]) -> "Snapshot":
+        """With the optimizer's state of these parameters alone."""
+        moments = {
+            key: {name: tensor for name, tensor in tensors.items() if keeps(name)}
+            for key, tensors in self.moments.items()
         }
+        return replace(self, moments=moments)
+
+    def checksums(self) -> dict[tuple[str, str, int], int]:
+        """Of what other ranks hold too, and must hold alike."""
+        holders = self.holders
+        sums: dict[tuple[str, str, int], int] = {}
+        for part, tensors in self.parts().items():
+            peers = {}
+            for name in () if part == "buffers" else tensors:
+                if part in ("masters", "moments"):
+                    parameter = name if part == "masters" else name.rpartition(".")[0]
+                    peers[name] = holders.peers(parameter)
+                else:
+                    peers[name] = [
+                        r for r, own in enumerate(holders.by_rank) if not name or name in own
+                    ]
+            shared = {name: tensors[name] for name in peers if len(peers[name]) > 1}
+            sums |= {(part, n, peers[n][0]): value for n, value in checksums(shared).items()}
+        return sums
 
 
 @dataclass(frozen=True)
@@ -83,16 +117,27 @@ class Layout:
         )
 
 
-def layout_faults(snapshot: Snapshot, layout: Layout) -> list[Figure]:
-    """The names and shapes that are not DDP's. Nothing else can be compared until there is none."""
-    faults = [(name, "is missing") for name in layout.shapes if name not in snapshot.masters]
-    for tensors in (snapshot.masters, snapshot.working, *snapshot.moments.values()):
-        for name, tensor in tensors.items():
-            if name not in layout.first_names:
-                faults.append((name, "is no parameter of the plain model"))
-            elif tensor.shape != (shape := layout.shapes[layout.first_names[name]]):
-                faults.append((name, f"has the shape {tuple(tensor.shape)}, not {tuple(shape)}"))
-    return [holds("names and shapes", name, False, f"{name} {fault}") for name, fault in faults]
+def misshapen(holders: Holders, layout: Layout) -> Iterator[tuple[str, str]]:
+    """The names and shapes that are not DDP's, each with its fault."""
+    for name, regions in holders.of.items():
+        if name not in layout.first_names:
+            yield name, "is no parameter of the plain model"
+            continue
+        shape = tuple(layout.shapes[layout.first_names[name]])
+        if other := next((region for region in regions if region.shape != shape), None):
+            yield name, f"has the shape {other.shape}, not {shape}"
+
+
+def uncovered(holders: Holders, layout: Layout) -> Iterator[tuple[str, str]]:
+    """The parameters whose slices do not make up the whole, once."""
+    for name, shape in layout.shapes.items():
+        regions = tuple(holders.of.get(name, ()))
+        if not regions and shape.numel():
+            yield name, "is missing"
+        elif regions and (missing := left_out(regions)):
+            yield name, f"has {missing} of {shape.numel()} elements in no rank's slice"
+        elif sum(region.size for region in regions) > shape.numel():
+            yield name, "lies in slices that overlap"
 
 
 def dtype_figures(quantity: str, tensors: Tensors, declared: torch.dtype) -> list[Figure]:
@@ -104,30 +149,13 @@ def dtype_figures(quantity: str, tensors: Tensors, declared: torch.dtype) -> lis
     ]
 
 
-def working_figures(snapshot: Snapshot, layout: Layout, dtypes: Dtypes) -> list[Figure]:
-    """A rank's working weights are the masters, rounded."""
-    masters = {name: snapshot.masters[layout.first_names[name]] for name in snapshot.working}
-    cause = "the forward pass reads a copy that is not the masters', rounded"
-    return [
-        figure._replace(tensor=layout.first_names[figure.tensor])
-        for figure in exact("working weights", snapshot.working, rounded(masters, dtypes), cause)
-    ]
-
-
 def unchanged_figures(before: Snapshot, after: Snapshot, cause: str) -> list[Figure]:
     """What a skipped step must leave bit for bit."""
-    return [
-        *exact("masters", after.masters, before.masters, cause),
-        *exact("moments", after.flat_moments, before.flat_moments, cause),
-        *exact("step", after.steps, before.steps, cause),
-    ]
-
-
-def was_skipped(before: Snapshot, after: Snapshot) -> bool:
-    return all(was_left_alone(name, before, after) for name in before.masters)
+    parts = ("masters", "moments", "step")
+    return [figure for part in parts for figure in before.part_figures(part, after, "", cause)]
 
 
 def was_left_alone(name: str, before: Snapshot, after: Snapshot) -> bool:
     pairs = [(before.masters, after.masters), (before.steps, after.steps)]
-    pairs += [(before.moments[key], after.moments[key]) for key in before.moments]
-    return all(identical(new[name], old[name]) for old, new in pairs if name in old)
+    pairs += [(before.moments[key], after.moments.get(key, {})) for key in before.moments]
+    return all(identical(new.get(name), old[name]) for old, new in pairs if name in old)

@@ -4,22 +4,29 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 
+from harness.judge.slices import plain
 from harness.judge.trace import Figure, Fit
 
 Tensors = Mapping[str, Tensor]
 Dtypes = Callable[[str], torch.dtype]  # by a tensor's name
 
-# Larger tensors are measured piece by piece: a float64 copy of an embedding takes gigabytes.
-PIECE_ELEMENTS = 2**21
+# Larger tensors are measured piece by piece, so that their float64 copies stay in the cache.
+PIECE_ELEMENTS = 2**16
 
 
 def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.reshape(-1).split(PIECE_ELEMENTS)
+
+
+def copied(tensors: Tensors) -> dict[str, Tensor]:
+    """On the CPU, and without autograd."""
+    return {name: plain(tensor).to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def rounded(tensors: Tensors, dtypes: Dtypes) -> dict[str, Tensor]:
@@ -44,43 +51,83 @@ def distance(actual: Tensor | None, expected: Tensor) -> float:
     return norm(actual.double() - expected.double())
 
 
+class Gap(NamedTuple):
+    """Of a value from the truth, in sums that add up over slices."""
+
+    squared: float  # |value - truth|^2
+    cross: float  # (value - truth) . truth
+    truth: float  # |truth|^2
+
+    @classmethod
+    def of(cls, value: Tensor, truth: Tensor, factor: float = 1.0) -> "Gap":
+        """From `factor` times the truth."""
+        squared = cross = size = 0.0
+        for ours, true in zip(pieces(value), pieces(truth), strict=True):
+            true = true.double() if factor == 1 else factor * true.double()
+            gap = ours.double() - true
+            squared += gap.dot(gap).item()
+            cross += gap.dot(true).item()
+            size += true.dot(true).item()
+        return cls(squared, cross, size)
+
+    @classmethod
+    def total(cls, gaps: Iterable["Gap"]) -> "Gap":
+        return cls(*map(sum, zip(*gaps, strict=True)))
+
+    def distance(self, of_value: float = 1.0, of_truth: float = 1.0) -> float:
+        """Between these multiples of the two."""
+        rest = of_value - of_truth
+        square = of_value**2 * self.squared + 2 * of_value * rest * self.cross
+        return math.sqrt(abs(square + rest**2 * self.truth))
+
+    def fit(self) -> Fit:
+        excess = self.cross / self.truth if self.truth else -1.0
+        rest = math.sqrt(abs(self.squared - excess * self.cross))
+        return Fit(math.sqrt(self.truth), 1 + excess, rest)
+
+
 def fit(actual: Tensor | None, expected: Tensor) -> Fit:
-    truth = norm(expected)
     if actual is None or actual.shape != expected.shape:
-        return Fit(truth, math.nan, math.inf)
-    pairs = list(zip(pieces(actual), pieces(expected), strict=True))
-    product = sum(ours.double().dot(true.double()).item() for ours, true in pairs)
-    factor = product / truth / truth if truth else 0.0
-    rest = math.hypot(*(distance(ours, factor * true.double()) for ours, true in pairs))
-    return Fit(truth, factor, rest)
+        return Fit(norm(expected), math.nan, math.inf)
+    return Gap.of(actual, expected).fit()
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
-    return math.isfinite(total_norm(tensors))
+    return all(math.isfinite(end) for t in tensors if t.numel() for end in t.aminmax())
 
 
 def identical(actual: Tensor | None, expected: Tensor) -> bool:
     """The same shape and values, in whatever dtypes. A NaN matches a NaN in the same place."""
     if actual is None or actual.shape != expected.shape:
         return False
+    if actual.dtype == expected.dtype and torch.equal(actual, expected):
+        return True
     if actual.numel() > PIECE_ELEMENTS:
         return all(map(identical, pieces(actual), pieces(expected)))
     if actual.dtype != expected.dtype:
         actual, expected = actual.double(), expected.double()
-    return torch.equal(actual, expected) or bool(
-        ((actual == expected) | (actual.isnan() & expected.isnan())).all()
-    )
+    return bool(((actual == expected) | (actual.isnan() & expected.isnan())).all())
 
 
-def exact(quantity: str, actual: Tensors, expected: Tensors, cause: str = "") -> list[Figure]:
-    """Holds every expected tensor to be there, with no difference at all."""
+def exact(
+    quantity: str,
+    actual: Tensors,
+    expected: Tensors,
+    cause: str = "",
+    partial: Mapping[str, int] | None = None,
+) -> list[Figure]:
+    """Holds every expected tensor to be there, with no difference at all.
+
+    `partial` has the replica of those that are slices.
+    """
 
     def figure(name: str) -> Figure:
-        ours, true = actual.get(name), expected[name]
+        ours, true, replica = actual.get(name), expected[name], (partial or {}).get(name)
         if identical(ours, true):
-            return Figure(quantity, name, 0.0, cause=cause)
-        error = distance(ours, true) or math.inf
-        return Figure(quantity, name, error, cause=cause, fit=fit(ours, true))
+            error, fitted = 0.0, None if replica is None else Fit(norm(true), 1.0)
+        else:
+            error, fitted = distance(ours, true) or math.inf, fit(ours, true)
+        return Figure(quantity, name, error, cause=cause, fit=fitted, replica=replica)
 
     return list(map(figure, expected))
 
@@ -110,7 +157,7 @@ def checksums(tensors: Tensors) -> dict[str, int]:
 
 def _canonical(tensor: Tensor) -> numpy.ndarray:
     # NaNs differ in their payload bits, and adding zero makes -0.0 and 0.0 one value.
-    return (tensor.double().nan_to_num(nan=math.pi) + 0.0).numpy()
+    return (tensor.float().nan_to_num(nan=math.pi) + 0.0).numpy()
 
 
 def smallest_step(dtype: torch.dtype) -> float:

@@ -32,6 +32,8 @@ class Figure(NamedTuple):
     size: float = 1.0  # noise is pooled over the run as a share of this
     cause: str = ""  # what it would mean if this failed
     fit: Fit | None = None  # where it may fail, and is more than a yes or no
+    # Set if this is of one slice. The slices of one replica are judged together.
+    replica: int | None = None
 
 
 Figures = list[tuple[Moment, list[Figure]]]
@@ -44,11 +46,12 @@ class Trace:
     baseline: Figures = field(default_factory=list)  # a failure here is DDP's
     premises: Figures = field(default_factory=list)  # a failure here leaves nothing to judge by
     doubts: list[str] = field(default_factory=list)
-    loose: Figures = field(default_factory=list)  # shown beside the verdict
-    # Checksums of state that every rank must hold alike, by (quantity, tensor).
-    checksums: list[tuple[Moment, dict[tuple[str, str], int]]] = field(default_factory=list)
+    loose: Figures = field(default_factory=list)  # for benchmarks; it decides nothing
+    # Of state that ranks must hold alike, by (quantity, tensor, the first of those ranks).
+    checksums: list[tuple[Moment, dict[tuple[str, str, int], int]]] = field(default_factory=list)
     # The (quantity, tensor) pairs that some rank must compare before the run can agree.
     required: set[tuple[str, str]] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+    first_module: tuple[str, str] | None = None  # its name, and what is wrong with it
     # A run that went wrong in a way that this repetition of it did not.
     earlier: "Trace | None" = None

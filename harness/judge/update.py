@@ -1,17 +1,21 @@
-"""Reads the gradient that an engine really used out of its optimizer state, and replays it."""
+"""Replays Adam or SGD on this rank's slices. Both step each element apart from the others."""
 
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from harness.judge.merging import merged_by_tensor
 from harness.judge.snapshot import Snapshot
-from harness.judge.tensors import PIECE_ELEMENTS, distance, fit, norm, smallest_step
-from harness.judge.trace import Figure
+from harness.judge.tensors import PIECE_ELEMENTS, Tensors, distance, fit, norm, smallest_step
+from harness.judge.trace import Figure, Fit
 
 UPDATE_ROUNDINGS = 4.0
+MEAN = "momentum_buffer"
+ANOTHER_STEP = "the plain optimizer makes another step of the same gradient"
 
 
 @dataclass(frozen=True)
@@ -30,147 +34,194 @@ class UpdateRule:
     def coupled_decay(self, name: str) -> float:
         return 0.0 if self.optimizer is torch.optim.AdamW else self.settings[name]["weight_decay"]
 
-
-class Recovered(NamedTuple):
-    gradient: Tensor
-    rounding: Tensor  # how far each element may be from what the engine had
+    def blend(self, name: str) -> tuple[float, float]:
+        """The shares of the old first moment and of the gradient in the new one."""
+        if self.is_sgd:
+            return self.settings[name]["momentum"], 1.0
+        return self.settings[name]["betas"][0], 1.0 - self.settings[name]["betas"][0]
 
 
 def moment_keys(optimizer: type[torch.optim.Optimizer]) -> tuple[str, ...]:
     return ("momentum_buffer",) if optimizer is torch.optim.SGD else ("exp_avg", "exp_avg_sq")
 
 
-def recover(name: str, before: Snapshot, after: Snapshot, rule: UpdateRule) -> Recovered:
-    settings = rule.settings[name]
-    kept = settings["momentum"] if rule.is_sgd else settings["betas"][0]
-    share = 1.0 if rule.is_sgd else 1.0 - kept
-    key = moment_keys(rule.optimizer)[0]
-    old, new = kept * before.moments[key][name].double(), after.moments[key][name].double()
-    decay = rule.coupled_decay(name) * before.masters[name].double()
-    rounding = (new.abs() + old.abs()) / share + decay.abs()
-    return Recovered(
-        gradient=(new - old) / share - decay,
-        rounding=rounding * torch.finfo(rule.state).eps + smallest_step(rule.state) / share,
-    )
+class _State(NamedTuple):
+    weights: Tensor
+    moments: list[Tensor]  # the first, and Adam's second
+    step: Tensor | None
 
 
-class _RecoveredOnDemand(Mapping[str, Recovered]):
-    """One tensor's gradient at a time, with the norm of its rounding in place of the elements."""
+class _Piece(NamedTuple):
+    """A stretch of one slice, in float64."""
 
-    def __init__(
-        self, names: Collection[str], before: Snapshot, after: Snapshot, rule: UpdateRule
-    ) -> None:
-        self._names, self._before, self._after, self._rule = names, before, after, rule
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __getitem__(self, name: str) -> Recovered:
-        gradient = torch.empty(self._before.masters[name].shape, dtype=torch.float64)
-        roundings = []
-        for span in _spans(gradient.numel()):
-            before, after = self._before.cut({name: span}), self._after.cut({name: span})
-            gradient.view(-1)[span], rounding = recover(name, before, after, self._rule)
-            roundings.append(norm(rounding))
-        return Recovered(gradient, torch.tensor(roundings, dtype=torch.float64))
+    name: str
+    old: _State
+    new: _State
 
 
-def _spans(elements: int) -> Iterator[slice]:
-    starts = range(0, max(elements, 1), PIECE_ELEMENTS)
-    return (slice(start, start + PIECE_ELEMENTS) for start in starts)
+def _pieces(name: str, before: Snapshot, after: Snapshot) -> Iterator[tuple[slice, _Piece]]:
+    def cut(state: Snapshot, span: slice) -> _State:
+        moments = [tensors[name][span].double() for tensors in state.moments.values()]
+        return _State(state.masters[name][span].double(), moments, state.steps.get(name))
+
+    for start in range(0, len(before.masters[name]), PIECE_ELEMENTS):
+        span = slice(start, start + PIECE_ELEMENTS)
+        yield span, _Piece(name, cut(before, span), cut(after, span))
 
 
-def examine_update(
-    names: Collection[str], before: Snapshot, after: Snapshot, rule: UpdateRule
-) -> tuple[Mapping[str, Recovered], list[Figure]]:
-    """The gradients used, and `update_figures` of them. A large model is replayed in pieces."""
-    if sum(before.masters[name].numel() for name in names) <= PIECE_ELEMENTS:
-        used = {name: recover(name, before, after, rule) for name in names}
-        return used, update_figures(used, before, after, rule)
-    figures = []
-    for name in names:
-        for span in _spans(before.masters[name].numel()):
-            old, new = before.cut({name: span}), after.cut({name: span})
-            figures += update_figures({name: recover(name, old, new, rule)}, old, new, rule)
-    return _RecoveredOnDemand(names, before, after, rule), figures
+def _rounding(piece: _Piece, rule: UpdateRule) -> Tensor:
+    """How far the first moment's rounding leaves each element of the gradient open."""
+    kept, share = rule.blend(piece.name)
+    sizes = (piece.new.moments[0].abs() + kept * piece.old.moments[0].abs()) / share
+    sizes += rule.coupled_decay(piece.name) * piece.old.weights.abs()
+    return sizes * torch.finfo(rule.state).eps + smallest_step(rule.state) / share
+
+
+def recover(name: str, before: Snapshot, after: Snapshot, rule: UpdateRule) -> tuple[Tensor, float]:
+    """For an engine whose optimizer is never seen to get a gradient: the one that its first
+    moment took in, and how far that may be off."""
+    kept, share = rule.blend(name)
+    gradient, roundings = torch.empty_like(before.masters[name], dtype=torch.float64), []
+    for span, piece in _pieces(name, before, after):
+        taken_in = (piece.new.moments[0] - kept * piece.old.moments[0]) / share
+        gradient[span] = taken_in - rule.coupled_decay(name) * piece.old.weights
+        roundings.append(norm(_rounding(piece, rule)))
+    return gradient, math.hypot(*roundings)
+
+
+def recover_from_mean(
+    name: str, before: Snapshot, after: Snapshot, truth: Tensor, kept: float, dtype: torch.dtype
+) -> tuple[Tensor, float]:
+    """As `recover`, from a momentum that is a running mean of the gradients.
+
+    Muon steps alike whatever their scale, so an engine may leave the loss scale on them.
+    """
+    new = after.moments[MEAN][name].double()
+    old = kept * before.moments.get(MEAN, {}).get(name, torch.zeros(1)).double()
+    shares = (1 - kept, (1 - kept) * before.loss_scale)
+    share = min(shares, key=lambda share: distance((new - old) / share, truth))
+    rounding = (new.abs() + old.abs()) * torch.finfo(dtype).eps + smallest_step(dtype)
+    return (new - old) / share, norm(rounding) / share
 
 
 def update_figures(
-    used: Mapping[str, Recovered], before: Snapshot, after: Snapshot, rule: UpdateRule
+    gradients: Tensors, before: Snapshot, after: Snapshot, rule: UpdateRule
 ) -> list[Figure]:
     """Holds the new weights and state to what the plain optimizer makes of the same gradient."""
-    weights, state = _replay(used, before, rule, {})
-    blur = {} if rule.is_sgd else {name: _blur(name, used[name], before, rule) for name in used}
-
-    figures = []
-    for name in used:
-        old = before.masters[name].double()
-        sizes = old.abs() + (weights[name] - old).abs()
-        rounding = sizes * torch.finfo(rule.masters).eps + smallest_step(rule.masters)
-        allowance = UPDATE_ROUNDINGS * norm(rounding)
-        error = distance(after.masters[name], weights[name])
-        if error > allowance:  # rare, and a second replay is dear
-            blurred = _replay({name: used[name]}, before, rule, blur)[0][name]
-            allowance += 2 * distance(blurred, weights[name])
-        figures.append(Figure("update", name, error, allowance))
-        if not error <= allowance:
-            cause = _explain(name, before, after, weights[name], rule)
-            fitted = fit(after.masters[name].double() - old, weights[name] - old)
-            figures[-1] = figures[-1]._replace(cause=cause, fit=fitted)
-        if not rule.is_sgd:
-            square = state[name]["exp_avg_sq"]
-            allowance = UPDATE_ROUNDINGS * torch.finfo(rule.state).eps * norm(square)
-            error = distance(after.moments["exp_avg_sq"][name], square)
-            figures.append(Figure("second moment", name, error, allowance + norm(blur[name])))
-            error = distance(after.steps[name], state[name]["step"])
-            figures.append(Figure("step", name, error, cause="the step count did not rise by one"))
-    return figures
+    figures: list[Figure] = []
+    for batch in _batches(gradients, before, after):
+        for (piece, gradient), wanted in zip(batch, _replay(batch, rule), strict=True):
+            figures += _piece_figures(piece, gradient, wanted, rule)
+    cause = "the step count did not rise by one"
+    return merged_by_tensor(figures) + [
+        Figure("step", name, distance(after.steps[name], before.steps[name] + 1), cause=cause)
+        for name in gradients
+        if not rule.is_sgd
+    ]
 
 
-def _blur(name: str, used: Recovered, before: Snapshot, rule: UpdateRule) -> Tensor:
-    """How far the recovery's rounding, and underflow, can move the second moment."""
-    size = (used.gradient + rule.coupled_decay(name) * before.masters[name].double()).abs()
-    share = 1.0 - rule.settings[name]["betas"][1]
-    return share * used.rounding * (2 * size + used.rounding) + 2 * smallest_step(rule.state)
+def _batches(
+    gradients: Tensors, before: Snapshot, after: Snapshot
+) -> Iterator[list[tuple[_Piece, Tensor]]]:
+    """Small tensors share a replay, since building an optimizer costs more than their step."""
+    batch, elements = [], 0
+    for name, gradient in gradients.items():
+        for span, piece in _pieces(name, before, after):
+            batch.append((piece, gradient[span].double()))
+            if (elements := elements + len(piece.old.weights)) >= PIECE_ELEMENTS:
+                yield batch
+                batch, elements = [], 0
+    if batch:
+        yield batch
 
 
-def _replay(
-    used: Mapping[str, Recovered], before: Snapshot, rule: UpdateRule, blur: Mapping[str, Tensor]
-) -> tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]:
-    if not used:
-        return {}, {}
-    weights = {name: before.masters[name].to(torch.float64, copy=True) for name in used}
-    groups = [{"params": [weights[name]], **rule.settings[name]} for name in used]
-    optimizer = rule.optimizer(groups, **rule.settings[next(iter(used))])
-    for name, weight in weights.items():
-        weight.grad = used[name].gradient
-        state = optimizer.state[weight]
-        for key, moments in before.moments.items():
-            state[key] = moments[name].to(torch.float64, copy=True)
-        if not rule.is_sgd:
-            state["step"] = before.steps[name].clone()
-            state["exp_avg_sq"] += blur.get(name, 0.0)
+def _replay(batch: list[tuple[_Piece, Tensor]], rule: UpdateRule) -> list[_State]:
+    keys, weights = moment_keys(rule.optimizer), [piece.old.weights.clone() for piece, _ in batch]
+    settings = [rule.settings[piece.name] for piece, _ in batch]
+    groups = [{"params": [weight], **own} for weight, own in zip(weights, settings, strict=True)]
+    optimizer = rule.optimizer(groups, **settings[0])
+    for weight, (piece, gradient) in zip(weights, batch, strict=True):
+        weight.grad = gradient
+        optimizer.state[weight].update(zip(keys, map(Tensor.clone, piece.old.moments), strict=True))
+        if piece.old.step is not None:
+            optimizer.state[weight]["step"] = piece.old.step.clone()
     optimizer.step()
-    return weights, {name: optimizer.state[weight] for name, weight in weights.items()}
+    return [_State(w, [optimizer.state[w][key] for key in keys], None) for w in weights]
 
 
-def _explain(
-    name: str, before: Snapshot, after: Snapshot, expected: Tensor, rule: UpdateRule
-) -> str:
-    old, new = before.masters[name].double(), after.masters[name].double()
-    settings = rule.settings[name]
+def _piece_figures(
+    piece: _Piece, gradient: Tensor, wanted: _State, rule: UpdateRule
+) -> Iterator[Figure]:
+    name, old, new = piece
+    move = wanted.weights - old.weights
+    allowance = update_allowance(old.weights, move, rule.masters)
+    error = distance(new.weights, wanted.weights)
+    if error > allowance / 2:  # rare, and further replays are dear
+        allowance += 2 * _blur_of_the_step(piece, gradient, wanted, rule)
+    figure = Figure("update", name, error, allowance, fit=Fit(norm(move), 1.0), replica=0)
+    if not error <= allowance:
+        settings = rule.settings[name]
+        cause = update_cause(
+            old.weights, new.weights, wanted.weights, settings["lr"] * settings["weight_decay"]
+        )
+        figure = figure._replace(cause=cause, fit=fit(new.weights - old.weights, move))
+    yield figure
+
+    (kept, share), eps = rule.blend(name), torch.finfo(rule.state).eps
+    decay = rule.coupled_decay(name)
+    terms = kept * norm(old.moments[0]) + share * norm(gradient)
+    terms += share * decay * norm(old.weights) if decay else 0.0
+    allowance = UPDATE_ROUNDINGS * (eps * terms + smallest_step(rule.state) * len(move) ** 0.5)
+    error, cause = distance(new.moments[0], wanted.moments[0]), ""
+    if not error <= allowance:
+        cause = "the optimizer's momentum took in something else than the gradient it was given"
+        without_decay = wanted.moments[0] - share * decay * old.weights
+        if distance(new.moments[0], without_decay) < error / 10:
+            cause = "weight decay was lost"
+    yield Figure("first moment", name, error, allowance, cause=cause, replica=0)
+
+    if not rule.is_sgd:
+        allowance = UPDATE_ROUNDINGS * eps * norm(wanted.moments[1])
+        error = distance(new.moments[1], wanted.moments[1])
+        if error > allowance / 2:
+            allowance += norm(_blur(piece, gradient, rule))
+        yield Figure("second moment", name, error, allowance, replica=0)
+
+
+def update_allowance(old: Tensor, move: Tensor, dtype: torch.dtype) -> float:
+    sizes = old.abs().add_(move.abs()).mul_(torch.finfo(dtype).eps).add_(smallest_step(dtype))
+    return UPDATE_ROUNDINGS * norm(sizes)
+
+
+def _blur(piece: _Piece, gradient: Tensor, rule: UpdateRule) -> Tensor:
+    """How far the gradient's rounding, and underflow, can move the second moment."""
+    rounding = _rounding(piece, rule)
+    size = (gradient + rule.coupled_decay(piece.name) * piece.old.weights).abs()
+    share = 1.0 - rule.settings[piece.name]["betas"][1]
+    return share * rounding * (2 * size + rounding) + 2 * smallest_step(rule.state)
+
+
+def _blur_of_the_step(piece: _Piece, gradient: Tensor, wanted: _State, rule: UpdateRule) -> float:
+    """How far the rounding of either moment can move the new weights."""
+    variants = [(piece, gradient + _rounding(piece, rule))]
+    if not rule.is_sgd:
+        first, second = piece.old.moments
+        blurred = piece.old._replace(moments=[first, second + _blur(piece, gradient, rule)])
+        variants.append((piece._replace(old=blurred), gradient))
+    return sum(distance(other.weights, wanted.weights) for other in _replay(variants, rule))
+
+
+def update_cause(old: Tensor, new: Tensor, expected: Tensor, decay: float) -> str:
+    """`decay` is the share of a weight that the step is to take off."""
     move, wanted = new - old, expected - old
     factor = ((move * wanted).sum() / wanted.square().sum()).item()
     candidates = {
         "the weights did not move": old,
-        "weight decay was lost": expected + settings["lr"] * settings["weight_decay"] * old,
+        "weight decay was lost": expected + decay * old,
         f"{factor:.3g}x the step: another learning rate": old + factor * wanted,
         "rounded to bf16: lower precision than was asked for": expected.bfloat16(),
         "rounded to fp16: lower precision than was asked for": expected.half(),
     }
     error = distance(new, expected)
     fits = (cause for cause, value in candidates.items() if distance(new, value) < error / 10)
-    return next(fits, "the plain optimizer makes another step of the same gradient")
+    return next(fits, ANOTHER_STEP)

@@ -18,13 +18,6 @@ class CannotJudge(RuntimeError):
     """The run shows neither that the engine agrees nor that it diverges."""
 
 
-def cannot_replay(use: str) -> CannotJudge:
-    return CannotJudge(
-        f"{use}, and only plain AdamW, Adam and SGD can be judged. To check the engine with one of "
-        "those in its place, give --optimizer."
-    )
-
-
 class Outcome(enum.Enum):
     AGREES = "agrees"
     DIVERGES = "diverges"
@@ -69,6 +62,11 @@ class Finding:
     def headline(self) -> str:
         return f"{self.quantity} at step {self.step} ({self.situation})"
 
+    @property
+    def _is_a_yes_or_no(self) -> bool:
+        has_no_size = all(mark.size is None for mark in self.marks)
+        return bool(self.cause) and (self.error, self.bound) == (1, 0) and has_no_size
+
     def lines(self) -> list[str]:
         ranks = ", ".join(map(str, self.ranks))
         if self.bound > 0:
@@ -79,7 +77,7 @@ class Finding:
         return [
             f"first bad: {self.headline}, seen on rank{'s' * (len(self.ranks) > 1)} {ranks}",
             *([f"tensors: {shortlist(self.tensors)}"] if any(self.tensors) else []),
-            f"error: {size}",
+            *([] if self._is_a_yes_or_no else [f"error: {size}"]),
             *([f"likely cause: {self.cause}"] if self.cause else []),
         ]
 
@@ -92,6 +90,8 @@ class Verdict:
     closest: float  # the largest share of its bound that a passing comparison reached
     loose_close: bool | None  # None where the loose comparison was not run beside
     notes: tuple[str, ...]
+    first_module: tuple[str, str] | None = None  # its name, and what is wrong with it
+    unjudged: tuple[str, ...] = ()  # what was left out, and why
     baseline_holds: bool = True  # DDP itself was as near the truth as rounding allows
     # Every comparison that has a bound, and the exact ones that failed.
     measures: tuple[Measure, ...] = field(default=(), repr=False, compare=False)
@@ -101,6 +101,12 @@ class Verdict:
         if self.findings:
             return Outcome.DIVERGES
         return Outcome.CANNOT_JUDGE if self.doubts else Outcome.AGREES
+
+    @property
+    def first_in_a_pass(self) -> Finding | None:
+        """The earliest wrong gradient, or else loss. It names the tensors whose gradient is."""
+        own = [finding for finding in self.findings if finding.quantity in ("gradient", "loss")]
+        return min(own, key=lambda f: (f.step, f.quantity != "gradient"), default=None)
 
     def followed_by(self, later: "Verdict") -> "Verdict":
         """Of two runs that must both agree."""
@@ -119,6 +125,14 @@ class Verdict:
         if self.findings:
             first, *others = self.findings
             lines = first.lines()
+            if self.first_module:
+                name, fault = self.first_module
+                lines[1:1] = [f"first module: {name or 'the model itself'}", f"  {fault}"]
+            # What was wrong before an evaluation pass is no second fault after it.
+            wrong = {f.quantity for f in self.findings if (f.step, f.situation) == (1, "training")}
+            others = [
+                o for o in others if o.situation != "after evaluating" or o.quantity not in wrong
+            ]
             if others:
                 lines.append(f"also: {shortlist(tuple(other.headline for other in others))}")
         elif self.doubts:
@@ -127,9 +141,8 @@ class Verdict:
             lines = [
                 f"{self.comparisons} comparisons; the closest at {self.closest:.2f} of its bound"
             ]
-        if self.loose_close is not None:
-            outcome = "passes" if self.loose_close else "fails"
-            lines.append(f"loose_close against a free-running DDP {outcome} (it does not decide)")
+        if self.unjudged:
+            lines.append(f"not judged: {'; '.join(self.unjudged)}")
         if self.findings and self.notes:  # a divergence must read in ten lines
             return [*lines, f"note: {'; '.join(self.notes)}"]
         return lines + [f"note: {note}" for note in self.notes]

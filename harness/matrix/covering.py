@@ -76,16 +76,19 @@ class Space:
     def clamp(self, row: Row) -> Row:
         return {axis: v if v in self.axes[axis] else self.axes[axis][0] for axis, v in row.items()}
 
+    @property
+    def defaults(self) -> Row:
+        return {axis: values[0] for axis, values in self.axes.items()}
+
     def first(self) -> Row | None:
         """The accepted row nearest to the first value of every axis."""
-        firsts = {axis: values[0] for axis, values in self.axes.items()}
-        if (row := self.nearest(firsts, {})) is not None:
+        if (row := self.nearest(self.defaults, {})) is not None:
             return row
         # One reason for two conditions hides that a change has got past the first.
         draw = random.Random(0)
         rows = ({a: draw.choice(v) for a, v in self.axes.items()} for _ in range(ROWS_DRAWN))
         row = next(itertools.filterfalse(self.refusal, rows), None)
-        for axis, value in firsts.items():
+        for axis, value in self.defaults.items():
             if row is not None and self.refusal(row | {axis: value}) is None:
                 row[axis] = value
         return row

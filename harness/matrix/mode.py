@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from components_to_test import TRIED_SINGLY
 from harness.case import (
     CHECKPOINT_FORMS,
     CHECKS,
@@ -16,17 +17,18 @@ from harness.case import (
     Options,
     UsageError,
 )
-from harness.engines.protocol import Engine, refusal_of
+from harness.engines.declarations import Declarations, refusal_of
+from harness.engines.rules import Condition
+from harness.ledger.bugs import SWITCHED_AXES, Bug, concerning
+from harness.ledger.files import built_in_files, read_ledgers
 from harness.matrix.cheapening import Costs
 from harness.matrix.covering import Space, cover
 from harness.matrix.goals import Axes, Goal, Row
-from harness.matrix.ledger import SWITCHED_AXES, Bug, Condition, concerning
-from harness.matrix.ledger_file import built_in_files, read_ledgers
 from harness.workload.finding import is_built_in
 from harness.workload.traits import ModelTraits
 
 COMMON_AXES: Axes = {
-    "check": CHECKS,
+    "check": tuple(CHECKS),
     "precision": PRECISIONS,
     "world_size": (2, 3, 4, 1),
     "accumulate": (1, 2, 4),
@@ -44,9 +46,10 @@ ROUTE_AXES: Axes = {
     "resume": RESUMES,
     "resume_world_size": (None, 3, 2),
 }
+_SETTINGS = (*COMMON_AXES, *ROUTE_AXES, "model_config", "init", "compile", "dropout")
 # What a value multiplies a case's time by, fitted to a run of the full tier on two cores.
 COSTS: Costs = {
-    "check": {"numerics": 1.0, "overflow": 1.5, "checkpoint": 2.1},
+    "check": {name: check.cost for name, check in CHECKS.items()},
     "world_size": {2: 1.0, 3: 1.6, 4: 2.1, 8: 5.0},
     "accumulate": {1: 1.0, 2: 1.3, 4: 1.8},
     "recompute": {False: 1.0, True: 1.15},
@@ -65,13 +68,13 @@ def _ledger_of(engine: str) -> list[Bug]:
     return [bug for bug in bugs if engine in bug.engines and not bug.other_releases]
 
 
-def plainest_backend(engine: type[Engine], case: Case) -> str:
+def plainest_backend(engine: type[Declarations], case: Case) -> str:
     return "emulated" if engine.needs_gpu(case) else "gloo"
 
 
 @dataclass(frozen=True)
 class Mode:
-    engine: type[Engine]
+    engine: type[Declarations]
     options: Options
     models: Mapping[str, ModelTraits]
     left_out: frozenset[str] = frozenset()  # options of the engine that stay at their default
@@ -99,7 +102,8 @@ class Mode:
         own = {name: self.engine.axes[name] for name, _ in self._own_defaults}
         # The first that the mode accepts is the loose judge's, which must not become a user's.
         by_size = sorted(
-            self.models, key=lambda n: (not is_built_in(n), self.models[n].elements, n)
+            self.models.keys() - TRIED_SINGLY,
+            key=lambda n: (not is_built_in(n), self.models[n].elements, n),
         )
         return {"model": by_size, **COMMON_AXES, **own}
 
@@ -120,12 +124,13 @@ class Mode:
 
     @functools.cached_property
     def _own_defaults(self) -> list[tuple[str, Any]]:
-        fixed = {*self.options, *self.left_out}
+        fixed = {*self.options, *self.left_out, *self.engine.tried_singly}
         return [(name, v[0]) for name, v in self.engine.axes.items() if name not in fixed]
 
     def case(self, row: Row) -> Case:
         changed = {name: row[name] for name, default in self._own_defaults if row[name] != default}
-        common = {name: row[name] for name in (*COMMON_AXES, *ROUTE_AXES) if name in row}
+        changed |= {name: row[name] for name in self.engine.tried_singly if name in row}
+        common = {name: row[name] for name in _SETTINGS if name in row}
         options = {**self.options, **changed}
         return Case(model=row["model"], engine=self.engine.name, options=options, **common)
 
@@ -206,7 +211,7 @@ class Mode:
         )
 
 
-def modes_of(engine: type[Engine], models: Mapping[str, ModelTraits]) -> Iterator[Mode]:
+def modes_of(engine: type[Declarations], models: Mapping[str, ModelTraits]) -> Iterator[Mode]:
     for values in itertools.product(*(engine.axes[name] for name in engine.mode_axes)):
         mode = Mode(engine, dict(zip(engine.mode_axes, values, strict=True)), models)
         if mode.space({}).first() is not None:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import CHECKS, Case, OptionValue, spell
-from harness.engines.catalog import BUILT_IN, engine_class
-from harness.matrix.ledger import Bug
-from harness.matrix.ledger_file import built_in_files, read_ledgers
+from harness.engines.catalog import BUILT_IN, declarations_of
+from harness.engines.trainers import TRAINERS
+from harness.ledger.bugs import Bug
+from harness.ledger.files import built_in_files, read_ledgers
 from harness.matrix.mode import plainest_backend
 from harness.matrix.tiers import cases_of
 from harness.workload.probing import traits_of
@@ -16,12 +17,12 @@ from harness.workload.probing import traits_of
 INTRODUCTION = """\
 # Coverage and known bugs
 
-`make docs` writes this page from the adapters and the ledger.
+`make docs` writes this page from the engines and the [ledger](known-bugs.md).
 
 A cell counts the cases of the full tier that run an option's value under a check. In brackets
 are those of them that must show a known bug, with the releases in `ci/constraints.txt`, on CPU
 ranks or, where a case needs a GPU, on emulated GPUs. The first value of an option is its default.
-[Layouts](layouts.md) has the bugs of meshes and parallel linears.
+The bugs of meshes and parallel linears are [listed separately](matrix.md#tensor-parallel-layouts).
 """
 
 
@@ -32,10 +33,12 @@ def page() -> str:
     for name in BUILT_IN:
         own_bugs = [bug for bug in bugs if name in bug.engines]
         pinned_bugs = [bug for bug in own_bugs if not bug.other_releases]
-        cases = cases_of(engine_class(name), models, "full")
+        cases = cases_of(declarations_of(name), models, "full")
         lines += [f"## {name}", "", *_option_table(name, cases, pinned_bugs), ""]
         if own_bugs:
             lines += [*_bug_table(own_bugs), ""]
+    of_trainers = [bug for bug in bugs if TRAINERS.keys() & bug.engines]
+    lines += ["## [Trainers](matrix.md#trainers)", "", *_bug_table(of_trainers), ""]
     return "\n".join(lines)
 
 
@@ -44,7 +47,7 @@ def _row(*cells: str) -> str:
 
 
 def _option_table(name: str, cases: Sequence[Case], bugs: Sequence[Bug]) -> Iterator[str]:
-    engine = engine_class(name)
+    engine = declarations_of(name)
     facts = [
         (
             case.check,

@@ -6,8 +6,8 @@ As axes of the arrays, they would multiply the rows of the slowest check.
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from harness.case import CHECKPOINT_FORMS, RESUMES
+from harness.ledger.bugs import concerning
 from harness.matrix.goals import Row, Setting
-from harness.matrix.ledger import concerning
 from harness.matrix.mode import MASKS, Mode
 
 # By a row's world size: to a number of ranks that does not divide it, and to one that does.
@@ -19,13 +19,13 @@ TRAITS = ("tied", "frozen", "unused", "running_stats", "scalar")
 SWITCHES = ("two_groups", "schedule")
 
 
-class Dealer:
+class RouteAssigner:
     """For one engine. A row takes a route if that shows something new."""
 
     def __init__(self) -> None:
         self._shown: set[tuple[Setting, Hashable]] = set()
 
-    def deal(self, mode: Mode, rows: Sequence[Row], thorough: bool) -> list[Row]:
+    def assign(self, mode: Mode, rows: Sequence[Row], thorough: bool) -> list[Row]:
         """The same rows, with routes. `thorough` pairs those with every value, not a few."""
         dealt = list(rows)
         for index in sorted(range(len(rows)), key=lambda index: _cost(mode, rows[index])):

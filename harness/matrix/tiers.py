@@ -1,21 +1,22 @@
 """The cases of each tier: covering arrays within each ZeRO stage or sharding mode."""
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from harness.case import Case
-from harness.engines.protocol import Engine
+from harness.engines.declarations import Declarations
+from harness.ledger.bugs import concerning
+from harness.matrix.alone import cases_alone
 from harness.matrix.covering import Space, fewest
 from harness.matrix.goals import Axes, Goal, Row, goals_of
-from harness.matrix.ledger import concerning
 from harness.matrix.mode import COMMON_AXES, MASKS, Mode, families_of, modes_of, plainest_backend
-from harness.matrix.routes import Dealer
+from harness.matrix.routes import RouteAssigner
+from harness.matrix.singles import single_cases
 from harness.workload.finding import is_built_in
 from harness.workload.traits import ModelTraits
-
-__all__ = ["COMMON_AXES", "MASKS", "Mode", "cases_of", "modes_of"]
 
 # What each mode runs with its default options. The smoke tier is a few of those rows.
 DEFAULTS_GROUPS = [("check", "precision"), ("world_size",), ("accumulate", "precision"), ("clip",)]
@@ -48,12 +49,20 @@ class Array(NamedTuple):
         self.rows.extend(rows[len(given) :])
 
 
-def cases_of(engine: type[Engine], models: Mapping[str, ModelTraits], tier: str) -> list[Case]:
+def cases_of(
+    engine: type[Declarations], models: Mapping[str, ModelTraits], tier: str
+) -> list[Case]:
     """Each tier holds the one below it. Cases that can share warm ranks stand together."""
     modes = list(modes_of(engine, models))
-    cases = [case for family in families_of(modes) for case in _cases_of_family(family, tier)]
+    families = list(families_of(modes))
+    cases = [case for family in families for case in _cases_of_family(family, tier)]
     if modes and tier != "smoke":
         cases += _witnesses(modes, cases, "emulated")
+    cases += [case for family in families for case in single_cases(family, tier)]
+    if modes and tier == "full":
+        cases += _single_witnesses(modes, cases)
+    if tier != "smoke":
+        cases += [case for family in families for mode in family for case in cases_alone(mode)]
     unique = {case.id: case for case in cases}.values()
     crashes = modes[0].crashes if modes else []
 
@@ -70,13 +79,26 @@ def _cases_of_family(modes: Sequence[Mode], tier: str) -> list[Case]:
     variants = (replace(first, options=options) for options in engine.smoke_variants)
     others = _cases_in([Array(v, _smoke_rows(v)) for v in variants if v.backend == first.backend])
     cases = _cases_in(arrays) + others
+    unblinded: list[Case] | None = None
     for widened in _widened(arrays, tier):
+        unblinded = [*_unblinded(arrays)] if unblinded is None else unblinded
         cases = _cases_in(widened) + others
         # The full tier's own stay in the nightly one, though its arrays may reach their bugs.
         added = [case for case in engine.pinned if case.model in first.models]
         added += _witnesses(modes, cases + added, first.backend)
         cases, others = cases + added, others + added
-    return cases
+    return cases + (unblinded or [])
+
+
+def _unblinded(arrays: Sequence[Array]) -> Iterator[Case]:
+    """The pairs that lie only in cases where the ledger would excuse any wrong gradient."""
+    for mode, rows in arrays:
+        sighted = mode.sighted(mode.space({}))
+        seeing = [row for row in rows if not sighted.refusal(row)]
+        if len(seeing) < len(Array(mode, rows).sound_rows):
+            extended = Array(mode, [])
+            extended.extend(sighted, mode.groups(2, without=PAIRS_ONLY), seeing)
+            yield from map(mode.case, extended.rows)
 
 
 def _cases_in(arrays: Sequence[Array]) -> list[Case]:
@@ -89,14 +111,14 @@ def _widened(arrays: list[Array], tier: str) -> Iterator[list[Array]]:
     They grow without routes, so that those change no other value of any row.
     """
     routed = [Array(mode, list(rows)) for mode, rows in arrays]
-    dealer = Dealer()
+    routes = RouteAssigner()
     for widen in {"smoke": (), "full": WIDENINGS[:1], "nightly": WIDENINGS}[tier]:
         sizes = [len(array.rows) for array in arrays]
         widen(arrays)
         _make_up_for_each_backend(arrays)
         for (mode, rows), size, result in zip(arrays, sizes, routed, strict=True):
-            result.rows.extend(dealer.deal(mode, rows[size:], thorough=widen is WIDENINGS[1]))
-            result.rows.extend(dealer.remainder(mode, rows))
+            result.rows.extend(routes.assign(mode, rows[size:], thorough=widen is WIDENINGS[1]))
+            result.rows.extend(routes.remainder(mode, rows))
         yield routed
 
 
@@ -201,6 +223,18 @@ def _witnesses(modes: Sequence[Mode], cases: Sequence[Case], backend: str) -> li
             strict = [case for case in found if bug.must_show(case, backend)]
             witnesses += (strict or met or found)[:1]
     return witnesses
+
+
+def _single_witnesses(modes: Sequence[Mode], cases: Sequence[Case]) -> Iterator[Case]:
+    """From the nightly tier, a case for each known bug that only a single reaches."""
+    engine = modes[0].engine
+    nightly = functools.cache(
+        lambda: [case for family in families_of(modes) for case in single_cases(family, "nightly")]
+    )
+    for bug in modes[0].bugs:
+        if not any(bug.concerns(case, on) for case in cases for on in ("gloo", "emulated")):
+            met = (c for c in nightly() if bug.concerns(c, plainest_backend(engine, c)))
+            yield from itertools.islice(met, 1)
 
 
 def _defaults_spaces(mode: Mode) -> tuple[Space, ...]:

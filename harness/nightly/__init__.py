@@ -1,1 +1,1 @@
-"""`make nightly`: the suites in each environment of a rows file, and what changed overnight."""
+"""`shardcheck nightly`: tests in each environment of a rows file, and what changed overnight."""

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from harness.nightly.running import WHOLE_ROW
+from harness.case import UsageError
 from harness.results.files import write_whole
-from harness.results.record import Record
+from harness.results.record import WHOLE_ROW, WHOLE_RUN, Record
 from harness.results.store import read_results
 
-FORMAT = 1
+FORMAT = 1  # of the mark that a row has ended
 _ENDED = "ended.json"
 
 
@@ -22,6 +22,14 @@ class Night:
         self.folder = (
             self._nights / datetime.now(timezone.utc).strftime("%Y-%m-%dT%H-%M-%S.%f")[:-3]
         )
+        if not home.exists():
+            write_whole(home / ".gitignore", "*\n")
+        try:
+            self.folder.mkdir(parents=True)
+            (home / "latest").unlink(missing_ok=True)
+            (home / "latest").symlink_to(self.folder.relative_to(home))
+        except OSError as error:
+            raise UsageError(f"{error.filename} cannot be written: {error.strerror}") from None
 
     def end(self, row: str) -> None:
         write_whole(self.folder / row / _ENDED, json.dumps(self._stamp))
@@ -31,6 +39,6 @@ class Night:
         for ended in sorted(self._nights.glob(f"*/{row}/{_ENDED}"), reverse=True):
             if ended.parents[1] != self.folder and ended.read_text() == json.dumps(self._stamp):
                 records = read_results(ended.parent)
-                if not any(record.id == WHOLE_ROW for record in records):
+                if not any(record.id.startswith((WHOLE_ROW, WHOLE_RUN)) for record in records):
                     return records
         return []

@@ -14,16 +14,19 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-FORMAT = 1
-_KEYS = ("name", "install", "python", "pytest")
+FORMAT = 2
+_LISTS, _STRINGS = ("install", "tests", "models"), ("python", "pytest")
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
-    install: tuple[tuple[str, ...], ...]  # the arguments of each `pip install`, in order
     python: str
-    pytest: tuple[str, ...]
+    # The arguments of each `pip install`, in order. None: `python`'s environment serves as it is.
+    install: tuple[tuple[str, ...], ...] | None
+    # The arguments of each pytest run that it has: the user's own tests, and our suites.
+    tests: tuple[str, ...] | None
+    suites: tuple[str, ...] | None
 
 
 def read_rows(file: Path) -> list[Row]:
@@ -33,15 +36,17 @@ def read_rows(file: Path) -> list[Row]:
         raise UsageError(f"{file} cannot be read: it is nested too deeply") from None
     except (OSError, ValueError) as error:
         raise UsageError(f"{file} cannot be read: {error}") from None
-    if table.get("format") != FORMAT:
+    if table.get("format") not in range(1, FORMAT + 1):
         raise UsageError(f"{file} must say format = {FORMAT}")
+    if table["format"] > 1 and (stray := sorted(table.keys() - {"format", "row"})):
+        raise UsageError(f"{file}: {stray[0]} stands outside any [[row]]")
     entries = table.get("row")
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+    if not entries or not isinstance(entries, list) or not all(type(e) is dict for e in entries):
         raise UsageError(f"{file} has no [[row]]")
     rows = []
     for number, entry in enumerate(entries, 1):
         try:
-            rows.append(_row(entry))
+            rows.append(_row(_from_format_1(entry) if table["format"] == 1 else entry))
             if rows[-1].name in (row.name for row in rows[:-1]):
                 raise UsageError(f"an earlier row is called {rows[-1].name} too")
         except ValueError as error:
@@ -49,17 +54,36 @@ def read_rows(file: Path) -> list[Row]:
     return rows
 
 
+def _from_format_1(entry: dict[str, Any]) -> dict[str, Any]:
+    """Its rows ran the dist tests in the folder `suites`."""
+    if not Path("suites").is_dir() or not isinstance(pytest := entry.get("pytest", ""), str):
+        return entry
+    return {"tests": ["suites"]} | entry | {"pytest": f"-m dist {pytest}"}
+
+
 def _row(entry: dict[str, Any]) -> Row:
-    for key in entry:
-        require_known("key", key, _KEYS)
-    name, install = entry.get("name"), entry.get("install")
+    for key, value in entry.items():
+        require_known("key", key, ("name", *_LISTS, *_STRINGS, "suites"))
+        if key in _LISTS and not (type(value) is list and all(type(s) is str for s in value)):
+            raise UsageError(f"{key} must be a list of strings")
+        if key in _STRINGS and type(value) is not str:
+            raise UsageError(f"{key} must be a string")
+    name, install, suites = entry.get("name"), entry.get("install"), entry.get("suites", False)
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
         raise UsageError("it needs a name, of letters, digits, dots and dashes")
-    python, pytest = entry.get("python", sys.executable), entry.get("pytest", "")
-    if not isinstance(install, list) or not all(
-        isinstance(s, str) for s in (*install, python, pytest)
-    ):
-        raise UsageError("install must be a list of strings, and python and pytest each a string")
+    if not isinstance(suites, bool | str):
+        raise UsageError("suites must be true, false, or a string of pytest's arguments")
+    models = [f"--dist-models={file}" for file in entry.get("models", ())]
+    if entry.get("tests") == [] and suites is False and not models:
+        raise UsageError("it has no tests, no models and no suites")
+    tests = (*entry.get("tests", ()), *shlex.split(entry.get("pytest", "")))
+    choice = (
+        shlex.split(suites) if isinstance(suites, str) else ["--dist-models-only"] * (not suites)
+    )
     return Row(
-        name, tuple(tuple(shlex.split(s)) for s in install), python, tuple(shlex.split(pytest))
+        name=name,
+        python=entry.get("python", sys.executable),
+        install=None if install is None else tuple(tuple(shlex.split(s)) for s in install),
+        tests=None if entry.get("tests") == [] else tests,
+        suites=(*models, *choice) if models or suites is not False else None,
     )

@@ -1,80 +1,67 @@
-"""Builds one row's environment and runs the suites in it."""
+"""Runs one row: the user's own tests, and then our suites."""
 
-import os
 import shlex
 import subprocess
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import pytest
-
+from harness.nightly.environments import BrokenRow, Environment, environment_of
 from harness.nightly.rows import Row
-from harness.results.record import Record, Standing
+from harness.results.record import WHOLE_ROW, Record, Standing
 from harness.results.run import Run, new_run_id
 from harness.results.store import SUFFIX, Store
 
-INSTALL_TIMEOUT = 3600
-LINES_KEPT = 40
-WHOLE_ROW = "the row as a whole"
+_PASSED, _TESTS_FAILED = 0, 1  # pytest's statuses
+_COMMANDS = {
+    "tests": ("-m", "pytest", "-p", "pytest_shardcheck", "--dist-store-all"),
+    "suites": ("-m", "harness", "run", "--dist-tier=nightly"),
+}
 
 
-class BrokenRow(Exception):
-    """It could not be installed, or pytest did not come to its end."""
-
-
-def run_row(row: Row, environment: Path, results: Path, arguments: Sequence[str]) -> bool:
+def run_row(row: Row, folder: Path, results: Path, arguments: Sequence[str]) -> bool:
     """Whether all passed. What breaks the whole row is stored as a result of its own."""
     # Apart from pytest's, whose results it would otherwise succeed.
     store = Store(results / "row", Run(id=new_run_id()))
-    try:
-        python = _built(row, environment)
-        stored = ["--dist-results", str(results), "--dist-row", row.name]
-        command = [python, "-m", "pytest", "-m", "dist", "suites", *stored, *row.pytest, *arguments]
-        status = subprocess.run(command, env=_variables(environment)).returncode
-        ended = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        if not ended or not any(results.rglob(f"*{SUFFIX}")):
-            raise BrokenRow(f"pytest ended with status {status}: {shlex.join(command)}")
-    except BrokenRow as error:
-        print(f"the row {row.name} is broken: {error}", flush=True)
-        store.put(Record(id=WHOLE_ROW, row=row.name, outcome=Standing.FAILS, message=str(error)))
+    whole = Record(id=WHOLE_ROW, row=row.name, outcome=Standing.UNFINISHED)
+    store.put(whole)  # which stays if the night is cut off
+    passed, problems = _run_parts(row, folder, results, arguments)
+    if problems:
+        message = "\n".join(problems)
+        print(f"the row {row.name} is broken: {message}", flush=True)
+        store.put(replace(whole, outcome=Standing.FAILS, message=message))
         return False
-    return status == pytest.ExitCode.OK
+    store.remove(whole)
+    return passed
 
 
-def _built(row: Row, environment: Path) -> str:
-    """pip runs every night, so that --upgrade finds new releases. A changed row starts afresh."""
-    python, recipe = str(environment / "bin" / "python"), environment / "row.txt"
-    wanted = repr((row.python, row.install))
-    if not recipe.exists() or recipe.read_text() != wanted:
-        _call([row.python, "-m", "venv", "--clear", str(environment)], environment)
-        recipe.write_text(wanted)
-    for arguments in row.install:
-        print(f"pip install {shlex.join(arguments)}", flush=True)
-        _call([python, "-m", "pip", "install", "--quiet", "--no-input", *arguments], environment)
-    return python
-
-
-def _variables(environment: Path) -> dict[str, str]:
-    """Nothing of the caller's Python reaches the row, nor the caller's pins."""
-    own = ("PYTHONPATH", "PIP_CONSTRAINT")
-    inherited = {name: value for name, value in os.environ.items() if name not in own}
-    path = os.pathsep.join([str(environment / "bin"), os.environ.get("PATH", "")])
-    return inherited | {"PATH": path, "DS_BUILD_OPS": "0"}
-
-
-def _call(command: list[str], environment: Path) -> None:
+def _run_parts(
+    row: Row, folder: Path, results: Path, arguments: Sequence[str]
+) -> tuple[bool, list[str]]:
+    """Whether their tests passed, and why any part could not run."""
     try:
-        done = subprocess.run(
-            command,
-            env=_variables(environment),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            timeout=INSTALL_TIMEOUT,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
+        environment = environment_of(row, folder)
+    except BrokenRow as error:
+        return False, [str(error)]
+    passed, problems = True, []
+    for part, own in (("tests", row.tests), ("suites", row.suites)):
+        if own is None:
+            continue
+        stored = [f"--dist-results={results / part}", f"--dist-row={row.name}"]
+        words = [*_COMMANDS[part], *stored, *own, *arguments]
+        try:
+            passed &= _passes(environment, words, results / part)
+        except BrokenRow as error:
+            problems.append(str(error))
+    return passed, problems
+
+
+def _passes(environment: Environment, words: Sequence[str], results: Path) -> bool:
+    command = [environment.python, *words]
+    try:
+        status = subprocess.run(command, env=environment.variables).returncode
+    except OSError as error:
         raise BrokenRow(f"{shlex.join(command)}: {error}") from None
-    if done.returncode:
-        last = done.stdout.strip().splitlines()[-LINES_KEPT:]
-        raise BrokenRow("\n".join([f"{shlex.join(command)} failed:", *last]))
+    if status not in (_PASSED, _TESTS_FAILED) or not any(results.rglob(f"*{SUFFIX}")):
+        raise BrokenRow(f"pytest ended with status {status}: {shlex.join(command)}")
+    return status == _PASSED

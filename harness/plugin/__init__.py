@@ -1,14 +1,16 @@
-"""The pytest plugin. It imports no torch until a dist test runs."""
+"""The part of the pytest plugin that `pytest_shardcheck` loads when a run uses it.
+
+It imports no torch until a dist test runs.
+PYTEST_DONT_REWRITE, or pytest warns when a suite has imported this before it.
+"""
 
 import pytest
 
 pytest_plugins = [
-    "harness.plugin.options",
+    "pytest_shardcheck",
+    "harness.plugin.settings",
     "harness.plugin.many_nodes",
-    "harness.plugin.marker",
     "harness.plugin.running",
-    "harness.plugin.selection",
-    "harness.plugin.summary",
     "harness.plugin.cases",
     "harness.plugin.results",
     "harness.plugin.backend",  # last, so that it is configured before a user's models are read

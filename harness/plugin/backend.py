@@ -7,19 +7,13 @@ from collections.abc import Generator
 import pytest
 
 from harness import emulated, ranks
-from harness.plugin.marker import is_dist
+from pytest_shardcheck.marker import is_dist
 
 _NO_KERNEL = re.compile(rf"\S+ {emulated.NO_KERNEL}")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest may ask torch for GPUs as it is imported."""
-    _emulate_if_asked(early_config, getattr(early_config.known_args_namespace, "dist_backend", ""))
-
-
 def pytest_configure(config: pytest.Config) -> None:
-    _emulate_if_asked(config, config.getoption("dist_backend"))
+    emulate_if_asked(config, config.getoption("dist_backend"))
     if config.getoption("dist_backend") == "nccl" or config.getoption("markexpr") == "dist":
         _require_backend(config)
 
@@ -41,7 +35,7 @@ def pytest_runtest_call() -> Generator[None, None, None]:
         raise
 
 
-def _emulate_if_asked(config: pytest.Config, backend: str | None) -> None:
+def emulate_if_asked(config: pytest.Config, backend: str | None) -> None:
     """Tests count the GPUs as they are collected, and may start processes by themselves."""
     if backend != "emulated":
         return

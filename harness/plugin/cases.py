@@ -1,30 +1,22 @@
-"""The `run_case` fixture, and the flags that bring in a user's models and waivers."""
+"""Brings in a user's models and waivers, and starts the imports that the cases will need."""
 
 from __future__ import annotations
 
+import gc
 import itertools
-from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
-from harness.plugin.marker import parameters
+from pytest_shardcheck.marker import parameters
 
 if TYPE_CHECKING:
     from harness.case import Case
-    from harness.matrix.ledger import Bug
+    from harness.ledger.bugs import Bug
 
+# The ids of the tier's cases, which the matrix's suite leaves here.
+TIER_IDS: pytest.StashKey[list[str]] = pytest.StashKey()
 _LEDGER: pytest.StashKey[list[Bug]] = pytest.StashKey()
-
-
-def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("shardcheck")
-    for flag, purpose in (
-        ("--dist-models", "a Python file that registers models, to add to the matrix"),
-        ("--dist-ledger", "a TOML file of known bugs, to add to the ledger"),
-    ):
-        group.addoption(flag, action="append", default=[], type=Path, metavar="FILE", help=purpose)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -38,7 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
         for path in config.getoption("dist_models"):
             register_models(config.invocation_params.dir / path.expanduser())
         _try_users_models()
-        _ledger(config)
+        ledger_of(config)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
 
@@ -59,32 +51,31 @@ def _try_users_models() -> None:
                 raise UsageError(f"the model {name} does not train alone: {error}") from error
 
 
+def matrix_case(item: pytest.Item) -> Case | None:
+    from harness.case import Case
+
+    case = parameters(item).get("case")
+    runs_it = "run_case" in getattr(item, "fixturenames", ())
+    return case if runs_it and isinstance(case, Case) else None
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
     """Imports all the run's engines side by side, where one after another would idle the cores."""
-    users = [item for item in session.items if "run_case" in getattr(item, "fixturenames", ())]
-    if users and not session.config.getoption("collectonly"):
-        from harness.case import Case
-        from harness.checks.runner import start_imports
+    cases = list(filter(None, map(matrix_case, session.items)))
+    if cases and not session.config.getoption("collectonly"):
+        from harness.run.runner import start_imports
 
-        if hasattr(session.config, "workerinput"):  # which sees every test, and will run only some
-            users = []
-        cases = (parameters(item).get("case") for item in users)
-        start_imports(case for case in cases if isinstance(case, Case))
+        # An xdist worker sees every test, and will run only some.
+        start_imports([] if hasattr(session.config, "workerinput") else cases)
+        # Or judging would have the collector walk through all of torch, many times a second.
+        gc.freeze()
 
 
-def _ledger(config: pytest.Config) -> list[Bug]:
-    from harness.matrix.ledger_file import built_in_files, read_ledgers
+def ledger_of(config: pytest.Config) -> list[Bug]:
+    from harness.ledger.files import built_in_files, read_ledgers
 
     if _LEDGER not in config.stash:
         folder = config.invocation_params.dir
         added = [folder / path.expanduser() for path in config.getoption("dist_ledger")]
         config.stash[_LEDGER] = read_ledgers([*built_in_files(), *added])
     return config.stash[_LEDGER]
-
-
-@pytest.fixture
-def run_case(request: pytest.FixtureRequest) -> Callable[[Case], None]:
-    """Runs a case, and ends the test as its verdict and the ledger say."""
-    from harness.plugin.outcomes import CaseTest
-
-    return CaseTest(request.node, _ledger(request.config)).run

@@ -5,9 +5,9 @@ from collections.abc import Generator
 
 import pytest
 
-from harness.plugin.marker import is_dist
 from harness.ranks import RanksError
 from harness.ranks.nodes import Meeting, nodes
+from pytest_shardcheck.marker import is_dist
 
 _SEVERITY = {"passed": 0, "skipped": 2, "failed": 3}
 _ECHO = 1
@@ -38,12 +38,16 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 class InStep:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._silence(session)
+
+    def _silence(self, session: pytest.Session) -> None:
         if nodes.index > 0 and session.config.pluginmanager.has_plugin("terminalreporter"):
             nowhere = open(os.devnull, "w")  # noqa: SIM115 (written to until pytest ends)
             session.config.get_terminal_writer()._file = nowhere
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
+        self._silence(session)  # if only the collected tests have asked for ranks
         tests = _or_exit([item.nodeid for item in session.items])
         if other := next((node for node, own in enumerate(tests) if own != tests[0]), None):
             pytest.exit(f"node {other} collected other tests than node 0, or in another order", 4)

@@ -1,29 +1,31 @@
-"""Makes records of each test that is marked dist or starts ranks, and of its verdicts."""
+"""Makes records of each test that is marked dist, starts ranks or asserts agreement."""
 
 from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib import metadata
-from typing import TYPE_CHECKING
 
 import pytest
 
 from harness import ranks
 from harness.case import Case
-from harness.judge.verdict import CannotJudge
-from harness.plugin.marker import is_dist, parameters
+from harness.judge.verdict import CannotJudge, Divergence
+from harness.plugin.cases import ledger_of, matrix_case
+from harness.plugin.repeating import command_of, releases_imported_by
 from harness.plugin.stored_run import StoredRun
-from harness.plugin.summary import skip_reason
+from harness.ranks import notes
 from harness.ranks.calls import call_listeners
+from harness.ranks.diagnosis import rank_faults
+from harness.results import assertions
+from harness.results.known_bugs import KnownBug, reasons_in
 from harness.results.record import Record, Standing
-
-if TYPE_CHECKING:
-    from harness.checks.result import Result
+from pytest_shardcheck.marker import is_dist, parameters
+from pytest_shardcheck.summary import skip_reason
 
 MESSAGE_LENGTH = 8000
-_CANNOT_JUDGE = pytest.StashKey[bool]()
+_RAISED = pytest.StashKey[Standing]()
+_STANDINGS = {CannotJudge: Standing.CANNOT_JUDGE, Divergence: Standing.DIVERGES}
 
 
 class _Test:
@@ -33,15 +35,16 @@ class _Test:
         self._item, self._run = item, run
         self._started: Record | None = None
         self._verdicts: dict[tuple[str, str], Record] = {}
+        self._assertions: list[assertions.Assertion] = []
         self.reports: list[pytest.TestReport] = []
         self.listening = ExitStack()
 
     def begin(self) -> None:
         if self._started:
             return
-        from harness.checks.runner import listeners
+        from harness.run.result import listeners
 
-        self._started = _unfinished(self._item)
+        self._started = _unfinished(self._item, self._run)
         self._put(self._started)  # which stays if the run is killed
         listeners.append(self._hear)
         self.listening.callback(listeners.remove, self._hear)
@@ -50,15 +53,22 @@ class _Test:
         if not (started := self._started):
             return
         own = self._verdicts.pop((started.id, started.backend), started)
-        self._put(_concluded(own, self.reports, self._item))
+        has_diverged = any(assertion.diverges for assertion in self._assertions)
+        concluded = _concluded(own, self.reports, self._item, has_diverged)
+        concluded = _with_the_ledger(concluded, self._item)
+        self._put(assertions.with_assertions(concluded, self._assertions))
         for record in self._verdicts.values():  # of `harness.check`, maybe expected to diverge
             if not record.is_sound and not any(report.failed for report in self.reports):
-                self._put(replace(record, known=f"expected by {self._item.nodeid}"))
+                known = concluded.known or f"expected by {self._item.nodeid}"
+                self._put(replace(record, known=known, bugs=concluded.bugs))
 
-    def _hear(self, result: Result) -> None:
-        from harness.checks.records import record_of_result
+    def hear_assertion(self, note: str) -> None:
+        self.begin()
+        self._assertions.append(assertions.Assertion.heard(note))
 
-        record = record_of_result(result)
+    def _hear(self, record: Record) -> None:
+        if self._started and matrix_case(self._item):  # which may run without a lacked option
+            record = replace(record, id=self._started.id, typed_id=self._started.typed_id)
         key = record.id, record.backend
         if record.severity >= self._verdicts.get(key, record).severity:
             self._verdicts[key] = record
@@ -79,7 +89,9 @@ class Recorder:
         with test.listening:
             call_listeners.append(test.begin)
             test.listening.callback(call_listeners.remove, test.begin)
-            if is_dist(item):
+            notes.takers[assertions.NOTE] = test.hear_assertion
+            test.listening.callback(notes.takers.pop, assertions.NOTE, None)
+            if is_dist(item) or item.config.getoption("dist_store_all"):
                 test.begin()
             handled = yield
         self._test = None
@@ -88,8 +100,12 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-        if call.excinfo and call.excinfo.errisinstance(CannotJudge):
-            item.stash[_CANNOT_JUDGE] = True
+        if error := call.excinfo and call.excinfo.value:
+            for kind, standing in _STANDINGS.items():  # the last wins
+                on_a_rank = any(fault.is_instance_of(kind) for fault in rank_faults(error))
+                # A case whose ranks cannot judge it has crashed, as the ledger sees it.
+                if isinstance(error, kind) or (on_a_rank and not matrix_case(item)):
+                    item.stash[_RAISED] = standing
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._test:
@@ -102,24 +118,51 @@ class Recorder:
             self._run.put(Record(id=report.nodeid, outcome=Standing.FAILS, message=message))
 
 
-def _unfinished(item: pytest.Item) -> Record:
-    from harness.checks.records import record_of_case
+def _unfinished(item: pytest.Item, run: StoredRun) -> Record:
+    from harness.run.records import record_of_case
 
-    versions = {"torch": metadata.version("torch")}
-    record = Record(id=item.nodeid, outcome=Standing.UNFINISHED, versions=versions)
     try:
-        record = replace(record, backend=ranks.resolve_backend(), devices=ranks.describe_devices())
+        backend, devices = ranks.resolve_backend(), ranks.describe_devices()
     except ranks.BackendUnavailable:  # which the test is about to meet, and to fail with
-        return record
+        backend = devices = ""
+    if backend and (own := matrix_case(item)):
+        return record_of_case(own, Standing.UNFINISHED)
     case = parameters(item).get("case")
-    if isinstance(case, Case) and "run_case" in getattr(item, "fixturenames", ()):
-        return record_of_case(case, Standing.UNFINISHED)
+    compares = backend and "compare_case" in getattr(item, "fixturenames", ())
+    return Record(
+        id=case.id if compares and isinstance(case, Case) else item.nodeid,
+        outcome=Standing.UNFINISHED,
+        command=command_of(item, run.repository),
+        versions=releases_imported_by(item),
+        backend=backend,
+        devices=devices,
+    )
+
+
+def _told(item: pytest.Item, kind: str) -> list[str]:
+    return [str(value) for name, value in item.user_properties if name == f"shardcheck.{kind}"]
+
+
+def _with_the_ledger(record: Record, item: pytest.Item) -> Record:
+    """What a report cannot look up later: a user's own entries, and which faults they explain."""
+    if record.known and item.config.getoption("dist_ledger"):
+        named = {name for name, _ in reasons_in(record.known)}
+        bugs = (bug for bug in ledger_of(item.config) if bug.id in named)
+        record = replace(record, bugs=tuple(map(KnownBug.of, bugs)))
+    if new := _told(item, "unexplained"):
+        faults = (
+            fault._replace(is_known=f"{fault.quantity} ({fault.situation})" not in new)
+            for fault in record.faults
+        )
+        record = replace(record, faults=tuple(faults))
     return record
 
 
-def _concluded(record: Record, reports: list[pytest.TestReport], item: pytest.Item) -> Record:
-    libraries = (value for name, value in item.user_properties if name == "shardcheck.library")
-    told = {name: version for name, _, version in (str(text).partition(" ") for text in libraries)}
+def _concluded(
+    record: Record, reports: list[pytest.TestReport], item: pytest.Item, has_diverged: bool
+) -> Record:
+    libraries = (text.partition(" ") for text in _told(item, "library"))
+    told = {name: version for name, _, version in libraries}
     record = replace(record, versions=told | record.versions)
     ending = next((report for report in reports if not report.passed), None)
     if ending is None:
@@ -135,6 +178,7 @@ def _concluded(record: Record, reports: list[pytest.TestReport], item: pytest.It
     if record.ran and not record.is_sound:
         return replace(record, known=known)
     outcome = Standing.CRASHES if record.case and not record.ran else Standing.FAILS
-    if _CANNOT_JUDGE in item.stash:
-        outcome = Standing.CANNOT_JUDGE
+    raised = item.stash.get(_RAISED, outcome)
+    # A divergence that `check` or `compare` raised is in a record of its own.
+    outcome = raised if raised is Standing.CANNOT_JUDGE or has_diverged else outcome
     return replace(record, outcome=outcome, known=known, message=text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,19 +12,13 @@ import pytest
 
 from harness import ranks
 from harness.case import UsageError
-from harness.plugin.asking import runs_tests
 from harness.ranks.nodes import nodes
+from pytest_shardcheck.asking import runs_tests
 
 if TYPE_CHECKING:
     from harness.plugin.stored_run import StoredRun
 
 _NAME = "shardcheck-stored-run"
-
-
-def pytest_addoption(parser: pytest.Parser) -> None:
-    add = parser.getgroup("shardcheck").addoption
-    add("--dist-results", type=Path, metavar="DIR", help="store each verdict in this folder")
-    add("--dist-row", default="", metavar="NAME", help="name this environment in those results")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -67,7 +62,9 @@ def _stored_run(config: pytest.Config) -> StoredRun:
         shard="/".join(map(str, config.getoption("dist_shard") or ())),
     )
     folder = config.invocation_params.dir / config.getoption("dist_results").expanduser()
-    return StoredRun(config, Store(folder, run))
+    # The root of `shardcheck run` is wherever the suites are installed.
+    tested = [] if config.inipath == Path(os.devnull) else [config.rootpath]
+    return StoredRun(config, Store(folder, run, tested))
 
 
 def _backend(asked: str) -> str:

@@ -2,33 +2,12 @@
 
 import sys
 from collections.abc import Generator
-from typing import NoReturn
 
 import pytest
 
 from harness import ranks
 from harness.plugin.body import Body
-from harness.plugin.marker import DistMarker, MarkerError, is_dist, read_marker
-
-MARKER = pytest.StashKey[DistMarker]()
-
-
-class _OnlyOnRanks:
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"dist_env.{name} exists only in the test's body: fixtures run once, in the parent"
-        )
-
-    def __repr__(self) -> str:
-        return "<dist_env>"
-
-
-@pytest.fixture
-def dist_env(request: pytest.FixtureRequest) -> object:
-    """This rank's ``rank``, ``world_size``, ``device`` and ``backend``."""
-    if request.node.stash.get(MARKER, DistMarker()).world_size is None:
-        pytest.fail("dist_env needs @pytest.mark.dist(world_size=...)", pytrace=False)
-    return _OnlyOnRanks()
+from pytest_shardcheck.marker import MARKER, DistMarker, MarkerError, is_dist, read_marker
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)  # inside the wrappers that capture output and logs
@@ -93,11 +72,8 @@ def _under_marker(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     marker = item.stash.get(MARKER, DistMarker())
     own = {"timeout": marker.timeout, "fresh": marker.fresh}
-    try:
-        with ranks.settings.overridden(**{name: value for name, value in own.items() if value}):
-            yield
-    except ranks.NotEnoughDevices as error:
-        raise _skip(str(error)) from None
+    with ranks.settings.overridden(**{name: value for name, value in own.items() if value}):
+        yield
 
 
 def _body_of(item: pytest.Function) -> Body:

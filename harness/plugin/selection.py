@@ -6,14 +6,12 @@ import pytest
 
 from harness import ranks
 from harness.case import Case, UsageError
-from harness.plugin.marker import MarkerError, is_dist, parameters, read_marker
+from harness.plugin.cases import matrix_case
+from pytest_shardcheck.marker import MarkerError, is_dist, parameters, read_marker
+from pytest_shardcheck.summary import DESELECTED
 
-#: How many, by the words that follow "deselected" in the summary.
-DESELECTED = pytest.StashKey[dict[str, int]]()
 
-
-@pytest.hookimpl(trylast=True)  # after -k and -m, to count only what would have run
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+def deselect_unfit(config: pytest.Config, items: list[pytest.Item]) -> None:
     def deselect(reason: str, is_unfit: Callable[[pytest.Item], bool]) -> None:
         unfit = dict.fromkeys(filter(is_unfit, items))
         items[:] = [item for item in items if item not in unfit]
@@ -21,6 +19,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             config.stash.setdefault(DESELECTED, {})[reason] = len(unfit)
             config.hook.pytest_deselected(items=list(unfit))
 
+    if config.getoption("dist_models_only"):
+        deselect(" by --dist-models-only", lambda item: not _trains_a_users_model(item))
     if (limit := config.getoption("dist_max_world_size")) is not None:
         deselect(" by --dist-max-world-size", lambda item: any(n > limit for n in _sizes(item)))
     deselect(", as they need GPUs: --dist-backend=emulated runs them", _lacks_its_gpu)
@@ -32,13 +32,20 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         items[:] = [item for item in items if item.nodeid in own]
 
 
+def _trains_a_users_model(item: pytest.Item) -> bool:
+    from harness.workload.finding import is_built_in
+
+    case = matrix_case(item)
+    return case is not None and not is_built_in(case.model)
+
+
 def _lacks_its_gpu(item: pytest.Item) -> bool:
     if not isinstance(case := parameters(item).get("case"), Case):
         return False
-    from harness.engines.catalog import engine_class
+    from harness.engines.catalog import declarations_of
 
     try:
-        return engine_class(case.engine).needs_gpu(case) and ranks.resolve_backend() == "gloo"
+        return declarations_of(case.engine).needs_gpu(case) and ranks.resolve_backend() == "gloo"
     except (UsageError, ranks.BackendUnavailable):  # either fails the run, and says why
         return False
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from harness.plugin.cases import TIER_IDS
+from harness.results.arrays import write_arrays
 from harness.results.files import NotWritten
 from harness.results.record import WHOLE_RUN, Record, Standing
 from harness.results.store import Store
@@ -22,7 +24,8 @@ _ENDED = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_T
 class StoredRun:
     def __init__(self, config: pytest.Config, store: Store) -> None:
         self._config, self._store = config, store
-        self._row = config.getoption("dist_row")
+        self.repository = store.checkout.top
+        self._row = config.getoption("dist_row") or ""
         self._is_worker = hasattr(config, "workerinput")
         self._not_written: list[str] = []
         name = WHOLE_RUN + f", shard {store.run.shard}" * bool(store.run.shard)
@@ -47,6 +50,13 @@ class StoredRun:
         if self._not_written:
             raise pytest.UsageError(self._not_written[0])
 
+    def pytest_collection_finish(self) -> None:
+        if ids := self._config.stash.get(TIER_IDS, None):
+            try:
+                write_arrays(self._store.folder, self._config.getoption("dist_tier"), ids)
+            except NotWritten as error:
+                self._not_written.append(str(error))
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[RUN_ID] = self._store.run.id
@@ -63,6 +73,8 @@ class StoredRun:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
         elif session.exitstatus not in _ENDED:
             self.fail(f"pytest stopped early, with status {int(session.exitstatus)}")
+        elif session.shouldfail:  # as by -x
+            self.fail(f"pytest stopped early: {session.shouldfail}")
         elif not any(record.ran for record in self._store.records()):
             self.fail("it ran no dist test")
         else:

@@ -5,14 +5,15 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from pathlib import Path
+
+import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, by)
 
 
 def adopt_orphans() -> None:
@@ -20,29 +21,31 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def running_children() -> list[int]:
+def running_children() -> dict[int, str]:
+    """Their command lines, by their ids."""
     if sys.platform != "linux":
-        return []
+        return {}
     try:
         # One system call answers the usual case.
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
-        return []
-    children = []
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as stat:
-            state, parent = stat.read().rpartition(b")")[2].split()[:2]
-            if int(parent) == os.getpid() and state != b"Z":
-                children.append(int(pid))
+        return {}
+    children = {}
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.status() != psutil.STATUS_ZOMBIE:
+                children[child.pid] = " ".join(child.cmdline())
     return children
 
 
-def command_line(pid: int) -> str:
-    try:
-        arguments = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
-    except OSError:
-        return ""
-    return arguments.replace("\0", " ").strip()
+def kill_descendants() -> None:
+    """Parents first, so that none starts another. This process must have adopted the orphans."""
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
+        with suppress(ChildProcessError):
+            os.wait()
 
 
 def _prctl(option: int, value: int) -> None:

@@ -11,11 +11,10 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-from harness.ranks import server
+from harness.ranks import server, wire
 from harness.ranks.devices import device_variables
 from harness.ranks.errors import PreloadFailed, RankDied
 from harness.ranks.rank_state import current_context
-from harness.ranks.wire import Channel
 
 #: Generous, since a cold import of an engine on a network disk takes minutes.
 START_TIMEOUT = 600.0
@@ -49,7 +48,7 @@ class Forkserver:
     @property
     def lost(self) -> bool:
         """It served and then died. One whose imports failed is kept, to repeat its error."""
-        return self._ready and self._hangs_up_within(0)
+        return self._ready and self._has_news_within(0)
 
     def fork(self, fds: Sequence[int]) -> None:
         self.wait_until_ready()
@@ -73,7 +72,7 @@ class Forkserver:
         if self._ready:
             with suppress(OSError):
                 self._control.shutdown(socket.SHUT_WR)
-            self._hangs_up_within(5)
+            self._has_news_within(5)
         self._control.close()
         self._kill()
         self._log.close()
@@ -103,19 +102,17 @@ class Forkserver:
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
-    def _hangs_up_within(self, seconds: float) -> bool:
+    def _has_news_within(self, seconds: float) -> bool:
         """A server that is ready sends nothing more, so whatever can be read is the end."""
         poll = select.poll()
         poll.register(self._control, select.POLLIN)
         return bool(poll.poll(1000 * seconds))
 
     def _wait_for_imports(self) -> str:
-        self._control.settimeout(START_TIMEOUT)
-        try:
-            return str(Channel(self._control).receive())
-        except TimeoutError:
-            problem = f"did not finish its imports in {START_TIMEOUT:g} s"
-        except EOFError:
+        problem = f"did not finish its imports in {START_TIMEOUT:g} s"
+        if self._has_news_within(START_TIMEOUT):
+            with suppress(EOFError):
+                return str(wire.receive(self._control))
             problem = "died during its imports"
         self._kill()
         return f"the forkserver {problem}:\n{self._output()}"
@@ -147,7 +144,7 @@ class Branch(Forkserver):
         self._lifeline, theirs = socket.socketpair()
         with theirs, suppress(RankDied):  # then the first fork says why the origin is gone
             self._origin.request(server.BRANCH, [theirs.fileno(), control_fd, self._log.fileno()])
-            Channel(self._control).send((current_context(), self._variables, self.stages))
+            wire.send(self._control, (current_context(), self._variables, self.stages))
 
     def _kill(self) -> None:
         with self._lifeline, suppress(OSError):

@@ -24,16 +24,18 @@ try:
     torch.cuda.init()
     if not torch.distributed.is_nccl_available():
         raise RuntimeError("it is built without NCCL: install a build that has it")
-    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    print(json.dumps([{str(gpu.uuid): gpu.name for gpu in gpus}, ""]))
+    gpus = list(map(torch.cuda.get_device_properties, range(torch.cuda.device_count())))
+    least = min((gpu.total_memory for gpu in gpus), default=0)
+    print(json.dumps([{str(gpu.uuid): gpu.name for gpu in gpus}, "", least]))
 except Exception as error:
-    print(json.dumps([{}, f"torch {torch.__version__} cannot use it: {error}"]))
+    print(json.dumps([{}, f"torch {torch.__version__} cannot use it: {error}", 0]))
 """
 
 
 class Gpus(NamedTuple):
     usable: dict[str, str]  # the names of those that NCCL can use, by UUID
     problem: str = ""  # why none is usable, though the machine has one
+    memory: int = 0  # bytes, of the smallest
 
 
 def find_gpus() -> Gpus:
@@ -54,9 +56,9 @@ def _find_gpus(visible_devices: str | None) -> Gpus:
     )
     usable, cause = {}, f"torch failed as it looked for it:\n{listing.stderr[-4000:]}"
     if not listing.returncode:
-        usable, cause = json.loads(listing.stdout.splitlines()[-1])
+        usable, cause, memory = json.loads(listing.stdout.splitlines()[-1])
     if usable:
-        return Gpus(usable)
+        return Gpus(usable, memory=memory)
     cause = cause.strip().removesuffix(".") or "torch sees none"
     narrowed = f" (CUDA_VISIBLE_DEVICES is {visible_devices})" * bool(visible_devices)
     return Gpus({}, f"this machine has a GPU ({sign}), but {cause}{narrowed}")

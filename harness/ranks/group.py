@@ -14,7 +14,7 @@ from harness.ranks.ports import LOOPBACK, reserve_port
 from harness.ranks.rank_process import RankProcess
 from harness.ranks.rank_state import current_context
 from harness.ranks.rank_warnings import warn_again
-from harness.ranks.wire import Call, Reply, Report, Start, Stop, encode
+from harness.ranks.wire import Call, Reply, Report, Start, Stop
 
 __tracebackhide__ = True
 
@@ -50,14 +50,14 @@ class RankGroup:
         self._on_gpus = placement.backend != "gloo"
         common = placement.world_size, self.port, placement.backend if joined else None
         starts = [
-            encode(Start(context, rank, *common, placement.variables(rank, self.port)))
+            Start(context, rank, *common, placement.variables(rank, self.port))
             for rank in placement.ranks
         ]
         self._exchange(starts, "starting", START_TIMEOUT)
 
     def call(self, work: Parcel, timeout: float) -> list[Reply]:
         """The replies of all nodes' ranks."""
-        message = encode(Call(current_context(), work))
+        message = Call(current_context(), work)
         timeout = timeout if settings.debug_rank is None else TIME_TO_DEBUG
         return self._exchange([message] * len(self._ranks), "the call", timeout)
 
@@ -68,7 +68,7 @@ class RankGroup:
     def stop(self, timeout: float = TEARDOWN_TIMEOUT) -> None:
         """Each node does this alone, since they need not let go of idle ranks at the same time."""
         timeout = min(timeout, TEARDOWN_TIMEOUT)
-        self._exchange([encode(Stop())] * len(self._ranks), "tearing down", timeout, Nodes())
+        self._exchange([Stop()] * len(self._ranks), "tearing down", timeout, Nodes())
         self.kill()
 
     def is_intact(self) -> bool:
@@ -91,7 +91,7 @@ class RankGroup:
                 rank.flush_output()
 
     def _exchange(
-        self, messages: Sequence[bytes], phase: str, timeout: float, peers: Nodes = nodes
+        self, messages: Sequence[object], phase: str, timeout: float, peers: Nodes = nodes
     ) -> list[Reply]:
         """Send each rank its message. Return only if every one of them reports success."""
         try:

@@ -1,10 +1,10 @@
 """What a call left behind on its rank: processes, memory and descriptors."""
 
 import gc
-import os
-import sys
 import time
 from dataclasses import dataclass
+
+import psutil
 
 from harness.ranks import descendants
 from harness.ranks.config import settings
@@ -32,10 +32,9 @@ def stray_processes() -> list[str]:
 
 
 def _unexpected_children() -> list[str]:
-    commands = {pid: descendants.command_line(pid) for pid in descendants.running_children()}
     return [
         f"pid {pid}: {command[:200]}"
-        for pid, command in commands.items()
+        for pid, command in descendants.running_children().items()
         if not any(service in command for service in _SERVICE_PROCESSES)
     ]
 
@@ -50,19 +49,11 @@ class Footprint:
         import torch
 
         gpu_memory = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
-        return cls(_resident_bytes() + gpu_memory, len(os.listdir("/dev/fd")))
+        process = psutil.Process()
+        return cls(process.memory_info().rss + gpu_memory, process.num_fds())
 
     def outgrew(self, earlier: "Footprint") -> bool:
         return (
             self.memory - earlier.memory > settings.growth_limit
             or self.descriptors - earlier.descriptors > _DESCRIPTOR_GROWTH_LIMIT
         )
-
-
-def _resident_bytes() -> int:
-    if sys.platform != "linux":
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with open("/proc/self/statm", "rb", buffering=0) as statm:
-        return int(statm.read(200).split()[1]) * os.sysconf("SC_PAGE_SIZE")

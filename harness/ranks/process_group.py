@@ -87,3 +87,7 @@ def launch(
     # Not as init_method: a group that the test makes in its place would read this one's keys.
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     return DistEnv(rank, world_size, device, backend, backend == "nccl" and emulated.is_on())
+
+
+def shares_a_gpu(rank: int) -> bool:
+    return sharing_variables(rank).items() <= os.environ.items()

@@ -23,11 +23,12 @@ from harness.ranks import (
     preloading,
     rank_state,
     rank_warnings,
+    wire,
 )
 from harness.ranks.errors import PreloadFailed
 from harness.ranks.loopback import stores_on_loopback
 from harness.ranks.process_group import launch
-from harness.ranks.wire import Call, Channel, Reply, Start
+from harness.ranks.wire import Call, Reply, Start
 
 DUMP_SIGNAL = signal.SIGUSR2
 #: Whether this process is a rank.
@@ -48,7 +49,7 @@ def main(channel_fd: int, stdout: int, stderr: int, dumps: int, imports: list[st
     descendants.adopt_orphans()
     atexit._clear()  # the server's handlers would delete files that other ranks still use
 
-    channel = Channel(socket.socket(fileno=channel_fd))
+    channel = socket.socket(fileno=channel_fd)
     pid = os.getpid()
     warned: list[rank_warnings.RankWarning] = []
 
@@ -57,15 +58,15 @@ def main(channel_fd: int, stdout: int, stderr: int, dumps: int, imports: list[st
         if os.getpid() != pid:  # a fork that returned from the call must not speak for the rank
             os._exit(0)
         reply.notes, reply.warnings, warned[:] = notes.take(), list(warned), []
-        channel.send(reply)
+        wire.send(channel, reply)
         if reply.fault:
             # Closing its sockets at once frees the peers that wait for it in a collective.
             os._exit(1)
 
     try:
-        rank = _Rank(channel.receive(), imports)
+        rank = _Rank(wire.receive(channel), imports)
         answer(Reply())
-        while isinstance(message := channel.receive(), Call):
+        while isinstance(message := wire.receive(channel), Call):
             with rank_warnings.recorded(warned):
                 reply = rank.run(message)
             answer(reply)

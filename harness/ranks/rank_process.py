@@ -1,5 +1,6 @@
 """The parent's handle on one rank: its sockets and pipes, and what has come through them."""
 
+import math
 import os
 import selectors
 import signal
@@ -10,12 +11,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from harness.ranks import faults
+from harness.ranks import faults, wire
 from harness.ranks.flight_recorder import Record
 from harness.ranks.forkserver import Forkserver
 from harness.ranks.output import LabelledOutput
 from harness.ranks.rank_main import DUMP_SIGNAL
-from harness.ranks.wire import Channel, Fault, Reply, Report
+from harness.ranks.wire import Fault, Reply, Report
 
 
 class RankProcess:
@@ -39,8 +40,8 @@ class RankProcess:
             lifeline, their_lifeline = socket.socketpair()
             channel, their_channel = socket.socketpair()
             their_fds = [their_lifeline.detach(), their_channel.detach()]
-            self._lifeline = Channel(ours.enter_context(lifeline))
-            self._channel = Channel(ours.enter_context(channel))
+            self._lifeline = ours.enter_context(lifeline)
+            self._channel = ours.enter_context(channel)
             readers: dict[int, Callable[[], None]] = {
                 lifeline.fileno(): self._read_lifeline,
                 channel.fileno(): self._read_channel,
@@ -65,12 +66,12 @@ class RankProcess:
     def busy(self) -> bool:
         return self.reply is None and self.fault is None
 
-    def send(self, message: bytes, timeout: float) -> None:
+    def send(self, message: object, timeout: float) -> None:
         self.reply = None
-        self._channel.socket.settimeout(timeout)
+        wire.limit_stalls(self._channel, math.ceil(min(timeout, 2**30)))
         # A rank that cannot take the message shows up as dead or as hung.
         with suppress(OSError):
-            self._channel.socket.sendall(message)
+            wire.send(self._channel, message)
 
     def request_dump(self) -> None:
         if self.pid and not self.ended:
@@ -99,7 +100,7 @@ class RankProcess:
 
     def kill(self) -> None:
         with suppress(OSError):
-            self._lifeline.socket.shutdown(socket.SHUT_WR)
+            self._lifeline.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self._resources.close()
@@ -118,25 +119,23 @@ class RankProcess:
 
     def _read_lifeline(self) -> None:
         try:
-            self._lifeline.read()
+            number = wire.receive(self._lifeline)
         except EOFError:
             self.ended = True
             raise
-        while (number := self._lifeline.take()) is not None:
-            if self.pid:
-                self._exit_code = number
-            else:
-                self.pid = number
+        if self.pid:
+            self._exit_code = number
+        else:
+            self.pid = number
 
     def _read_channel(self) -> None:
         try:
-            self._channel.read()
+            reply = wire.receive(self._channel)
         except EOFError:
             self.connected = False
             raise
-        if reply := self._channel.take():
-            self.reply = reply
-            self.fault = self.fault or reply.fault
+        self.reply = reply
+        self.fault = self.fault or reply.fault
 
     def _collect_dump(self, chunk: bytes) -> None:
         self.dump += chunk.decode(errors="replace")

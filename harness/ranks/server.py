@@ -21,9 +21,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from harness.ranks import descendants, preloading, rank_main, rank_state
+from harness.ranks import descendants, preloading, rank_main, rank_state, wire
 from harness.ranks.errors import PreloadFailed
-from harness.ranks.wire import Channel
 
 COMMAND = [sys.executable, os.path.join(os.path.dirname(__file__), "server_script.py")]
 RANK, BRANCH = b"r", b"b"
@@ -44,11 +43,12 @@ def main(control_fd: int, parent: int, stages: list[list[str]], early: int) -> N
     control = socket.socket(fileno=control_fd)
     control.set_inheritable(False)
     restart_environment = {**os.environ, **plan_variable(control_fd, parent, stages, early - 1)}
+    gc.disable()  # imports make no garbage, and looking for it takes a fifth of their time
     try:
         with _exiting_if_orphaned(parent):
             preloading.import_all(name for stage in stages[:early] for name in stage)
     except PreloadFailed as error:
-        Channel(control).send(str(error))
+        wire.send(control, str(error))
         os._exit(1)
     if early and not preloading.fork_is_safe():
         # An import cannot be undone. Start over, and leave the last stage to the ranks.
@@ -58,9 +58,10 @@ def main(control_fd: int, parent: int, stages: list[list[str]], early: int) -> N
     sys.stderr.flush()
     inspect.stack()  # its first call indexes every module's file, which each rank would repeat
     gc.freeze()  # or the ranks' collector would copy every shared page
+    gc.enable()
     server = _Server(control, parent, [name for stage in stages[early:] for name in stage])
     try:
-        Channel(control).send("")
+        wire.send(control, "")
         server.serve()
     except Exception:
         traceback.print_exc()
@@ -74,7 +75,7 @@ def _branch(control_fd: int, log: int) -> NoReturn:
     os.dup2(log, 2)
     os.close(log)
     control = socket.socket(fileno=control_fd)
-    context, variables, stages = Channel(control).receive()
+    context, variables, stages = wire.receive(control)
     rank_state.inherit(context, variables)
     main(control.detach(), os.getppid(), stages, early=len(stages))
 
@@ -158,7 +159,7 @@ class _Server:
         self._lifelines[pid] = lifeline
         self._selector.register(lifeline, selectors.EVENT_READ, pid)
         with suppress(OSError):
-            Channel(lifeline).send(pid)
+            wire.send(lifeline, pid)
 
     def _shed_server_state(self) -> None:
         os.setsid()
@@ -182,7 +183,7 @@ class _Server:
                 with suppress(KeyError):
                     self._selector.unregister(lifeline)
                 with lifeline, suppress(OSError):
-                    Channel(lifeline).send(os.waitstatus_to_exitcode(status))
+                    wire.send(lifeline, os.waitstatus_to_exitcode(status))
 
 
 def _kill(child: int) -> None:

@@ -1,9 +1,11 @@
-"""The messages between the parent, a forkserver and a rank, and their framing."""
+"""The messages between the parent, a forkserver and a rank."""
 
+import os
 import pickle
 import socket
 import struct
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from typing import Any, Literal
 
 from harness.ranks.config import Settings
@@ -11,9 +13,6 @@ from harness.ranks.flight_recorder import Record
 from harness.ranks.notes import Note
 from harness.ranks.pickling import Parcel
 from harness.ranks.rank_warnings import RankWarning
-
-_LENGTH = struct.Struct("!Q")
-_CHUNK = 2**16
 
 
 @dataclass
@@ -108,48 +107,25 @@ class Report:
         return self.reply is None and self.fault is None
 
 
-def encode(message: Any) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(body)) + body
+def send(link: socket.socket, message: Any) -> None:
+    with Connection(os.dup(link.fileno())) as connection:
+        connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
 
-class Channel:
-    """Whole messages over a stream socket."""
+def receive(link: socket.socket) -> Any:
+    """Reads nothing past its end: what follows may be another reader's, with descriptors.
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
-        self._received = bytearray()
-
-    def send(self, message: Any) -> None:
-        self.socket.sendall(encode(message))
-
-    def receive(self) -> Any:
-        """Reads nothing past its end: what follows may be another reader's, with descriptors."""
-        while (message := self.take()) is None:
-            self.read(min(self._missing(), _CHUNK))
-        return message
-
-    def read(self, most: int = _CHUNK) -> None:
-        """Read once from the socket; raise ``EOFError`` if the other end is gone."""
+    Raises ``EOFError`` if the other end is gone, or stops in the middle.
+    """
+    with Connection(os.dup(link.fileno())) as connection:
         try:
-            chunk = self.socket.recv(most)
-        except ConnectionError:
-            chunk = b""
-        if not chunk:
-            raise EOFError
-        self._received += chunk
+            data = connection.recv_bytes()
+        except OSError:
+            raise EOFError from None
+    return pickle.loads(data)
 
-    def take(self) -> Any:
-        """The next message that has arrived in full, or None."""
-        if self._missing() > 0:
-            return None
-        end = _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
-        message = pickle.loads(self._received[_LENGTH.size : end])
-        del self._received[:end]
-        return message
 
-    def _missing(self) -> int:
-        """Of the next message's length, or else of the message."""
-        known = len(self._received) >= _LENGTH.size
-        body = _LENGTH.unpack_from(self._received)[0] if known else 0
-        return _LENGTH.size + body - len(self._received)
+def limit_stalls(link: socket.socket, seconds: int) -> None:
+    """So that a peer that was stopped in the middle of a message cannot hold this process."""
+    for direction in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        link.setsockopt(socket.SOL_SOCKET, direction, struct.pack("ll", seconds, 0))

@@ -1,19 +1,19 @@
 """What changed from one set of results to another."""
 
 import enum
-import shlex
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from packaging.version import InvalidVersion, Version
-
+from harness.results.arrays import dropped_ids
 from harness.results.drift import distance, drift_of
 from harness.results.failures import Difference, differences
+from harness.results.next_steps import next_steps
 from harness.results.pairing import Test, tests_of
 from harness.results.record import WHOLE_RUN, Record, Standing, changed_versions
 
-_WHY = ("first bad:", "because:")
+_WHY = ("first bad:", "because:", "likely cause:")
 
 
 class Kind(enum.Enum):
@@ -29,27 +29,37 @@ class Kind(enum.Enum):
 
 REGRESSIONS = (Kind.NEWLY_DIVERGES, Kind.NEWLY_FAILS, Kind.NO_LONGER_RUNS, Kind.WORSE)
 DIFFERENCES_SHOWN = 4
+DROPPED = "no longer in the matrix"
 
 
 class Change(NamedTuple):
     kind: Kind
     name: str
     details: list[str]
+    record: Record  # the later one, or the earlier if there is no later
+    before: Record | None
 
 
 class Diff:
     def __init__(self, before: Sequence[Record], after: Sequence[Record]) -> None:
         self.changes: list[Change] = []
         self._others: Counter[str] = Counter()
-        self._agreeing: defaultdict[str, list[Record]] = defaultdict(list)
+        self._sound: defaultdict[str, list[Record]] = defaultdict(list)
         self._versions: dict[str, None] = {}
         self._devices: dict[str, None] = {}
         for record in (*before, *after):
-            if record.outcome is Standing.AGREES:
-                self._agreeing[record.id].append(record)
+            if record.is_sound:
+                self._sound[record.id].append(record)
         before_runs, after_runs = ({r.run.id for r in side} for side in (before, after))
         self._copied_runs = before_runs - {""} if after_runs - before_runs else set()
         self._backends = {record.backend for record in (*before, *after)} - {""}
+        self._dropped = {
+            (row, name)
+            for row in {record.row for record in after}
+            for name in dropped_ids(
+                *([r for r in side if r.row == row] for side in (before, after))
+            )
+        }
         for record in {r.id: r for r in (*before, *after) if r.is_damaged}.values():
             self._add(Kind.DAMAGED, record, record.message)
         for test in tests_of(*([r for r in side if not r.is_damaged] for side in (before, after))):
@@ -63,10 +73,16 @@ class Diff:
     def has_regression(self) -> bool:
         return any(change.kind in REGRESSIONS for change in self.changes)
 
-    def lines(self) -> Iterator[str]:
+    def circumstances(self) -> Iterator[str]:
+        """What differs between the two, beside their results."""
         if self._versions:
             yield f"versions: {', '.join(self._versions)}"
         yield from (f"ranks: {change}" for change in self._devices)
+        if count := self._others[DROPPED]:
+            yield f"matrix: shardcheck's own choice of cases changed, and dropped {count}"
+
+    def lines(self) -> Iterator[str]:
+        yield from self.circumstances()
         for kind in Kind:
             if changes := [change for change in self.changes if change.kind is kind]:
                 yield f"{kind.value} ({len(changes)}):"
@@ -78,9 +94,10 @@ class Diff:
         ending = "INCOMPLETE" if self.has_damage else "no regression"
         yield f"{'REGRESSION' if self.has_regression else ending}: {tally}"
 
-    def _add(self, kind: Kind, record: Record, *details: str) -> None:
+    def _add(self, kind: Kind, record: Record, *details: str, before: Record | None = None) -> None:
         backend = f" on {record.backend}" * bool(record.backend and len(self._backends) > 1)
-        self.changes.append(Change(kind, record.name + backend, [text for text in details if text]))
+        said = [text for text in details if text]
+        self.changes.append(Change(kind, record.name + backend, said, record, before))
 
     def _judge(self, test: Test) -> None:
         left_over = [record for record in test.after if record.left_over]
@@ -114,11 +131,16 @@ class Diff:
         if after is None and before.is_of_a_whole:
             self._others["no longer failing as a whole"] += 1
             return
+        if before.key in self._dropped and (after is None or after.left_over):
+            self._others[DROPPED] += 1
+            return
         if after and after.left_over:
             why = f"the latest run left it out; in {_run_of(after)}: {after.outcome.value}"
         else:
             why = (after.message or "the run was killed in it") if after else "it has no result"
-        self._add(Kind.NO_LONGER_RUNS, before, why.splitlines()[0])
+        self._add(Kind.NO_LONGER_RUNS, before, why.splitlines()[0], before=before)
+        if after:  # it keeps the name under which it ran
+            self.changes[-1] = self.changes[-1]._replace(record=after)
 
     def _left_over(self, before: list[Record], record: Record) -> None:
         """It vouches for nothing. But a run that did not repeat a failure has not cleared it."""
@@ -132,50 +154,32 @@ class Diff:
 
     def _compare(self, before: Record | None, after: Record) -> None:
         before = before if before and before.ran else None
+        add = functools.partial(self._add, before=before)
         if after.is_sound and before is None:
             self._others["new"] += 1
         elif after.is_sound and before and not before.is_sound:
             stale = "; the ledger still expects it" * after.stale_ledger
-            self._add(Kind.FIXED, after, f"before: {before.outcome.value}{stale}")
+            add(Kind.FIXED, after, f"before: {before.outcome.value}{stale}")
         elif after.is_sound and before and (drift := drift_of(before, after)):
-            self._add(Kind.DRIFTED, after, str(drift), *self._next_steps(before, after, "--drift"))
+            add(Kind.DRIFTED, after, str(drift), *self._next_steps(before, after, "--drift"))
         elif after.is_sound and before:
             self._others["rounded otherwise" if distance(before, after) > 0 else "unchanged"] += 1
         elif _is_worse(before, after):
             kind = _kind_of_failure(after)
             known = after.known and f"known: {after.known}"
-            self._add(kind, after, _reason(after), known, *self._next_steps(before, after))
+            add(kind, after, _reason(after), known, *self._next_steps(before, after))
         elif before and (changes := sorted(differences(before, after), key=_is_no_worse)):
             kind = Kind.WORSE if changes[0].is_worse else Kind.FAILS_LESS
             words = [change.words for change in changes[:DIFFERENCES_SHOWN]]
             known = after.known and f"known: {after.known}"
-            self._add(kind, after, *words, known, after.command and f"repeat: {after.command}")
+            add(kind, after, *words, known, after.command and f"repeat: {after.command}")
         else:
             self._others["as the ledger says" if after.known else "still failing"] += 1
 
     def _next_steps(self, before: Record | None, after: Record, *flags: str) -> list[str]:
-        if not after.command:
-            return []
-        if after.outcome not in (Standing.DIVERGES, Standing.AGREES):
-            return [f"repeat: {after.command}"]
-        arguments = shlex.split(after.command)[2:]
-        # Without a good run of its own, any row in which the case agrees gives a good end.
-        own = [before] if before and before.outcome is Standing.AGREES else []
-        for good in own or self._agreeing[after.id]:
-            bisections = [
-                ["--releases", library, "--good", _public(old), "--bad", _public(new), *flags]
-                for library, old, new in changed_versions(good, after)
-                if _is_older(old, new)
-            ]
-            if bisections:
-                commands = (["shardcheck", "bisect", *b, "--", *arguments] for b in bisections)
-                return [f"bisect: {shlex.join(command)}" for command in commands]
-        over_commits = ["--repo", "PATH", "--good", "COMMIT", "--bad", "HEAD", *flags]
-        return [
-            f"repeat: {after.command}",
-            "no older release is known to agree, so bisect the commits that changed:",
-            f"bisect: {shlex.join(['shardcheck', 'bisect', *over_commits, '--', *arguments])}",
-        ]
+        # Without a good run of its own, any row in which it is sound gives a good end.
+        own = [before] if before and before.is_sound else []
+        return next_steps(after, own or self._sound[after.id], *flags)
 
 
 def _is_no_worse(difference: Difference) -> bool:
@@ -204,14 +208,3 @@ def _kind_of_failure(record: Record) -> Kind:
 
 def _run_of(record: Record) -> str:
     return record.run.id or f"the run of {record.time}"
-
-
-def _is_older(old: str, new: str) -> bool:
-    try:
-        return Version(_public(old)) < Version(_public(new))
-    except InvalidVersion:
-        return False
-
-
-def _public(version: str) -> str:
-    return version.partition("+")[0]

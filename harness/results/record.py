@@ -5,16 +5,19 @@ import enum
 import functools
 import math
 import platform
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
 
 from harness.judge.verdict import Measure
+from harness.results.faults import Fault
+from harness.results.known_bugs import KnownBug
 from harness.results.run import Run
 
 FORMAT = 2
-WHOLE_RUN = "the run as a whole"
+WHOLE_RUN, WHOLE_ROW = "the run as a whole", "the row as a whole"
 SIGNIFICANT_DIGITS = 6
 
 T = TypeVar("T")
@@ -61,18 +64,26 @@ class Record:
     typed_id: str = ""  # the case's id with its files as they were typed, where that differs
     row: str = ""  # which tells environments apart in one set of results
     known: str = ""  # the ledger's entries, or the xfail, that expect this outcome
+    bugs: tuple[KnownBug, ...] = ()  # those entries, where a user's own ledger was read
+    fits: tuple[str, ...] = ()  # entries that it looks like, which excuses nothing
     stale_ledger: bool = False  # an entry expects a failure that did not come
     message: str = ""
     case: dict[str, Any] = field(default_factory=dict)
     command: str = ""  # that repeats the case
     findings: tuple[str, ...] = ()  # the quantities that are wrong
     symptoms: tuple[Symptom, ...] = ()
+    faults: tuple[Fault, ...] = ()  # where and how large each of the symptoms is
+    first_module: tuple[str, ...] = ()  # its name, and what is wrong with it
     doubts: tuple[str, ...] = ()  # what the run could not check
     measures: tuple[Measure, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     backend: str = ""
     devices: str = ""
+    host: str = ""
     stand_ins: tuple[str, ...] = ()
+    repository: str = ""  # the top folder of the one under test
+    commit: str = ""
+    uncommitted: bool = False  # its tracked files differed from that commit
     python: str = field(default_factory=platform.python_version)
     time: str = field(default_factory=_now)
     run: Run = field(default_factory=Run)
@@ -109,7 +120,9 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         measures = [[*m[:3], _number(m.error), _number(m.bound)] for m in self.measures]
-        own = {"outcome": self.outcome.value, "measures": measures, "run": vars(self.run)}
+        run = {name: value for name, value in vars(self.run).items() if name != "arrays"}
+        own: dict[str, Any] = {"outcome": self.outcome.value, "measures": measures, "run": run}
+        own["faults"] = [fault.to_json() for fault in self.faults]
         stored = {"format": FORMAT, **vars(self), **own}
         del stored["left_over"]
         return stored
@@ -118,14 +131,17 @@ class Record:
     def from_json(cls, stored: dict[str, Any]) -> "Record":
         values = {f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored}
         values["outcome"] = Standing(stored["outcome"])
-        values["measures"] = [
-            Measure(str(quantity), str(tensor), int(step), float(error), float(bound))
+        values["measures"] = [  # a night has millions, with the same few names
+            Measure(sys.intern(quantity), sys.intern(tensor), int(step), float(error), float(bound))
             for quantity, tensor, step, error, bound in stored.get("measures", ())
         ]
         values["symptoms"] = [Symptom(*map(str, each)) for each in stored.get("symptoms", ())]
+        values["faults"] = [Fault.from_json(each) for each in stored.get("faults", ())]
+        values["bugs"] = [KnownBug(*map(str, each)) for each in stored.get("bugs", ())]
         values["run"] = _built(Run, dict(stored.get("run", {"backend": values.get("backend", "")})))
         record = _built(cls, values)
         texts = [*record.versions.values(), *record.findings, *record.doubts, *record.run.checked]
+        texts += [*record.fits, *record.first_module, *record.stand_ins]
         if not all(isinstance(text, str) for text in [*texts, record.case.get("model", "")]):
             raise TypeError("a name or a version is no string")
         return record

@@ -1,8 +1,14 @@
-"""One pytest run or one `shardcheck check`, as each of its results names it."""
+"""One pytest run or one `shardcheck check` or `compare`, as each of its results names it."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from typing import NamedTuple
+
+
+class Arrays(NamedTuple):
+    tier: str
+    ids: frozenset[str]  # of its cases, before any were deselected
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,7 +16,9 @@ class Run:
     id: str = ""  # sorts by its start. Format 1 names no runs, and so comes first.
     backend: str = ""  # empty if it could not be told
     shard: str = ""  # as in 1/4
-    checked: tuple[str, ...] = ()  # by `check`: its model and config, with files' full paths
+    # By `check`, its model and config, with files' full paths. By `compare`, its folder.
+    checked: tuple[str, ...] = ()
+    arrays: Arrays | None = field(default=None, compare=False, repr=False)  # in a file of their own
 
     def succeeds(self, other: "Run") -> bool:
         """Whether this one, in the same folder and row, was to do the other's work anew."""

@@ -3,13 +3,16 @@
 import hashlib
 import json
 import os
+import platform
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from harness.case import UsageError
+from harness.results.arrays import read_arrays
+from harness.results.checkout import Checkout
 from harness.results.files import write_whole
 from harness.results.latest import latest, merged
 from harness.results.record import FORMAT, Record, Standing
@@ -22,9 +25,13 @@ NAME_LENGTH = 100
 class Store:
     """Where one run writes. It touches no other run's files."""
 
-    def __init__(self, folder: Path, run: Run) -> None:
-        """Fails at once where it could not write later."""
+    def __init__(self, folder: Path, run: Run, tested: Sequence[Path] = ()) -> None:
+        """Fails at once where it could not write later.
+
+        The repository under test is that of the first of `tested` to lie in one, or else this one.
+        """
         self.run = run
+        self.checkout = Checkout(*tested, Path.cwd())
         self.folder = folder.expanduser().absolute() / run.id
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -35,7 +42,8 @@ class Store:
 
     def put(self, record: Record, test: str = "") -> None:
         """Replaces this run's earlier record of it. Several tests may each check the same case."""
-        text = json.dumps(replace(record, run=self.run).to_json(), separators=(",", ":"))
+        record = self.checkout.stamped(replace(record, run=self.run, host=platform.node()))
+        text = json.dumps(record.to_json(), separators=(",", ":"))
         write_whole(self._file_of(record, test), text)
 
     def remove(self, record: Record) -> None:
@@ -62,9 +70,11 @@ def read_results(folder: Path) -> list[Record]:
         damaged.append(_damaged(error.filename, f"it cannot be listed: {error.strerror}"))
 
     for parent, _, names in sorted(os.walk(folder.expanduser().absolute(), onerror=unlisted)):
+        arrays = read_arrays(Path(parent))
         for name in sorted(names):
             if name.endswith(SUFFIX) and not name.startswith("."):
                 record = _read(file := Path(parent, name))
+                record = replace(record, run=replace(record.run, arrays=arrays))
                 home = file.parents[file.parent.name == record.run.id != ""]
                 (damaged if record.is_damaged else by_folder[home]).append(record)
     if not by_folder and not damaged:

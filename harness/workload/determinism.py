@@ -20,7 +20,7 @@ def make_comparable(device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def _strictly() -> Iterator[None]:
+def strictly() -> Iterator[None]:
     mode = torch.get_deterministic_debug_mode()
     torch.use_deterministic_algorithms(True)
     try:
@@ -32,7 +32,7 @@ def _strictly() -> Iterator[None]:
 def unrepeatable_op(train: Callable[[], object]) -> str | None:
     """The first that `train` calls for which torch has no deterministic kernel."""
     try:
-        with _strictly():
+        with strictly():
             train()
     except RuntimeError as error:
         op, says_so, _ = str(error).partition(" does not have a deterministic implementation")
@@ -45,4 +45,4 @@ def bit_for_bit(unrepeatable: str | None) -> contextlib.AbstractContextManager[o
 
     A model that the strict mode refuses gets the unfused attention.
     """
-    return sdpa_kernel(SDPBackend.MATH) if unrepeatable else _strictly()
+    return sdpa_kernel(SDPBackend.MATH) if unrepeatable else strictly()

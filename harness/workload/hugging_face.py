@@ -15,13 +15,18 @@ from components_to_test.batches import BATCH_SIZE, SEQUENCE_LENGTH, train_and_te
 from components_to_test.registry import Components
 from components_to_test.weights import perturb_weights
 from harness.case import UsageError
+from harness.workload.config_overrides import overridden
+from harness.workload.determinism import strictly
 from harness.workload.tiny_config import shrunk
 
 LABELS_A_SAMPLE = 64
 AUDIO_SAMPLES = 3000
 IMAGE_SIDE = 64  # where the config names none
-# Noise other than dropout, which a config switches on.
-_NOISE_OFF = {"apply_spec_augment": False, "router_jitter_noise": 0.0, "input_jitter_noise": 0.0}
+_SWITCHED_OFF = {
+    # Noise other than dropout.
+    **{"apply_spec_augment": False, "router_jitter_noise": 0.0, "input_jitter_noise": 0.0},
+    "use_mamba_kernels": False,  # they come in a package of their own, and only for GPUs
+}
 _INPUTS = ("input_ids", "pixel_values", "input_features", "input_values")
 
 
@@ -31,6 +36,7 @@ class HuggingFaceModel:
 
     source: str
     full_size: bool
+    settings: tuple[str, ...] = ()  # KEY=VALUE, for its config
 
     @classmethod
     def find(cls, name: str, full_size: bool) -> "HuggingFaceModel":
@@ -63,8 +69,7 @@ class HuggingFaceModel:
             if self.full_size:
                 model = self._pretrained(model_class, config)
             else:
-                model = model_class._from_config(config).float()
-                perturb_weights(model)
+                model = _with_random_weights(model_class, config)
         if checkpoint:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model
@@ -82,15 +87,16 @@ class HuggingFaceModel:
         """A new one each time, since a model keeps and changes it."""
         stored = _stored_config(self.source)
         values = stored.to_dict() if self.full_size else shrunk(stored.to_dict())
-        values |= {name: off for name, off in _NOISE_OFF.items() if name in values}
+        values |= {name: off for name, off in _SWITCHED_OFF.items() if name in values}
         values.pop("quantization_config", None)
         with _quietly():
-            return type(stored).from_dict(values | {"use_cache": False, "return_dict": True})
+            config = type(stored).from_dict(values | {"use_cache": False, "return_dict": True})
+            return overridden(config, self.settings)
 
     def _model_class(self) -> Any:
         import transformers
 
-        config = _stored_config(self.source)
+        config = self._config()
         for name in config.architectures or ():
             if hasattr(transformers, name):
                 return getattr(transformers, name)
@@ -98,6 +104,17 @@ class HuggingFaceModel:
             if type(config) in models:
                 return models[type(config)]
         raise UsageError(f"the config of hf:{self.source} names no class of transformers")
+
+
+def _with_random_weights(model_class: Any, config: Any) -> Any:
+    """Some classes leave a weight unwritten, as they count on loading one."""
+    with strictly():  # in which new memory holds NaN
+        model = model_class._from_config(config).float()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.nan_to_num_()
+    perturb_weights(model)
+    return model
 
 
 @functools.cache
@@ -155,12 +172,19 @@ def _draw_batch(config: Any, model_class: Any, _: int, draw: torch.Generator) ->
         shape = (side, side) if isinstance(side, int) else side
         data["pixel_values"] = signal(getattr(vision, "num_channels", 3), *shape)
     if "input_features" in names:
-        data["input_features"] = signal(config.num_mel_bins, 2 * config.max_source_positions)
+        data["input_features"] = signal(*_spectrogram_shape(config))
     if "input_values" in names:
         data["input_values"] = signal(AUDIO_SAMPLES)
     if "decoder_input_ids" in inspect.signature(model_class.forward).parameters:
         data["decoder_input_ids"] = tokens(getattr(config, "decoder", text).vocab_size)
     return data, torch.randint(2**30, (BATCH_SIZE, LABELS_A_SAMPLE), generator=draw)
+
+
+def _spectrogram_shape(config: Any) -> tuple[int, int]:
+    frames = 2 * config.max_source_positions
+    if hasattr(config, "input_feat_per_channel"):
+        return frames, config.input_feat_per_channel * config.input_channels
+    return config.num_mel_bins, frames
 
 
 def _loss_of_every_head(output: Mapping[str, Any], label: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from components_to_test.registry import ComponentsFunction
 from harness.case import UsageError
 from harness.workload import dropout
 from harness.workload.objective import LABEL_KEYS, Batch, Objective, cast_floats
+from harness.workload.plain import require_plain, uncompiled
 from harness.workload.user_files import MODULE_PREFIX
 
 FEWEST_BATCHES_READ = 64
@@ -65,10 +66,16 @@ class Model:
         self._forward: inspect.Signature | None = None
         self.had_dropout = False
         self.was_cast = False
+        self.compiled = "off"
+        self._keeps_dtypes: bool | None = None
 
     @property
     def is_built_in(self) -> bool:
         return is_ours(self.function)
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self._criterion is None
 
     @property
     def can_recompute(self) -> bool:
@@ -78,25 +85,58 @@ class Model:
             return False
         return True
 
-    def build(self, seed: int, recompute: bool = False) -> nn.Module:
-        """A new module in training mode and without dropout, decided by the seed alone."""
+    def build(
+        self, seed: int, recompute: bool = False, keep_dropout: bool = False, lazily: bool = False
+    ) -> nn.Module:
+        """A new module in training mode and without dropout, decided by the seed alone.
+
+        `lazily` says that an engine makes its parameters, which are then left as they are.
+        """
         with _seeded(seed):
             module = self._builder(checkpoint=recompute) if self.can_recompute else self._builder()
-        if not isinstance(module, nn.Module):
-            raise UsageError(f"the model's builder must return an nn.Module, not {type(module)}")
-        self._forward = self._forward or inspect.signature(module.forward)
-        if self.is_built_in:
-            return module.train()
-        self.had_dropout |= dropout.zero_rates(module)
-        if any(p.is_floating_point() and p.dtype != torch.float32 for p in module.parameters()):
+            if not isinstance(module, nn.Module):
+                raise UsageError(
+                    f"the model's builder must return an nn.Module, not {type(module)}"
+                )
+            if not self.is_built_in:
+                module, self.compiled = uncompiled(module)
+            self._forward = self._forward or inspect.signature(module.forward)
+            if not self.is_built_in and not lazily:
+                self._complete(module)
+        self.had_dropout |= dropout.zero_rates(module, keep_plain=keep_dropout)
+        return module.train()
+
+    def _complete(self, module: nn.Module) -> None:
+        require_plain(module)
+        if any(map(nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
+            self._pass(module.eval())
+        coarse = [
+            p for p in module.parameters() if p.is_floating_point() and p.dtype != torch.float32
+        ]
+        if coarse and self._keeps_dtypes is None:
+            is_frozen_base = all(p.dtype.itemsize == 2 and not p.requires_grad for p in coarse)
+            self._keeps_dtypes = is_frozen_base and self._runs(copy.deepcopy(module))
+        if coarse and not self._keeps_dtypes:
             self.was_cast = True
             module.float()
-        return module.train()
+
+    def _pass(self, module: nn.Module) -> None:
+        device = next(module.parameters()).device
+        with torch.no_grad():
+            self.objective(device)(module, self.batches_on(device, [0])[0])
+
+    def _runs(self, module: nn.Module) -> bool:
+        try:
+            with _seeded(0):  # or the first build would draw more than later ones
+                self._pass(module)
+        except RuntimeError:  # it counts on autocast
+            return False
+        return True
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Inside, the dropout that its code calls at a rate of its own is off too."""
-        if self.is_built_in:
+        if self.is_built_in:  # whose rates its layers hold
             yield
             return
         with dropout.calls_without_effect() as rates:

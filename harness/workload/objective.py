@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # Under which a batch that is one dict holds its label, and a model without a criterion takes it.
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
@@ -65,7 +66,9 @@ def _own_loss(output: Any) -> Tensor:
         return output
     if isinstance(output, Mapping):
         return output["loss"]
-    return output.loss if hasattr(output, "loss") else output[0]
+    if hasattr(output, "loss"):
+        return output.loss
+    return next((each for each in output if torch.is_tensor(each) and each.numel() == 1), output[0])
 
 
 def _arguments(

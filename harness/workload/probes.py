@@ -10,10 +10,11 @@ from harness.case import UsageError
 from harness.judge.verdict import CannotJudge
 from harness.workload import repeatability, side_effects
 from harness.workload.model import Model
-from harness.workload.own_optimizer import identify
+from harness.workload.own_optimizer import identify, training_fault
+from harness.workload.plain import without_collectives
 from harness.workload.size import build_within, count_elements
 from harness.workload.specimen import FirstPass, Specimen
-from harness.workload.traits import ModelTraits
+from harness.workload.traits import HEAVY_ELEMENTS, ModelTraits
 
 # Enough for a model that routes by its data to take more than one route.
 BATCHES_PROBED = 8
@@ -28,7 +29,7 @@ class _Start(NamedTuple):
 
 
 def probe(model: Model, device: torch.device, most_elements: int | None) -> ModelTraits:
-    with model.running():
+    with model.running(), without_collectives():
         module = model.build(0) if most_elements is None else build_within(model, most_elements)
         traits, start = _of_two_builds(model, Specimen(model, module, device), device)
         del module
@@ -40,6 +41,8 @@ def probe(model: Model, device: torch.device, most_elements: int | None) -> Mode
             **traits,
             **_recomputing(model, device, start),
             float64=model.is_built_in or _runs_in_float64(model, device),
+            compiled=model.compiled,
+            own_loss=model.has_own_loss,
             own_optimizer=optimizer.kind,
             foreign_optimizer=optimizer.foreign,
         )
@@ -67,11 +70,22 @@ def _of_two_builds(model: Model, one: Specimen, device: torch.device) -> tuple[T
         **_use_of_parameters(one, first),
         "repeatable": repeatable,
         "draws": draws,
+        "places_tokens": any(_places_tokens(b.data) for b in model.batches(range(BATCHES_PROBED))),
+        "activation_bytes": 0 if model.is_built_in else _activation_bytes(one),
         "evaluates": evaluates and not remembers,
         "remembers": remembers,
         "rewrites": side_effects.rewritten(other, weights),
+        # Last, since it steps the weights.
+        "optimizer_fault": training_fault(model.optimizer_factory, other.trainable),
     }
     return traits, _Start(first._replace(gradients={}), set(weights))
+
+
+def _places_tokens(data: Any) -> bool:
+    if not isinstance(data, dict):
+        return False
+    mask = data.get("attention_mask")
+    return "position_ids" in data or (isinstance(mask, Tensor) and not mask.all())
 
 
 def _structure(specimen: Specimen) -> Traits:
@@ -80,11 +94,21 @@ def _structure(specimen: Specimen) -> Traits:
     return {
         "class_name": f"{type(module).__module__}.{type(module).__name__}",
         "elements": count_elements(module),
+        "largest": max(parameter.numel() for parameter in parameters),
         "blocks": len(module) if isinstance(module, nn.Sequential) else 0,
         "frozen": len(specimen.trainable) < len(parameters),
         "tied": len(list(module.named_parameters(remove_duplicate=False))) > len(parameters),
+        "mixed_dtypes": any(p.is_floating_point() and p.itemsize == 2 for p in parameters),
         "scalar": any(parameter.ndim == 0 for parameter in parameters),
+        "attention": _attention(module),
     }
+
+
+def _attention(module: nn.Module) -> str:
+    """Of the outermost transformers model in it."""
+    configs = (getattr(part, "config", None) for part in module.modules())
+    kinds = (getattr(config, "_attn_implementation", None) for config in configs)
+    return next((kind for kind in kinds if isinstance(kind, str)), "")
 
 
 def _use_of_parameters(specimen: Specimen, first: FirstPass) -> Traits:
@@ -117,24 +141,47 @@ def _use_of_parameters(specimen: Specimen, first: FirstPass) -> Traits:
     if not moves:
         how = "is zero" if any(used_sets) else "reaches no parameter"
         raise CannotJudge(f"the gradient of the model's loss {how}, {_NOTHING}")
-    last = BATCHES_PROBED - 1
-    last_used = used_by(last, afresh=False)
-    alternating = last_used not in used_sets or any(
-        used_by(last, afresh=False) != last_used for _ in range(BATCHES_PROBED)
-    )
-    first_buffers, buffers = specimen.first_buffers, specimen.module.named_buffers()
+
+    def changed_a_buffer() -> bool:
+        first, now = specimen.first_buffers, specimen.module.named_buffers()
+        return any(not torch.equal(buffer, first[name]) for name, buffer in now if name in first)
+
+    def alternates() -> bool:
+        last = BATCHES_PROBED - 1
+        last_used = used_by(last, afresh=False)
+        return last_used not in used_sets or any(
+            used_by(last, afresh=False) != last_used for _ in range(BATCHES_PROBED)
+        )
+
+    # With no buffer to reset, the passes so far were in a row: enough, where each takes seconds.
+    is_heavy = count_elements(specimen.module) > HEAVY_ELEMENTS
+    is_steady = is_heavy and len(used_sets) == 1 and not changed_a_buffer()
+    alternating = not is_steady and alternates()
     return {
         "unused": alternating or used_sets != {frozenset(specimen.trainable)},
         "routed": len(used_sets) > 1,
         "alternating": alternating,
         "reused": reused,
         "uniform": uniform,
-        "running_stats": any(
-            not torch.equal(buffer, first_buffers[name])
-            for name, buffer in buffers
-            if name in first_buffers
-        ),
+        "running_stats": changed_a_buffer(),
     }
+
+
+def _activation_bytes(specimen: Specimen) -> int:
+    sizes: dict[int, int] = {}
+
+    def count(saved: Tensor) -> Tensor:
+        if saved.layout == torch.strided:
+            sizes[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+        return saved.detach()  # an output that held itself would never be freed
+
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda saved: saved):
+            specimen.loss()
+    except RuntimeError:  # torch.func refuses the hooks
+        return 0
+    weights = {tensor.untyped_storage().data_ptr() for tensor in specimen.module.parameters()}
+    return sum(size for place, size in sizes.items() if place not in weights)
 
 
 def _moves(gradients: dict[str, Tensor]) -> bool:

@@ -1,6 +1,7 @@
 """Finds a model's traits, once. A user's model may need a GPU, so it runs on a rank."""
 
 import functools
+import logging
 
 import torch
 
@@ -20,7 +21,10 @@ from harness.workload.user_files import described
 # No case's clock runs yet, and the weights may have to be downloaded.
 TIMEOUT = 3600.0
 
-_known: dict[tuple[str, str, bool, str], ModelTraits] = {}
+# transformers imports DeepSpeed whatever the engine, and a verdict says itself where it ran.
+logging.getLogger("DeepSpeed").addFilter(lambda line: "accelerator to" not in line.getMessage())
+
+_known: dict[tuple[str, str, bool, tuple[str, ...], str], ModelTraits] = {}
 
 
 class ModelFails(CannotJudge):
@@ -29,12 +33,17 @@ class ModelFails(CannotJudge):
     missing: str | None = None  # the module that it could not import, if that is why
 
 
-def traits_of(name: str, full_size: bool = False, most_elements: int | None = None) -> ModelTraits:
+def traits_of(
+    name: str,
+    full_size: bool = False,
+    config: tuple[str, ...] = (),
+    most_elements: int | None = None,
+) -> ModelTraits:
     """Raises `TooLarge` for a model of more than `most_elements`, without running it."""
-    key = folder_of(name), name, full_size, settings.backend
+    key = folder_of(name), name, full_size, config, settings.backend
     if key not in _known:
-        function = function_of(name, full_size)
-        if is_built_in(name):
+        function = function_of(name, full_size, config)
+        if is_built_in(name) and most_elements is None:
             found = _probed_here(name, function)
         else:
             found = _probed_on_a_rank(name, function, most_elements or affordable_elements())
@@ -46,7 +55,12 @@ def traits_of(name: str, full_size: bool = False, most_elements: int | None = No
 
 @functools.cache
 def _probed_here(name: str, function: ComponentsFunction) -> ModelTraits | Exception:
-    return _probed(DistEnv(0, 1, torch.device("cpu"), "gloo"), name, function, None)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a tiny model, more spend their time waiting for each other
+    try:
+        return _probed(DistEnv(0, 1, torch.device("cpu"), "gloo"), name, function, None)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _probed_on_a_rank(
@@ -84,5 +98,6 @@ def _probed(
 
 
 def _failure(name: str, problem: str) -> ModelFails:
-    hint = ". Its tiny config may be at fault: try --full-size" * name.startswith("hf:")
+    hint = ". Its config may be at fault: try --full-size, or mend it with --model-config"
+    hint *= name.startswith("hf:")
     return ModelFails(f"{name} does not train in plain torch, without any engine: {problem}{hint}")

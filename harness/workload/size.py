@@ -3,14 +3,15 @@
 import re
 from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
 from harness.workload.hugging_face import HuggingFaceModel
 from harness.workload.model import Model
 
-# docs/figures.md has the runs behind these.
-BYTES_AN_ELEMENT_A_RANK = {"numerics": 64, "overflow": 80, "checkpoint": 112}
+# The probes hold two builds and a copy of the weights, or one build in float64.
+PROBE_BYTES_AN_ELEMENT = 16
 # (limit, use, where its reclaimable cache is counted) under cgroup v2 and v1.
 _CGROUPS = (
     ("memory.max", "memory.current", "memory.stat"),
@@ -59,7 +60,7 @@ def build_within(model: Model, most_elements: int) -> nn.Module:
                 raise
     try:
         with torch.device("meta"):
-            made = count_elements(Model(model.function).build(0))
+            made = count_elements(Model(model.function).build(0, lazily=True))
     except Exception:  # its builder reads a value, so what was counted so far must do
         raise TooLarge(made) from None
     if made > most_elements:
@@ -72,13 +73,13 @@ def count_elements(module: nn.Module) -> int:
 
 
 def affordable_elements() -> int:
-    """In the cheapest case."""
-    return available_bytes() // min(BYTES_AN_ELEMENT_A_RANK.values())
+    """For the probes alone."""
+    return available_bytes() // PROBE_BYTES_AN_ELEMENT
 
 
 def available_bytes() -> int:
     """Of the machine, or of the container if that has less."""
-    free = [1024 * _field(Path("/proc/meminfo"), "MemAvailable:")]
+    free = [psutil.virtual_memory().available]
     for names in _CGROUPS:
         limit, use, statistics = (Path("/sys/fs/cgroup", name) for name in names)
         if limit.exists() and limit.read_text().strip().isdecimal():

@@ -1,6 +1,7 @@
 """One build of a model, for the probes to run."""
 
 import copy
+import functools
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,13 @@ from harness.workload.objective import cast_floats
 
 # As a step would move them: a teacher that follows its student starts as its copy.
 NUDGE = 1e-3
+# Of a larger gradient only a sketch is kept, so that probing needs little more than the weights.
+SKETCH_ELEMENTS = 2**16
 
 
 class FirstPass(NamedTuple):
     loss: Tensor
-    gradients: dict[str, Tensor]  # of the parameters that got one
+    gradients: dict[str, Tensor]  # of the parameters that got one, or their sketches
     buffers: list[Tensor]  # afterwards
 
 
@@ -35,6 +38,11 @@ class Specimen:
         self.first_buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
         self._model, self._device, self._dtype = model, device, dtype
         self._objective = model.objective(device, dtype)
+        self._sketches: dict[str, Tensor] = {}
+        for name, parameter in self.trainable.items():
+            if parameter.numel() > SKETCH_ELEMENTS:
+                hook = functools.partial(_sketch, self._sketches, name)
+                parameter.register_post_accumulate_grad_hook(hook)
 
     def loss(self, position: int = 0, afresh: bool = True) -> Tensor:
         """Of the batch at this position. `afresh` first undoes what passes did to the buffers."""
@@ -48,7 +56,9 @@ class Specimen:
     def gradients_of(self, loss: Tensor) -> dict[str, Tensor]:
         loss.backward()
         gradients = {name: p.grad for name, p in self.trainable.items() if p.grad is not None}
+        gradients |= self._sketches
         self.module.zero_grad()
+        self._sketches.clear()
         return gradients
 
     def first_pass(self, loss: Tensor) -> FirstPass:
@@ -59,3 +69,11 @@ class Specimen:
         """Many of a small model, and few of a large one."""
         own = sum(parameter.numel() for parameter in self.module.parameters())
         return min(max(elements // max(own, 1), fewest), most)
+
+
+def _sketch(sketches: dict[str, Tensor], name: str, parameter: Tensor) -> None:
+    if parameter.grad is not None and not parameter.grad.is_sparse:
+        flat, parameter.grad = parameter.grad.reshape(-1), None
+        sample = flat[:: len(flat) // SKETCH_ELEMENTS | 1]
+        sketch = torch.cat([sample, torch.stack(flat.aminmax())])
+        sketches[name] = sketches[name] + sketch if name in sketches else sketch

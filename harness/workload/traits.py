@@ -4,6 +4,12 @@ from dataclasses import dataclass
 
 # From here on, the checks spend time to save memory.
 HEAVY_ELEMENTS = 2**24
+# The references keep such state right only while they make just the passes that the engine does.
+REMEMBERS = (
+    "keeps state from pass to pass outside its parameters and buffers. That is judged only in "
+    "the numerics check, with data parallelism alone, a float64 truth and no recomputing. "
+    "Keep the state in a buffer, with register_buffer."
+)
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,16 @@ class ModelTraits:
     rewrites: tuple[str, ...] = ()  # the parameters that its forward pass changes
     remembers: bool = False  # it keeps state outside its parameters and buffers
     uniform: bool = False  # every batch gives it the same gradient
-    own_optimizer: str = "adamw"
-    foreign_optimizer: str = ""  # the name of its own, if the judge cannot replay that
+    mixed_dtypes: bool = False  # some frozen parameter is in 16 bits
+    compiled: str = "off"  # what its builder puts torch.compile around
+    largest: int = 0  # the elements of its largest parameter
+    activation_bytes: int = 0  # what a forward pass in fp32 keeps for the backward pass
+    attention: str = ""  # as transformers names it, such as "eager" or "sdpa"; else empty
+    own_loss: bool = False  # it has no criterion, and returns its loss
+    places_tokens: bool = False  # its batches mask some tokens, or give their positions
+    own_optimizer: str = "adamw"  # as a case names it
+    foreign_optimizer: str = ""  # the name of its own, if that is no plain Adam, AdamW or SGD
+    optimizer_fault: str = ""  # why its own cannot train it in plain torch
 
     @property
     def heavy(self) -> bool:

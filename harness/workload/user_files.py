@@ -81,11 +81,12 @@ def _make_importable(folder: Path) -> None:
 
 
 def _let_it_import(path: Path) -> None:
-    """Its neighbours, and the package that it lies in."""
+    """Its neighbours, the package that it lies in, and those in the current folder."""
     packages = _packages(path)
     _make_importable(packages[-1].parent if packages else path.parent)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # last, as its modules were not named to stand alone
+    for folder in map(str, (path.parent, Path.cwd())):
+        if folder not in sys.path:
+            sys.path.append(folder)  # last, as its modules were not named to stand alone
 
 
 def load_user_file(path: Path) -> ModuleType:

@@ -1,6 +1,9 @@
 """Clipping counts too little of the gradient of GPT-2's fused tensor-parallel layers."""
 
+from verdict import conclude
+
 import torch
+
 from colossalai_hybrid_training import batch_for, boost, tiny_model, train_step
 from colossalai_on_cpu import run
 
@@ -17,4 +20,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

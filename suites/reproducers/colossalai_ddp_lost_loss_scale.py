@@ -2,7 +2,10 @@
 
 import tempfile
 
+from verdict import conclude
+
 import torch
+
 from colossalai_on_cpu import run
 from colossalai_torch_plugins_setup import ddp_in_fp16
 
@@ -21,4 +24,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -2,7 +2,9 @@
 
 import tempfile
 
-from colossalai_on_cpu import raises, run
+from verdict import conclude, raises
+
+from colossalai_on_cpu import run
 from colossalai_torch_plugins_setup import ddp_in_fp16
 
 
@@ -12,8 +14,11 @@ def bug_shows(rank: int, world_size: int) -> bool:
     optimizer.unwrap().unwrap().state[weight]["momentum_buffer"] = weight.detach().clone()
     with tempfile.TemporaryDirectory() as folder:
         booster.save_optimizer(optimizer, folder, shard=True)
-        return raises(lambda: booster.load_optimizer(optimizer, folder), AttributeError)
+        return raises(
+            lambda: booster.load_optimizer(optimizer, folder),
+            "'OptimizerWrapper' object has no attribute 'state'",
+        )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,6 +1,9 @@
 """Under FSDP's mixed precision, ALBERT builds its attention mask in fp32 and cannot run."""
 
+from verdict import conclude, raises
+
 import torch
+
 from colossalai_on_cpu import run
 from colossalai_torch_plugins_setup import boost
 
@@ -23,14 +26,10 @@ def bug_shows(rank: int, world_size: int) -> bool:
         auto_wrap_policy=ModuleWrapPolicy([albert.AlbertLayerGroup]),
     )
     _, model, _ = boost(plugin, albert.AlbertForSequenceClassification(config), None)
-    try:
-        model(torch.ones(1, 2, dtype=torch.long))
-    except RuntimeError as error:
-        print(f"expected a forward pass, got {error!r}")
-        return True
-    print("expected a forward pass, and got one")
-    return False
+    return raises(
+        lambda: model(torch.ones(1, 2, dtype=torch.long)), "expected scalar type Float but found"
+    )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

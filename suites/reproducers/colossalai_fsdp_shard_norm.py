@@ -1,9 +1,12 @@
 """Under TorchFSDPPlugin, clip_grad_by_norm clips each rank's shard by its own norm."""
 
+from verdict import conclude
+
 import torch
+from torch import nn
+
 from colossalai_on_cpu import run
 from colossalai_torch_plugins_setup import boost
-from torch import nn
 
 
 def bug_shows(rank: int, world_size: int) -> bool:
@@ -18,4 +21,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -1,6 +1,9 @@
 """On a GPU, HybridAdam corrects every weight's bias by the last one's step count. Needs a GPU."""
 
+from verdict import conclude
+
 import torch
+
 from colossalai_on_cpu import run
 
 
@@ -21,4 +24,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,5 +1,7 @@
 """In fp16, the step that grows the loss scale uses half the gradient."""
 
+from verdict import conclude
+
 from colossalai_on_cpu import run
 from colossalai_zero_setup import boost, ones, train_step
 
@@ -17,4 +19,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

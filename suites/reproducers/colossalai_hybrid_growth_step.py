@@ -1,5 +1,7 @@
 """In fp16, the hybrid plugin's step that grows the loss scale uses half the gradient."""
 
+from verdict import conclude
+
 from colossalai_hybrid_training import step_is_wrong
 from colossalai_on_cpu import run
 
@@ -11,4 +13,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

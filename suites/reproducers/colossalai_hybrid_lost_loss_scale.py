@@ -1,5 +1,7 @@
 """The hybrid plugin resumes from its initial loss scale, not from the one that it had reached."""
 
+from verdict import conclude
+
 from colossalai_hybrid_training import boost, tiny_model, train_step
 from colossalai_on_cpu import resume, run
 
@@ -19,4 +21,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -2,7 +2,10 @@
 
 import math
 
+from verdict import conclude
+
 import torch
+
 from colossalai_hybrid_training import batch_for, boost, tiny_model, train_step
 from colossalai_on_cpu import run
 
@@ -20,4 +23,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,26 +1,22 @@
 """What the reproducers of HybridParallelPlugin share: tiny models, and one step of plain SGD."""
 
-import os
-import sys
 import tempfile
-import threading
-import traceback
-from collections.abc import Callable
 from typing import Any
 from unittest.mock import Mock
 
 import torch
 import torch.distributed as dist
-from colossalai_on_cpu import Boosted, end_with_bug
 from torch import Tensor
+
+from colossalai_on_cpu import Boosted
 
 SEQUENCE_LENGTH = 8
 BATCH_SIZE = 2
-HUNG_AFTER_SECONDS = 10
-TIMEOUT_SECONDS = 120
 
 
-def tiny_model(family: str, vocabulary: int = 128, layers: int = 4) -> Any:
+def tiny_model(
+    family: str, vocabulary: int = 128, layers: int = 4, attention: str = "eager"
+) -> Any:
     """No dropout, and the same weights at every call."""
     import transformers
 
@@ -39,7 +35,7 @@ def tiny_model(family: str, vocabulary: int = 128, layers: int = 4) -> Any:
     torch.manual_seed(0)
     head = "SequenceClassification" if family == "bert" else "CausalLM"
     model_class = getattr(transformers, f"AutoModelFor{head}")
-    return model_class.from_config(config, attn_implementation="eager").train()
+    return model_class.from_config(config, attn_implementation=attention).train()
 
 
 def batch_for(model: Any, micro_batches: int) -> dict[str, Tensor]:
@@ -59,7 +55,8 @@ def boost(model: Any, groups: Any = None, **options: Any) -> Boosted:
     if dist.get_backend() == "gloo":
         torch.Tensor.cuda = lambda self: self  # type: ignore[method-assign, assignment, misc]
         cpu = get_accelerator()
-        torch.cuda.set_device = cpu.get_rng_state = cpu.set_rng_state = cpu.manual_seed = Mock()
+        torch.cuda.set_device, cpu.manual_seed = Mock(), torch.manual_seed
+        cpu.get_rng_state, cpu.set_rng_state = torch.get_rng_state, torch.set_rng_state
         p2p._check_for_nccl_hccl_backend = lambda group: False
         FlashAttentionSdpaCudaExtension.is_available = lambda self: True
     defaults = {"tp_size": 1, "pp_size": 1, "precision": "fp32"}
@@ -115,45 +112,21 @@ def step_is_wrong(family: str, tensor: str, micro_batches: int = 1, **options: A
     return error > 0.05
 
 
+def looks_ahead(family: str, attention: str = "sdpa", **options: Any) -> bool:
+    """Whether the logits of the first token depend on the last one."""
+    boosted = boost(tiny_model(family, attention=attention), **options)
+    model = boosted.model  # whose groups last only as long as its plugin
+    device = next(model.parameters()).device
+    batch = {key: ids.to(device) for key, ids in batch_for(model.unwrap(), 1).items()}
+    with torch.no_grad():
+        before = model(**batch).logits[:, 0]
+        batch["input_ids"][:, -1] //= 2
+        change = (model(**batch).logits[:, 0] - before).abs().max().item()
+    print(f"rank {dist.get_rank()}: expected the first logits to stay, actual change {change:.3g}")
+    return change > 1e-6
+
+
 def save(boosted: Boosted) -> None:
     with tempfile.TemporaryDirectory() as folder:
         boosted.booster.save_model(boosted.model, f"{folder}/model.pt")
         boosted.booster.save_optimizer(boosted.optimizer, f"{folder}/optimizer.pt")
-
-
-def fails(action: Callable[[], object]) -> bool:
-    """An error ends the waiting peers too, and the script with status 1."""
-    try:
-        action()
-    except Exception as error:
-        print(f"rank {dist.get_rank()}: expected no error, actual {error!r}")
-        end_with_bug()
-    print(f"rank {dist.get_rank()}: no error, as expected")
-    return False
-
-
-def hangs(action: Callable[[], object], inside: str) -> bool:
-    """Ends the script with status 1 if a rank stays in the function `inside`, 2 if elsewhere."""
-    rank, acting_thread, finished = dist.get_rank(), threading.get_ident(), threading.Event()
-
-    def watch() -> None:
-        seconds_inside = 0
-        for _ in range(TIMEOUT_SECONDS):
-            if finished.wait(1):
-                return
-            stack = traceback.extract_stack(sys._current_frames()[acting_thread])
-            seconds_inside = seconds_inside + 1 if any(f.name == inside for f in stack) else 0
-            if seconds_inside == HUNG_AFTER_SECONDS:
-                print(f"rank {rank}: expected to finish, actual {seconds_inside} s in {inside}")
-                end_with_bug()
-        print(f"rank {rank}: timed out, but not in {inside}", flush=True)
-        os._exit(2)
-
-    everyone = dist.new_group(backend="gloo")
-    threading.Thread(target=watch, daemon=True).start()
-    action()
-    # A rank that left would turn the wait of its peers into an error.
-    dist.barrier(everyone)
-    finished.set()
-    print(f"rank {rank}: finished, as expected")
-    return False

@@ -4,8 +4,11 @@
 shapes alone. `clear_layout_converter()` between the calls avoids it.
 """
 
+from verdict import conclude
+
 import torch
 import torch.distributed as dist
+
 from colossalai_on_cpu import run
 
 
@@ -23,4 +26,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=4)
+    conclude(run(bug_shows, world_size=4))

@@ -1,5 +1,7 @@
 """Without shard_param, legacy ZeRO's state dict holds empty tensors."""
 
+from verdict import conclude
+
 from colossalai_legacy_setup import build, one_weight
 from colossalai_on_cpu import run
 
@@ -12,4 +14,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,9 +1,12 @@
 """Legacy ZeRO's load_state_dict ignores the buffers in the state dict."""
 
+from verdict import conclude
+
 import torch
+from torch import nn
+
 from colossalai_legacy_setup import build
 from colossalai_on_cpu import run
-from torch import nn
 
 
 def bug_shows(rank: int, world_size: int) -> bool:
@@ -15,4 +18,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

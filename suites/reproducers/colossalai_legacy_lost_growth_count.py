@@ -1,5 +1,7 @@
 """Legacy ZeRO's checkpoint forgets how near the loss scale was to growing."""
 
+from verdict import conclude
+
 from colossalai_legacy_setup import build, one_weight
 from colossalai_on_cpu import run
 
@@ -15,4 +17,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

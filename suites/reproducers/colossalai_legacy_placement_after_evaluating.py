@@ -1,9 +1,12 @@
 """With CPU placement, legacy ZeRO cannot train after an evaluation pass. Needs a GPU."""
 
+from verdict import conclude, raises
+
 import torch
-from colossalai_legacy_setup import build
-from colossalai_on_cpu import raises, run
 from torch import nn
+
+from colossalai_legacy_setup import build
+from colossalai_on_cpu import run
 
 
 def bug_shows(rank: int, world_size: int) -> bool:
@@ -19,8 +22,8 @@ def bug_shows(rank: int, world_size: int) -> bool:
     train()
     with torch.no_grad():
         model(features)
-    return raises(train, AssertionError)
+    return raises(train, "PRE (FWD|BWD) param.data must be on CUDA")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

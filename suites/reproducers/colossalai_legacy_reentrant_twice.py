@@ -4,11 +4,15 @@ import contextlib
 from collections.abc import Callable
 from unittest.mock import Mock
 
+from verdict import conclude
+
 import torch
-from colossalai_legacy_setup import build
-from colossalai_on_cpu import end_with_bug, run
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from colossalai_legacy_setup import build
+from colossalai_on_cpu import run
+from launching import end_with_bug
 
 
 class Twice(nn.Linear):
@@ -49,4 +53,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,6 +1,9 @@
 """Legacy ZeRO rounds Adam's moments to fp16 as it loads them."""
 
+from verdict import conclude
+
 import torch
+
 from colossalai_legacy_setup import build, one_weight
 from colossalai_on_cpu import run
 
@@ -16,4 +19,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

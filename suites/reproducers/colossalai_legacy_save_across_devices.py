@@ -1,7 +1,10 @@
 """Legacy ZeRO cannot save weights of which some lie on the CPU. Needs a GPU."""
 
+from verdict import conclude, raises
+
 import torch
-from colossalai_on_cpu import raises, run
+
+from colossalai_on_cpu import run
 
 
 def bug_shows(rank: int, world_size: int) -> bool:
@@ -12,8 +15,12 @@ def bug_shows(rank: int, world_size: int) -> bool:
     weights = [ShardedTensor(torch.ones(2, device=device)) for device in ("cuda", "cpu")]
     strategy = BucketTensorShardStrategy()
     strategy.shard(weights)
-    return raises(lambda: strategy.gather(weights), RuntimeError)
+    return raises(
+        lambda: strategy.gather(weights),
+        "to be on the same device",
+        inside="_flatten_dense_tensors",
+    )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,6 +1,9 @@
 """Legacy ZeRO's first step after load_state_dict brings back the weights from before it."""
 
+from verdict import conclude
+
 import torch
+
 from colossalai_legacy_setup import build, one_weight
 from colossalai_on_cpu import run
 
@@ -15,4 +18,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,5 +1,7 @@
 """ZeRO resumes from its initial loss scale, not from the one that it had reached."""
 
+from verdict import conclude
+
 from colossalai_on_cpu import resume, run
 from colossalai_zero_setup import boost, ones, train_step
 
@@ -16,4 +18,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

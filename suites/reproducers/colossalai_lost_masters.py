@@ -1,5 +1,7 @@
 """ZeRO resumes from master weights that were rounded to half precision."""
 
+from verdict import conclude
+
 from colossalai_on_cpu import resume, run
 from colossalai_zero_setup import boost, ones, train_step
 
@@ -14,4 +16,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

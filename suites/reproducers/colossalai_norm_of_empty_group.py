@@ -1,7 +1,10 @@
 """ZeRO in a pipeline hangs if one stage has no gradient in a parameter group."""
 
-from colossalai_hybrid_training import boost, hangs, tiny_model, train_step
+from verdict import conclude
+
+from colossalai_hybrid_training import boost, tiny_model, train_step
 from colossalai_on_cpu import run
+from launching import hangs
 
 
 def bug_shows(rank: int, world_size: int) -> bool:
@@ -15,4 +18,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

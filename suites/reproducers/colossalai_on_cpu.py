@@ -2,20 +2,17 @@
 
 import contextlib
 import os
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 from unittest.mock import Mock
 
 import torch
-import torch.distributed as dist
-from torch.multiprocessing.spawn import ProcessException
+
+from launching import join_group, on_ranks
 
 Reproducer = Callable[[int, int], bool]
-
-BUG_FILE_VARIABLE = "REPRODUCER_BUG_FILE"
 
 
 class Boosted(NamedTuple):
@@ -46,45 +43,17 @@ def use_cpu_as_accelerator() -> None:
     torch.Tensor.record_stream = Mock()  # type: ignore[method-assign]
 
 
-def end_with_bug() -> NoReturn:
-    """For a rank that cannot return, or whose peers wait for it: ends them all, with status 1."""
-    sys.stdout.flush()
-    Path(os.environ[BUG_FILE_VARIABLE]).touch()
-    os._exit(1)
-
-
-def raises(action: Callable[[], object], kind: type[Exception]) -> bool:
-    try:
-        action()
-    except kind as error:
-        print(f"expected no error, actual {error!r}")
-        return True
-    print("expected no error, actual none")
-    return False
-
-
-def _rank(rank: int, world_size: int, function: Reproducer, folder: Path) -> None:
+def _rank(rank: int, world_size: int, folder: Path, function: Reproducer) -> bool:
     on_gpus = torch.cuda.device_count() >= world_size
     if on_gpus:
         torch.cuda.set_device(rank)
     else:
         use_cpu_as_accelerator()
-    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    os.environ[BUG_FILE_VARIABLE] = str(folder / "bug")
-    backend = "nccl" if on_gpus else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=world_size)
-    if function(rank, world_size):
-        (folder / "bug").touch()
-    dist.destroy_process_group()
+    os.environ["LOCAL_RANK"] = str(rank)
+    join_group("nccl" if on_gpus else "gloo", rank, world_size, folder)
+    return function(rank, world_size)
 
 
-def run(function: Reproducer, world_size: int) -> None:
-    """Exits 1 if `function(rank, world_size)` says on any rank that the bug shows, 2 on a crash."""
-    with tempfile.TemporaryDirectory() as name:
-        try:
-            torch.multiprocessing.spawn(_rank, (world_size, function, Path(name)), world_size)
-        except ProcessException as error:
-            if not (Path(name) / "bug").exists():
-                print(error, file=sys.stderr)
-                sys.exit(2)
-        sys.exit(int((Path(name) / "bug").exists()))
+def run(function: Reproducer, world_size: int) -> bool:
+    """Whether `function(rank, world_size)` says on any rank that the bug shows."""
+    return on_ranks(_rank, world_size, function)

@@ -4,8 +4,11 @@ shardformer/layer/_operation.py does not pass `dim` on to `_ring_as_gather` or
 `_ring_as_reducescatter`, so both work along their default, dimension 1.
 """
 
+from verdict import conclude
+
 import torch
 import torch.distributed as dist
+
 from colossalai_on_cpu import run
 
 
@@ -40,4 +43,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -5,8 +5,11 @@ pass. For the last piece it saves `send_tensors` where it multiplied `recv_tenso
 than two ranks it saves buffers that later steps overwrite.
 """
 
+from verdict import conclude
+
 import torch
 import torch.distributed as dist
+
 from colossalai_on_cpu import run
 
 
@@ -32,4 +35,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -1,13 +1,15 @@
 """Without tensor parallelism, a model with a padded vocabulary cannot be saved."""
 
-from colossalai_hybrid_training import boost, fails, save, tiny_model
+from verdict import conclude, raises
+
+from colossalai_hybrid_training import boost, save, tiny_model
 from colossalai_on_cpu import run
 
 
 def bug_shows(rank: int, world_size: int) -> bool:
     boosted = boost(tiny_model("gpt2", vocabulary=50257))
-    return fails(lambda: save(boosted))
+    return raises(lambda: save(boosted), "has no attribute '_unpad_detach'")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

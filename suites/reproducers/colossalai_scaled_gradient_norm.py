@@ -1,5 +1,7 @@
 """In fp16, ZeRO's get_grad_norm is the norm times the loss scale."""
 
+from verdict import conclude
+
 from colossalai_on_cpu import run
 from colossalai_zero_setup import boost, ones, train_step
 
@@ -12,4 +14,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

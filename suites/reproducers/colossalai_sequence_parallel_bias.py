@@ -1,5 +1,7 @@
 """Under sequence parallelism, a row-parallel bias learns from its rank's tokens only."""
 
+from verdict import conclude
+
 from colossalai_hybrid_training import sequence_parallel, step_is_wrong
 from colossalai_on_cpu import run
 
@@ -10,4 +12,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

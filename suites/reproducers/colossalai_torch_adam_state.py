@@ -2,8 +2,11 @@
 
 import tempfile
 
+from verdict import conclude, raises
+
 import torch
-from colossalai_on_cpu import raises, run
+
+from colossalai_on_cpu import run
 from gemini_on_cpu import backward, boost, ones
 
 
@@ -13,8 +16,8 @@ def bug_shows(rank: int, world_size: int) -> bool:
         torch.save(torch.optim.Adam(ones().parameters()).state_dict(), f"{folder}/adam.pt")
         optimizer.booster.load_optimizer(optimizer, f"{folder}/adam.pt")
     backward(model, optimizer)
-    return raises(optimizer.step, KeyError)
+    return raises(optimizer.step, "KeyError: 'bias_correction'")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -2,6 +2,8 @@
 
 import time
 
+from verdict import conclude
+
 from colossalai_on_cpu import run
 from colossalai_zero_setup import boost, input_of, ones, train_step
 
@@ -19,4 +21,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=4)
+    conclude(run(bug_shows, world_size=4))

@@ -1,5 +1,7 @@
 """With overlap_allgather, a sequence-parallel zero-bubble pipeline leaves weights unmoved."""
 
+from verdict import conclude
+
 from colossalai_hybrid_training import boost, sequence_parallel, tiny_model, train_step, zero_bubble
 from colossalai_on_cpu import run
 
@@ -19,4 +21,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=4)
+    conclude(run(bug_shows, world_size=4))

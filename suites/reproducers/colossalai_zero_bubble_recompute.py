@@ -1,5 +1,7 @@
 """With activation checkpointing, the zero-bubble pipeline gives linear weights no gradient."""
 
+from verdict import conclude
+
 from colossalai_hybrid_training import boost, tiny_model, train_step, zero_bubble
 from colossalai_on_cpu import run
 
@@ -14,4 +16,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=4)
+    conclude(run(bug_shows, world_size=4))

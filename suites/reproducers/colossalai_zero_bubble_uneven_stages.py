@@ -1,7 +1,10 @@
 """Without tensor parallelism, boosting for the zero-bubble pipeline hangs on uneven stages."""
 
-from colossalai_hybrid_training import boost, hangs, tiny_model, zero_bubble
+from verdict import conclude
+
+from colossalai_hybrid_training import boost, tiny_model, zero_bubble
 from colossalai_on_cpu import run
+from launching import hangs
 
 
 def bug_shows(rank: int, world_size: int) -> bool:
@@ -11,4 +14,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -1,5 +1,7 @@
 """In fp16, the zero-bubble pipeline divides by a loss scale that it never multiplied by."""
 
+from verdict import conclude
+
 from colossalai_hybrid_training import step_is_wrong, zero_bubble
 from colossalai_on_cpu import run
 
@@ -10,4 +12,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=4)
+    conclude(run(bug_shows, world_size=4))

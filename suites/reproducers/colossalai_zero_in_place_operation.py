@@ -1,5 +1,7 @@
 """With overlap_allgather, a model cannot call tanh_ on the output of a layer."""
 
+from verdict import conclude, raises
+
 from colossalai_on_cpu import run
 from colossalai_zero_setup import boost, ones, train_step
 
@@ -8,14 +10,8 @@ def bug_shows(rank: int, world_size: int) -> bool:
     layer = ones()
     layer.register_forward_hook(lambda module, inputs, output: output.tanh_())
     _, model, optimizer = boost(layer, precision="fp32", overlap_allgather=True)
-    try:
-        train_step(model, optimizer)
-    except RuntimeError as error:
-        print(f"expected a step, got {error!r}")
-        return True
-    print("expected a step, and got one")
-    return False
+    return raises(lambda: train_step(model, optimizer), "PostFwdPreBwd.* modified inplace")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

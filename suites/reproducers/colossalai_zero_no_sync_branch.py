@@ -1,8 +1,11 @@
 """ZeRO drops the gradient of a parameter that only the passes under no_sync used."""
 
+from verdict import conclude
+
+from torch import Tensor, nn
+
 from colossalai_on_cpu import run
 from colossalai_zero_setup import boost, input_of, ones
-from torch import Tensor, nn
 
 
 class Branches(nn.ModuleList):
@@ -23,4 +26,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,9 +1,12 @@
 """ZeRO cannot reduce a weight whose two reentrant checkpoint segments share a bucket."""
 
-from colossalai_on_cpu import raises, run
-from colossalai_zero_setup import boost, input_of
+from verdict import conclude, raises
+
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from colossalai_on_cpu import run
+from colossalai_zero_setup import boost, input_of
 
 
 class Twice(nn.Linear):
@@ -16,8 +19,8 @@ class Twice(nn.Linear):
 def bug_shows(rank: int, world_size: int) -> bool:
     _, model, optimizer = boost(Twice(1, 1, bias=False))
     loss = model(input_of(model).requires_grad_()).sum()
-    return raises(lambda: optimizer.backward(loss), AttributeError)
+    return raises(lambda: optimizer.backward(loss), "'NoneType' object has no attribute 'detach'")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

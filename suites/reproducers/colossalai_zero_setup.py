@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-from colossalai_on_cpu import Boosted
 from torch import Tensor, nn
+
+from colossalai_on_cpu import Boosted
 
 
 def ones(features: int = 2) -> nn.Linear:

@@ -1,5 +1,7 @@
 """With a single replica, ZeRO counts accumulated micro-batches more than once."""
 
+from verdict import conclude
+
 from colossalai_hybrid_training import step_is_wrong
 from colossalai_on_cpu import run
 
@@ -12,4 +14,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -1,9 +1,12 @@
 """ZeRO hangs when one rank has used more parameters than another."""
 
-from colossalai_hybrid_training import hangs
+from verdict import conclude
+
+from torch import Tensor, nn
+
 from colossalai_on_cpu import run
 from colossalai_zero_setup import boost, input_of, ones
-from torch import Tensor, nn
+from launching import hangs
 
 
 class Branches(nn.ModuleList):
@@ -27,4 +30,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -2,16 +2,21 @@
 
 from pathlib import Path
 
+from verdict import conclude, raises
+
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch_ranks import raises, run
+
+from torch_ranks import run
 
 
 def bug_shows(rank: int, folder: Path) -> bool:
     model = DistributedDataParallel(torch.nn.Linear(1, 1), static_graph=True)
     with model.no_sync():
-        return raises("a backward pass", model(torch.ones(1, 1)).sum().backward)
+        return raises(
+            model(torch.ones(1, 1)).sum().backward, "expect_autograd_hooks_ INTERNAL ASSERT FAILED"
+        )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

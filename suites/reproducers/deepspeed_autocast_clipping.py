@@ -1,6 +1,9 @@
 """ZeRO under fp16 autocast clips the gradient before the loss scale is taken out of it."""
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import FP16_AUTOCAST, differs, engine_for, layer, run
 
 
@@ -16,4 +19,4 @@ def bug_shows(rank: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -2,7 +2,10 @@
 
 import tempfile
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import FP16_AUTOCAST, differs, engine_for, layer, run
 
 
@@ -18,4 +21,4 @@ def bug_shows(rank: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

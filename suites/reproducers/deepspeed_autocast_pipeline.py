@@ -1,7 +1,10 @@
 """Under fp16 autocast, a pipeline's earlier stages cannot step: their scalers never scaled."""
 
+from verdict import conclude, raises
+
 import torch
-from deepspeed_on_cpu import FP16_AUTOCAST, engine_for, layer, raises, run
+
+from deepspeed_on_cpu import FP16_AUTOCAST, engine_for, layer, run
 
 
 def bug_shows(rank: int) -> bool:
@@ -13,8 +16,8 @@ def bug_shows(rank: int) -> bool:
     # A rank that has failed could not join the broadcast of the loss that ends a batch.
     engine._aggregate_total_loss = lambda: None
     batches = iter([(torch.ones(1, 4), torch.zeros(1))])
-    return raises(lambda: engine.train_batch(batches), AssertionError, "_scale is None")
+    return raises(lambda: engine.train_batch(batches), "_scale is None")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -1,6 +1,9 @@
 """ZeRO under fp16 autocast updates the loss scale after each parameter group, within a step."""
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import FP16_AUTOCAST, differs, engine_for, run
 
 
@@ -18,4 +21,4 @@ def bug_shows(rank: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,6 +1,9 @@
 """BF16_Optimizer clips only the gradients of the parameters that this rank used."""
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import differs, engine_for, layer, run
 
 
@@ -22,8 +25,10 @@ def bug_shows(rank: int) -> bool:
     engine.backward(engine(1 - rank))
     engine.step()
     moved = 1 - torch.cat([weight.float() for weight in model.parameters()])
+    if not moved.any():
+        raise RuntimeError("no weight moved, which is another bug")
     return differs("the norm of a clipped step", 1.0, moved.norm().item())
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -2,8 +2,11 @@
 
 import tempfile
 
+from verdict import conclude, raises
+
 import torch
-from deepspeed_on_cpu import engine_for, layer, raises, run
+
+from deepspeed_on_cpu import engine_for, layer, run
 
 
 def bug_shows(rank: int) -> bool:
@@ -14,8 +17,10 @@ def bug_shows(rank: int) -> bool:
     engine.train_batch(iter([(torch.ones(1, 4).bfloat16(), torch.zeros(1))]))
     with tempfile.TemporaryDirectory() as folder:
         engine.save_checkpoint(folder)
-        return raises(lambda: engine.load_checkpoint(folder), KeyError, "0")
+        return raises(
+            lambda: engine.load_checkpoint(folder), "KeyError: 0$", inside="_load_legacy_checkpoint"
+        )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

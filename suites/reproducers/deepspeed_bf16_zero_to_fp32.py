@@ -2,7 +2,9 @@
 
 import tempfile
 
-from deepspeed_on_cpu import engine_for, layer, raises, run
+from verdict import conclude, raises
+
+from deepspeed_on_cpu import engine_for, layer, run
 
 
 def bug_shows(rank: int) -> bool:
@@ -12,8 +14,8 @@ def bug_shows(rank: int) -> bool:
     engine = engine_for(layer(), zero_optimization={"stage": 1}, **precision)
     with tempfile.TemporaryDirectory() as folder:
         engine.save_checkpoint(folder)
-        return raises(lambda: convert(folder), ValueError, "is not a zero checkpoint")
+        return raises(lambda: convert(folder), "is not a zero checkpoint")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import FP16_AUTOCAST, engine_for, run
 
 
@@ -26,4 +29,4 @@ def bug_shows(rank: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -1,6 +1,9 @@
 """In fp16, the step that grows the loss scale uses half the gradient."""
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import FP16, differs, engine_for, layer, run
 
 
@@ -14,4 +17,4 @@ def bug_shows(rank: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

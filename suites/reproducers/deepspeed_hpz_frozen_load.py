@@ -3,8 +3,11 @@
 import tempfile
 from typing import Any
 
+from verdict import conclude
+
 import torch
 import torch.distributed as dist
+
 from deepspeed_on_cpu import differs, engine_for, run
 
 
@@ -31,4 +34,4 @@ def bug_shows(rank: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -1,7 +1,10 @@
 """Stage 3 fails when the output of a leaf module is changed in place."""
 
+from verdict import conclude, raises
+
 import torch
-from deepspeed_on_cpu import engine_for, layer, raises, run
+
+from deepspeed_on_cpu import engine_for, layer, run
 
 
 class Doubled(torch.nn.Sequential):
@@ -15,8 +18,8 @@ def bug_shows(rank: int) -> bool:
     model = Doubled(torch.nn.Linear(4, 4), layer())
     set_z3_leaf_module(model[1], True)
     engine = engine_for(model, zero_optimization={"stage": 3})
-    return raises(lambda: engine(torch.ones(4)), RuntimeError, "modified inplace")
+    return raises(lambda: engine(torch.ones(4)), "BackwardHookFunction.* modified inplace")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,7 +1,10 @@
 """Stage 1 with overlap_comm reduces inside no_sync, and fails in the next backward pass."""
 
+from verdict import conclude, raises
+
 import torch
-from deepspeed_on_cpu import engine_for, layer, raises, run
+
+from deepspeed_on_cpu import engine_for, layer, run
 
 
 def bug_shows(rank: int) -> bool:
@@ -12,8 +15,8 @@ def bug_shows(rank: int) -> bool:
             engine.backward(engine(torch.ones(4)).sum())
         engine.backward(engine(torch.ones(4)).sum())
 
-    return raises(accumulate, AssertionError, "has already been reduced")
+    return raises(accumulate, "has already been reduced")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from launching import join_group, on_ranks
+
 Reproducer = Callable[[int], bool]
 
 FP16 = {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}
@@ -35,11 +37,34 @@ def engine_for(model: nn.Module, optimizer: Any = None, **config: Any) -> Any:
         "gradient_clipping": 0.0,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
+        "steps_per_print": 1000,  # the pipelines of old releases fail without it
     }
     if "zero_optimization" in config:
         config["zero_optimization"].setdefault("reduce_bucket_size", 1000)
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=1.0)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=defaults | config)[0]
+
+
+def muon_step(gradients: list[torch.Tensor], stage: int, **config: Any) -> torch.Tensor:
+    """The last step of DeepSpeed's Muon, uncompiled, over a square matrix with these gradients."""
+    import deepspeed
+
+    model = nn.Linear(len(gradients[0]), len(gradients[0]), bias=False)
+    nn.init.zeros_(model.weight)
+    defaults = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "optimizer": {"type": "Muon", "params": {"lr": 1.0, "momentum": 0.5, "torch_adam": True}},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 1000},
+    }
+    engine = deepspeed.initialize(model=model, config=defaults | config)[0]
+    for gradient in gradients:
+        before = model.weight.detach().clone()
+        with torch.compiler.set_stance("force_eager"):
+            engine.backward((engine(torch.eye(len(gradient)).to(before)).T * gradient).sum())
+            engine.step()
+    return model.weight.detach() - before
 
 
 def make_universal(engine: Any, folder: str) -> None:
@@ -73,38 +98,22 @@ def differs(what: str, expected: float, actual: float) -> bool:
     return not abs(actual - expected) <= 0.02 * abs(expected) + 1e-6
 
 
-def raises(action: Callable[[], object], kind: type[Exception], text: str) -> bool:
-    try:
-        action()
-    except kind as error:
-        if text not in str(error):
-            raise
-        print(f"expected no error, actual {kind.__name__}: {' '.join(str(error).split())[:120]}")
-        return True
-    print("expected no error, actual none")
-    return False
-
-
-def _rank(rank: int, world_size: int, function: Reproducer, folder: Path) -> None:
+def _rank(rank: int, world_size: int, folder: Path, function: Reproducer) -> bool:
     import deepspeed
-
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=world_size)
-    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    if function(rank):
-        (folder / "bug").touch()
-    dist.barrier()
-
-
-def run(function: Reproducer, world_size: int) -> None:
-    """Exits 1 if `function(rank)` says on any rank that the bug shows."""
-    os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
     from deepspeed.accelerator import get_accelerator
 
     get_accelerator().is_fp16_supported = lambda: True
+    get_accelerator().supported_dtypes = lambda: [torch.float, torch.bfloat16, torch.half]
     # Spares the build of an optional shared-memory all-reduce.
     vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
-    with tempfile.TemporaryDirectory() as name:
-        arguments = (world_size, function, Path(name))
-        torch.multiprocessing.start_processes(_rank, arguments, world_size, start_method="fork")
-        sys.exit(int((Path(name) / "bug").exists()))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    join_group("gloo", rank, world_size, folder)
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    return function(rank)
+
+
+def run(function: Reproducer, world_size: int) -> bool:
+    """Whether `function(rank)` says on any rank that the bug shows."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    importlib.import_module("deepspeed")  # once, for all the ranks that are forked
+    return on_ranks(_rank, world_size, function)

@@ -1,6 +1,9 @@
 """With overlap_comm, stage 1 loses the gradient of a layer that the last micro-batch leaves out."""
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import differs, engine_for, layer, run
 
 
@@ -21,4 +24,4 @@ def bug_shows(rank: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -1,6 +1,9 @@
 """A pipeline in fp32 without ZeRO clips by the norm of its first stage alone."""
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import differs, engine_for, run
 
 
@@ -18,4 +21,4 @@ def bug_shows(rank: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -1,7 +1,10 @@
 """A pipeline recomputes its layers outside the autocast that they first ran in."""
 
+from verdict import conclude, raises
+
 import torch
-from deepspeed_on_cpu import engine_for, layer, raises, run
+
+from deepspeed_on_cpu import engine_for, layer, run
 
 
 def bug_shows(rank: int) -> bool:
@@ -14,8 +17,8 @@ def bug_shows(rank: int) -> bool:
         pipeline={"activation_checkpoint_interval": 1},
     )
     batches = iter([(torch.ones(1, 4), torch.zeros(1))])
-    return raises(lambda: engine.train_batch(batches), RuntimeError, "same dtype")
+    return raises(lambda: engine.train_batch(batches), "same dtype")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,6 +1,9 @@
 """Stage 1 averages the gradients of different layers when ranks use different ones."""
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import differs, engine_for, layer, run
 
 
@@ -19,4 +22,4 @@ def bug_shows(rank: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

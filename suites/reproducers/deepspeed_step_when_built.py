@@ -1,6 +1,9 @@
 """Stage 0 in 16 bits steps the optimizer, weight decay included, when the engine is built."""
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import differs, engine_for, layer, run
 
 
@@ -9,8 +12,8 @@ def bug_shows(rank: int) -> bool:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1.0, weight_decay=0.5)
     engine_for(model, optimizer, bf16={"enabled": True})
     (master,) = optimizer.param_groups[0]["params"]
-    return differs("master weight before training", 1.0, master[0, 0].item())
+    return differs("master weight before training", 1.0, master.flatten()[0].item())
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

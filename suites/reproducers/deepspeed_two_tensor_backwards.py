@@ -1,7 +1,10 @@
 """ZeRO cannot take two calls of Tensor.backward with no forward pass between them."""
 
+from verdict import conclude, raises
+
 import torch
-from deepspeed_on_cpu import engine_for, layer, raises, run
+
+from deepspeed_on_cpu import engine_for, layer, run
 
 
 def bug_shows(rank: int) -> bool:
@@ -13,8 +16,8 @@ def bug_shows(rank: int) -> bool:
             engine.scale(loss).backward()
             engine.step()
 
-    return raises(step, KeyError, "0")
+    return raises(step, "KeyError: 0$", inside="scaled_global_norm")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

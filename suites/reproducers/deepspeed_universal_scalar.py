@@ -2,8 +2,11 @@
 
 import tempfile
 
+from verdict import conclude, raises
+
 import torch
-from deepspeed_on_cpu import engine_for, layer, make_universal, raises, run, train_step
+
+from deepspeed_on_cpu import engine_for, layer, make_universal, run, train_step
 
 
 def bug_shows(rank: int) -> bool:
@@ -12,8 +15,11 @@ def bug_shows(rank: int) -> bool:
     engine = engine_for(model, torch.optim.Adam(model.parameters()), zero_optimization={"stage": 1})
     train_step(engine)
     with tempfile.TemporaryDirectory() as folder:
-        return raises(lambda: make_universal(engine, folder), RuntimeError, "zero-dimensional")
+        return raises(
+            lambda: make_universal(engine, folder),
+            "zero-dimensional tensor .* cannot be concatenated",
+        )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

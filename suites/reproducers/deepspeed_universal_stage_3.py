@@ -4,7 +4,10 @@ parameter groups the first one's settings.
 
 from typing import Any
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import (
     LOAD_UNIVERSAL,
     differs,
@@ -34,4 +37,4 @@ def bug_shows(rank: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

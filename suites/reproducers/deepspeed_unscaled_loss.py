@@ -1,6 +1,9 @@
 """Stage 0 in fp16 divides the gradient by a loss scale that it never applied."""
 
+from verdict import conclude
+
 import torch
+
 from deepspeed_on_cpu import FP16, differs, engine_for, layer, run
 
 
@@ -13,4 +16,4 @@ def bug_shows(rank: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

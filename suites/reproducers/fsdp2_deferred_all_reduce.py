@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from verdict import conclude
+
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+
 from torch_ranks import TwoLayers, run
 
 
@@ -22,4 +25,4 @@ def bug_shows(rank: int, folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

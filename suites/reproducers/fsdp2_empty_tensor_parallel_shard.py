@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+from verdict import conclude, raises
+
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from torch_ranks import raises, run
+
+from torch_ranks import run
 
 
 def bug_shows(rank: int, folder: Path) -> bool:
@@ -15,8 +18,8 @@ def bug_shows(rank: int, folder: Path) -> bool:
     layer = torch.nn.Linear(2, 1, bias=False)
     parallelize_module(layer, mesh["tp"], ColwiseParallel(output_layouts=Replicate()))
     fully_shard(layer, mesh=mesh["shard"])
-    return raises(f"a backward pass on rank {rank}", layer(torch.ones(1, 2)).sum().backward)
+    return raises(layer(torch.ones(1, 2)).sum().backward, "_chunk_cat expects non-empty tensor")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+from verdict import conclude, raises
+
 import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from torch_ranks import raises, run
+
+from torch_ranks import run
 
 
 def bug_shows(rank: int, folder: Path) -> bool:
@@ -16,8 +19,12 @@ def bug_shows(rank: int, folder: Path) -> bool:
     parallelize_module(layer, mesh["tp"], ColwiseParallel())
     fully_shard(layer, mesh=mesh["shard"])
     options = StateDictOptions(full_state_dict=True)
-    return raises("a load", lambda: set_model_state_dict(layer, whole, options=options))
+    return raises(
+        lambda: set_model_state_dict(layer, whole, options=options),
+        "AssertionError",
+        inside="_shard_tensor",
+    )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=4)
+    conclude(run(bug_shows, world_size=4))

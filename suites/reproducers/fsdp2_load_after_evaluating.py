@@ -3,11 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from verdict import conclude, raises
+
 import torch
 from torch.distributed.checkpoint import state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch_ranks import TwoLayers, raises, run
+
+from torch_ranks import TwoLayers, run
 
 
 def bug_shows(rank: int, folder: Path) -> bool:
@@ -18,8 +21,12 @@ def bug_shows(rank: int, folder: Path) -> bool:
     with torch.no_grad():
         model(1.0, [0, 1])
     saved: Any = {"model_state_dict": weights, "optim_state_dict": moments, "options": options}
-    return raises("a load", lambda: state_dict.set_state_dict(model, optimizer, **saved))
+    return raises(
+        lambda: state_dict.set_state_dict(model, optimizer, **saved),
+        "KeyError",
+        inside="_split_optim_state_dict",
+    )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -3,10 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from verdict import conclude, raises
+
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch_ranks import WithSpareLayer, raises, run
+
+from torch_ranks import WithSpareLayer, run
 
 
 def accumulate(spare_is_a_unit: bool) -> None:
@@ -24,9 +27,18 @@ def accumulate(spare_is_a_unit: bool) -> None:
 
 
 def bug_shows(rank: int, folder: Path) -> bool:
-    apart = raises("two passes over two units", lambda: accumulate(spare_is_a_unit=True))
-    return raises("two passes over one unit", lambda: accumulate(spare_is_a_unit=False)) or apart
+    apart = raises(
+        lambda: accumulate(spare_is_a_unit=True),
+        "uniform gradient dtype|no attribute '_unsharded_param'",
+    )
+    return (
+        raises(
+            lambda: accumulate(spare_is_a_unit=False),
+            "uniform gradient dtype|no attribute '_unsharded_param'",
+        )
+        or apart
+    )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from verdict import conclude
+
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+
 from torch_ranks import TwoLayers, differs, run
 
 
@@ -20,4 +23,4 @@ def bug_shows(rank: int, folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

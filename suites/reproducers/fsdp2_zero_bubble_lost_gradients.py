@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+from verdict import conclude
+
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleInterleavedZeroBubble
+
 from torch_ranks import run
 
 
@@ -25,4 +28,4 @@ def bug_shows(rank: int, folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+from verdict import conclude, raises
+
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch_ranks import raises, run
 from transformers.models.albert import modeling_albert as albert
+
+from torch_ranks import run
 
 
 def bug_shows(rank: int, folder: Path) -> bool:
@@ -18,8 +21,10 @@ def bug_shows(rank: int, folder: Path) -> bool:
         auto_wrap_policy=ModuleWrapPolicy([albert.AlbertLayerGroup]),
         device_id=torch.device("cpu"),
     )
-    return raises("a forward pass", lambda: model(torch.ones(1, 2, dtype=torch.long)))
+    return raises(
+        lambda: model(torch.ones(1, 2, dtype=torch.long)), "expected scalar type Float but found"
+    )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+from verdict import conclude, raises
+
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch_ranks import raises, run
+
+from torch_ranks import run
 
 
 def bug_shows(rank: int, folder: Path) -> bool:
@@ -17,8 +20,12 @@ def bug_shows(rank: int, folder: Path) -> bool:
         mixed_precision=MixedPrecision(half, half, half, _module_classes_to_ignore=()),
         device_id=torch.device("cpu"),
     )
-    return raises("a forward pass", lambda: model(torch.randn(3, 2, 2, 2)))
+    return raises(
+        lambda: model(torch.randn(3, 2, 2, 2)),
+        "expected scalar type .* but found Float",
+        inside="batch_norm",
+    )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

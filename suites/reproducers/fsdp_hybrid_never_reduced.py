@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from verdict import conclude
+
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
 from torch_ranks import differs, run
 
 
@@ -22,4 +25,4 @@ def bug_shows(rank: int, folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+from verdict import conclude, raises
+
 import torch
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
-from torch_ranks import raises, run
+
+from torch_ranks import run
 
 
 def bug_shows(rank: int, folder: Path) -> bool:
@@ -19,8 +22,10 @@ def bug_shows(rank: int, folder: Path) -> bool:
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.ones(1, 1)).sum().backward()
     optimizer.step()
-    return raises(f"rank {rank}'s state", lambda: get_optimizer_state_dict(model, optimizer))
+    return raises(
+        lambda: get_optimizer_state_dict(model, optimizer), "Global rank 0 is not part of group"
+    )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

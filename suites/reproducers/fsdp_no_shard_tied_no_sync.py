@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from verdict import conclude, raises
+
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
-from torch_ranks import raises, run
+
+from torch_ranks import run
 
 
 def bug_shows(rank: int, folder: Path) -> bool:
@@ -23,8 +26,8 @@ def bug_shows(rank: int, folder: Path) -> bool:
             model(torch.ones(1, 2)).sum().backward()
         model(torch.ones(1, 2)).sum().backward()
 
-    return raises("two passes", accumulate)
+    return raises(accumulate, "assign a gradient with dtype", inside="_use_sharded_grad_views")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -3,10 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from verdict import conclude, raises
+
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch_ranks import TwoLayers, differs, raises, run
+
+from torch_ranks import TwoLayers, differs, run
 
 
 def first_layers_gradient(rank: int, strategy: ShardingStrategy) -> Any:
@@ -26,8 +29,14 @@ def bug_shows(rank: int, folder: Path) -> bool:
     unsharded = first_layers_gradient(rank, ShardingStrategy.NO_SHARD)
     wrong = differs("the mean of 1 and 3", unsharded, torch.tensor([2.0]))
     sharded = ShardingStrategy.FULL_SHARD
-    return raises("two passes", lambda: first_layers_gradient(rank, sharded)) or wrong
+    return (
+        raises(
+            lambda: first_layers_gradient(rank, sharded),
+            "All sharded parameters that received a gradient",
+        )
+        or wrong
+    )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import Mock
 
+from verdict import conclude
+
 import torch
 from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
 from torch_ranks import TwoLayers, run
 
 
@@ -30,4 +33,4 @@ def bug_shows(rank: int, folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

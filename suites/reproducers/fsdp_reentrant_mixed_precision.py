@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from verdict import conclude
+
 import torch
 from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
 from torch_ranks import TwoLayers, differs, run
 
 
@@ -22,4 +25,4 @@ def bug_shows(rank: int, folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

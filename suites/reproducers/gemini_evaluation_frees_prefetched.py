@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from verdict import conclude
+
 import torch
-from colossalai_on_cpu import end_with_bug, run
-from gemini_on_cpu import backward, boost
 from torch import nn
+
+from colossalai_on_cpu import run
+from gemini_on_cpu import backward, boost
+from launching import end_with_bug
 
 
 def bug_shows(rank: int, world_size: int) -> bool:
@@ -29,4 +33,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

@@ -1,5 +1,7 @@
 """With its default chunk size, Gemini overweights the earlier micro-batches of a small model."""
 
+from verdict import conclude
+
 from colossalai_on_cpu import run
 from gemini_on_cpu import backward, boost, first_gradient, ones
 
@@ -15,4 +17,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

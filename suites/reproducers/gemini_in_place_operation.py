@@ -1,5 +1,7 @@
 """Under Gemini, a model cannot call tanh_ on the output of a layer."""
 
+from verdict import conclude, raises
+
 from colossalai_on_cpu import run
 from gemini_on_cpu import backward, boost, ones
 
@@ -8,14 +10,8 @@ def bug_shows(rank: int, world_size: int) -> bool:
     layer = ones()
     layer.register_forward_hook(lambda module, inputs, output: output.tanh_())
     model, optimizer = boost(layer)
-    try:
-        backward(model, optimizer)
-    except RuntimeError as error:
-        print(f"expected a forward and backward pass, got {error!r}")
-        return True
-    print("expected a forward and backward pass, and got one")
-    return False
+    return raises(lambda: backward(model, optimizer), "PostFwdPreBwd.* modified inplace")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,6 +1,8 @@
 """With accumulation, gpu_margin_mem_ratio moves masters away from their gradients. Needs 2 GPUs."""
 
-from colossalai_on_cpu import raises, run
+from verdict import conclude, raises
+
+from colossalai_on_cpu import run
 from gemini_on_cpu import backward, boost, ones
 
 
@@ -9,8 +11,8 @@ def bug_shows(rank: int, world_size: int) -> bool:
         ones(), placement_policy="auto", gpu_margin_mem_ratio=0.5, enable_gradient_accumulation=True
     )
     backward(model, optimizer)
-    return raises(optimizer.step, RuntimeError)
+    return raises(optimizer.step, "not on the same device|expected input to be on cuda")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=2)
+    conclude(run(bug_shows, world_size=2))

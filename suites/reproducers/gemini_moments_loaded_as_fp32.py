@@ -1,5 +1,7 @@
 """Without master weights, Gemini keeps half-precision moments, but loads them as fp32."""
 
+from verdict import conclude
+
 from colossalai_on_cpu import run
 from gemini_on_cpu import backward, boost, ones
 
@@ -18,4 +20,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

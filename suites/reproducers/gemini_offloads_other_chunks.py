@@ -1,8 +1,11 @@
 """With a part of the optimizer offloaded, each Gemini picks other chunks for it. Needs a GPU."""
 
+from verdict import conclude
+
+from torch import nn
+
 from colossalai_on_cpu import run
 from gemini_on_cpu import boost
-from torch import nn
 
 
 def offloaded() -> list[int]:
@@ -19,4 +22,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,5 +1,7 @@
 """With accumulation and an offloaded optimizer, Gemini saves the weights of the step before."""
 
+from verdict import conclude
+
 from colossalai_on_cpu import run
 from gemini_on_cpu import backward, boost, ones
 
@@ -14,4 +16,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -1,6 +1,9 @@
 """Gemini frees the memory behind a slice of a parameter that the backward pass still needs."""
 
+from verdict import conclude
+
 import torch
+
 from colossalai_on_cpu import run
 from gemini_on_cpu import backward, boost, ones
 
@@ -38,4 +41,4 @@ def bug_shows(rank: int, world_size: int) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

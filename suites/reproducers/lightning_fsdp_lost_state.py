@@ -1,13 +1,14 @@
 """Fabric's FSDPStrategy saves a scheduler and a loss scaler, and restores neither. Needs a GPU."""
 
-import os
-import sys
-import tempfile
+from pathlib import Path
 from typing import Any
 
+from verdict import conclude
+
 import torch
-import torch.distributed as dist
 from lightning.fabric import Fabric
+
+from launching import join_group, on_ranks
 
 
 def training_state(fabric: Fabric) -> dict[str, Any]:
@@ -20,9 +21,8 @@ def training_state(fabric: Fabric) -> dict[str, Any]:
     }
 
 
-def bug_shows(folder: str) -> bool:
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    dist.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
+def bug_shows(rank: int, world_size: int, folder: Path) -> bool:
+    join_group("nccl", rank, world_size, folder)
     fabric = Fabric(accelerator="cuda", devices=1, strategy="fsdp")
     fabric.launch()
 
@@ -34,12 +34,10 @@ def bug_shows(folder: str) -> bool:
     resumed = training_state(fabric)
     scheduler, scaler = resumed["scheduler"], resumed["scaler"]
     fabric.load(f"{folder}/checkpoint", resumed)
-    dist.destroy_process_group()
     loaded = scheduler.last_epoch, scaler.get_scale()
     print(f"the scheduler's position and the scale after loading: expected (1, 4.0), got {loaded}")
     return loaded != (1, 4)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        sys.exit(int(bug_shows(name)))
+    conclude(on_ranks(bug_shows, world_size=1))

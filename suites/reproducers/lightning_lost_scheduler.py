@@ -1,15 +1,16 @@
 """Fabric's ModelParallelStrategy saves a scheduler, and does not restore it."""
 
-import os
-import sys
-import tempfile
+from pathlib import Path
 from typing import Any
 
+from verdict import conclude
+
 import torch
-import torch.distributed as dist
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import ModelParallelStrategy
 from torch.distributed._composable.fsdp import fully_shard
+
+from launching import join_group, on_ranks
 
 
 def shard(model: torch.nn.Module, mesh: Any) -> torch.nn.Module:
@@ -24,9 +25,8 @@ def training_state(fabric: Fabric) -> dict[str, Any]:
     return {"model": model, "optimizer": fabric.setup_optimizers(optimizer), "scheduler": scheduler}
 
 
-def bug_shows(folder: str) -> bool:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
+def bug_shows(rank: int, world_size: int, folder: Path) -> bool:
+    join_group("gloo", rank, world_size, folder)
     fabric = Fabric(accelerator="cpu", devices=1, strategy=ModelParallelStrategy(shard))
     fabric.launch()
 
@@ -39,11 +39,9 @@ def bug_shows(folder: str) -> bool:
     resumed = training_state(fabric)
     scheduler = resumed["scheduler"]
     fabric.load(f"{folder}/checkpoint", resumed)
-    dist.destroy_process_group()
     print(f"the scheduler's position after loading: expected 1, got {scheduler.last_epoch}")
     return scheduler.last_epoch != 1
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        sys.exit(int(bug_shows(name)))
+    conclude(on_ranks(bug_shows, world_size=1))

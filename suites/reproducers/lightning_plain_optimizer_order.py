@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from verdict import conclude
+
 import torch
 from lightning.fabric.strategies.model_parallel import _rekey_optimizer_state_if_needed
+
 from torch_ranks import run
 
 
@@ -21,4 +24,4 @@ def bug_shows(rank: int, folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

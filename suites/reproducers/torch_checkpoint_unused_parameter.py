@@ -3,11 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from verdict import conclude, raises
+
 import torch
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
-from torch_ranks import WithSpareLayer, raises, run
+
+from torch_ranks import WithSpareLayer, run
 
 
 def state_after(steps: int) -> dict[str, Any]:
@@ -22,8 +25,11 @@ def state_after(steps: int) -> dict[str, Any]:
 def bug_shows(rank: int, folder: Path) -> bool:
     save(state_after(steps=1), checkpoint_id=folder / "checkpoint")
     fresh = state_after(steps=0)
-    return raises("a load", lambda: load(fresh, checkpoint_id=folder / "checkpoint"))
+    return raises(
+        lambda: load(fresh, checkpoint_id=folder / "checkpoint"),
+        "Missing key in checkpoint state_dict: optimizer.state",
+    )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from verdict import conclude, raises
+
 import torch
 from torch.distributed import checkpoint
-from torch_ranks import raises, run
+
+from torch_ranks import run
 
 
 def bug_shows(rank: int, folder: Path) -> bool:
@@ -14,8 +17,11 @@ def bug_shows(rank: int, folder: Path) -> bool:
         str(folder / "model"), save_distributed=True, enable_consolidation=True
     )
     state = torch.nn.BatchNorm1d(2).state_dict()
-    return raises("a save", lambda: dcp.save(state, storage_writer=writer))
+    return raises(
+        lambda: dcp.save(state, storage_writer=writer),
+        "finfo.. requires a floating point input type",
+    )
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

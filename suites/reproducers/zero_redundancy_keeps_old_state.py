@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+from verdict import conclude
+
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
+
 from torch_ranks import run
 
 
@@ -20,4 +23,4 @@ def bug_shows(rank: int, folder: Path) -> bool:
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

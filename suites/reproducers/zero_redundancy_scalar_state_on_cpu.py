@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from verdict import conclude, raises
+
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch_ranks import raises, run
+
+from torch_ranks import run
 
 
 def bug_shows(rank: int, folder: Path) -> bool:
@@ -14,8 +17,8 @@ def bug_shows(rank: int, folder: Path) -> bool:
     optimizer.step()
     optimizer.consolidate_state_dict()
     optimizer.load_state_dict(optimizer.state_dict())
-    return raises("a step after loading", optimizer.step)
+    return raises(optimizer.step, "Expected all tensors to be on the same device")
 
 
 if __name__ == "__main__":
-    run(bug_shows, world_size=1)
+    conclude(run(bug_shows, world_size=1))

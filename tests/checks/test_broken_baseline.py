@@ -3,11 +3,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from harness.checks.api import make_case
-from harness.checks.reference import Baseline
-from harness.checks.runner import run_case
-from harness.engines.ddp import DDP
+from harness.engines.torch.drivers.ddp import DDP
 from harness.judge.verdict import Outcome
+from harness.reference.baseline import Baseline
+from harness.run.api import make_case
+from harness.run.runner import run_case
 
 
 class WithABrokenBaseline(DDP):
@@ -23,7 +23,7 @@ class WithABrokenBaseline(DDP):
         self._patch.stop()
 
 
-def _wrap_summing(baseline, module):
+def _wrap_summing(baseline, module, group):
     ddp = torch.nn.parallel.DistributedDataParallel(module)
     ddp.register_comm_hook(None, _sum)
     return ddp

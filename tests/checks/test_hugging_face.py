@@ -6,9 +6,9 @@ import torch
 from benchmarks import planted_faults as faults
 from harness import check
 from harness.case import UsageError
-from harness.checks.api import make_case
-from harness.checks.runner import run_case
 from harness.judge.verdict import CannotJudge, Outcome
+from harness.run.api import make_case
+from harness.run.runner import run_case
 from harness.workload.finding import find_model
 from harness.workload.probing import traits_of
 
@@ -69,3 +69,58 @@ def test_what_a_folder_lacks_is_named(tmp_path):
         check(f"hf:{tmp_path}", "ddp")
     with pytest.raises(UsageError, match="weights"):
         check(stored(tmp_path, "GPT2Model", n_layer=1, vocab_size=9), "ddp", full_size=True)
+
+
+def config_of(model, *settings):
+    return find_model(model, config=settings).build(seed=0).config
+
+
+def test_an_override_wins_over_shrinking_under_any_of_its_names(tmp_path):
+    model = stored(tmp_path, "GPT2ForSequenceClassification")
+    config = config_of(
+        model, "hidden_size=48", "n_layer=3", "num_labels=7", "scale_attn_weights=False"
+    )
+    assert (config.n_embd, config.n_layer, config.num_labels) == (48, 3, 7)
+    assert config.scale_attn_weights is False
+    assert config_of(model).n_embd == 32
+
+
+def test_a_dotted_key_reaches_one_part_of_a_model():
+    settings = "vision_config.hidden_act=gelu", "vision_config.attn_implementation=eager"
+    modules = find_model("llava", config=settings).build(seed=0).modules()
+    parts = [each.config for each in modules if type(each).__name__.endswith("Attention")][1:]
+    assert [part.hidden_act for part in parts] == ["gelu", "silu"]
+    assert [part._attn_implementation for part in parts] == ["eager", "sdpa"]
+
+
+def test_the_attention_is_a_trait_that_only_its_own_key_changes(tmp_path):
+    assert traits_of("simple_net").attention == ""
+    assert traits_of("mistral").attention == "sdpa"
+    assert traits_of("gpt2", config=("n_layer=1",)).attention == "eager"
+    assert traits_of("gpt2", config=("attn_implementation=sdpa",)).attention == "sdpa"
+    model = stored(tmp_path, "GPT2LMHeadModel")
+    assert config_of(model)._attn_implementation == "sdpa"
+    assert config_of(model, "attn_implementation=eager")._attn_implementation == "eager"
+
+
+def test_a_registered_transformer_is_checked_with_another_config():
+    result = check("gpt2", "ddp", model_config={"vocab_size": 11, "resid_pdrop": 0.5})
+    assert "--model-config vocab_size=11" in result.command
+    assert "dropout was turned off" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("model", "setting", "said"),
+    [
+        ("gpt2", "n_layers=1", "no key 'n_layers'; did you mean n_layer"),
+        ("llava", "hidden_act=gelu", "did you mean .*text_config.hidden_act"),
+        ("gpt2", "n_layer.x=1", "n_layer is 2, and has no keys"),
+        ("gpt2", "n_layer", "takes KEY=VALUE"),
+        ("gpt2", "scale_attn_weights=no", "takes a value like true"),
+        ("simple_net", "n_layer=1", "not for simple_net"),
+    ],
+)
+def test_a_wrong_override_is_a_usage_error_of_one_line(model, setting, said):
+    with pytest.raises(UsageError, match=said) as raised:
+        check(model, "ddp", model_config=[setting])
+    assert "\n" not in str(raised.value)

@@ -6,10 +6,10 @@ import pytest
 
 from benchmarks import fault_runs
 from benchmarks import planted_faults as faults
-from harness.checks.api import make_case
-from harness.checks.runner import run_case
 from harness.engines.catalog import why_unavailable
 from harness.judge.verdict import Outcome
+from harness.run.api import make_case
+from harness.run.runner import run_case
 
 OVERFLOW = {"check": "overflow", "precision": "fp16"}
 CHECKPOINT = {"check": "checkpoint"}
@@ -37,7 +37,7 @@ FAULTS = [
     (faults.NeverClips, {"clip": 1000.0}, "gradient", "not clipped"),
     (faults.NeverSteps, {}, "skipped step", "nothing changed"),
     (faults.LosesWeightDecay, {"optimizer": "adamw"}, "update", "weight decay was lost"),
-    (faults.LosesWeightDecay, {"optimizer": "adam"}, "gradient", "weight decay was lost"),
+    (faults.LosesWeightDecay, {"optimizer": "adam"}, "first moment", "weight decay was lost"),
     (faults.LosesAParameter, {}, "names and shapes", "is missing"),
     (faults.NeverReduces, {}, "replicas", "not the same as on rank 0"),
     (faults.StepsUnusedParameters, {"model": "hanging_param_model"}, "unused parameter", ""),

@@ -11,10 +11,10 @@ from torch.nn.functional import cross_entropy, dropout
 from benchmarks import planted_faults as faults
 from harness import check
 from harness.case import UsageError
-from harness.checks.api import make_case
-from harness.checks.runner import run_case
-from harness.engines.ddp import DDP
+from harness.engines.torch.drivers.ddp import DDP
 from harness.judge.verdict import CannotJudge, Outcome
+from harness.run.api import make_case
+from harness.run.runner import run_case
 
 
 class Net(nn.Module):
@@ -271,3 +271,14 @@ def test_a_heavy_model_is_judged_in_pieces_that_miss_no_element():
     findings = run_case(case, SpoilsTheEndOfTheLargestTensor).verdict.findings
     wrong = [(finding.quantity, finding.tensors) for finding in findings]
     assert wrong == [("gradient", ("2.weight",)), ("update", ("2.weight",))]
+
+
+@pytest.mark.parametrize(
+    ("engine", "settings"),
+    [
+        ("fsdp2", {"precision": "bf16", "world_size": 3, "accumulate": 2, "clip": 1.0, "steps": 2}),
+        ("fsdp", {"check": "checkpoint", "optimizer": "sgd"}),
+    ],
+)
+def test_a_heavy_model_agrees_with_references_that_take_turns(engine, settings):
+    assert "without DDP's buckets" in str(check(named(heavy), engine, **settings))

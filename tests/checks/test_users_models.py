@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks import planted_faults as faults
 from harness import check
 from harness.case import UsageError
-from harness.checks.api import make_case
-from harness.checks.runner import run_case
 from harness.judge.verdict import CannotJudge, Outcome
+from harness.run.api import make_case
+from harness.run.runner import run_case
 
 
 def components(middle=nn.Tanh, samples=32, **loader_options):

@@ -1,6 +1,5 @@
 """An "agrees" is about the user's optimizer, buffers and engine, and says how much it shows."""
 
-import functools
 import importlib.util
 
 import pytest
@@ -9,13 +8,13 @@ from torch import nn
 
 from harness import Divergence, check
 from harness.case import UsageError
-from harness.checks.api import make_case, patience_for
-from harness.checks.runner import run_case
-from harness.engines.colossalai_fsdp import ColossalFSDP
-from harness.engines.colossalai_zero import ColossalZero
+from harness.engines.colossalai.drivers.fsdp import ColossalFSDP
+from harness.engines.colossalai.drivers.zero import ColossalZero
+from harness.engines.torch.drivers.ddp import DDP
 from harness.judge.verdict import CannotJudge
 from harness.ranks import settings
-from harness.workload.own_optimizer import identify
+from harness.run.api import make_case, patience_for
+from harness.run.runner import run_case
 
 needs_colossalai = pytest.mark.skipif(
     not importlib.util.find_spec("colossalai"), reason="needs colossalai"
@@ -33,10 +32,6 @@ def parts(builder, criterion=nn.functional.mse_loss, optimizer=torch.optim.AdamW
 
 def mlp():
     return nn.Sequential(nn.Linear(6, 9), nn.ReLU(), nn.Linear(9, 6))
-
-
-def with_adafactor():
-    return parts(mlp, optimizer=torch.optim.Adafactor)
 
 
 class Waves(nn.Linear):
@@ -126,27 +121,6 @@ def mostly_dead():
         return model
 
     return parts(build)
-
-
-def test_another_optimizer_is_judged_only_as_the_one_that_is_asked_for():
-    with pytest.raises(CannotJudge, match=r"trains with Adafactor.*--optimizer"):
-        check(named(with_adafactor), "ddp")
-    result = check(named(with_adafactor), "ddp", optimizer="sgd")
-    assert "sgd took the place of the model's Adafactor" in str(result)
-
-
-@pytest.mark.parametrize(
-    ("factory", "expected"),
-    [
-        (lambda parameters: torch.optim.SGD(parameters, lr=0.1), ("sgd", "")),
-        (functools.partial(torch.optim.Adam, lr=0.1), ("adam", "")),
-        (functools.partial(torch.optim.AdamW, amsgrad=True), ("adamw", "AdamW with amsgrad")),
-        (lambda parameters: torch.optim.RMSprop(parameters), ("adamw", "RMSprop")),
-        (type("Mine", (torch.optim.AdamW,), {}), ("adamw", "Mine")),
-    ],
-)
-def test_an_optimizer_is_known_by_what_its_factory_makes(factory, expected):
-    assert identify(factory) == expected
 
 
 @pytest.mark.parametrize("judge", ["calibrated", "loose"])
@@ -265,3 +239,61 @@ def test_a_timeout_that_was_set_stands_even_if_it_is_the_default():
     assert patience_for(case) > 300
     with settings.overridden(timeout=float("300")):
         assert patience_for(case) == 300
+
+
+class Masked(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 6)
+        self.register_buffer("mask", torch.full((4, 6), -torch.inf).triu(2))
+
+    def forward(self, x):
+        return (super().forward(x) + self.mask).softmax(-1)
+
+
+def masked():
+    return parts(Masked)
+
+
+class ClearsTheMask(DDP):
+    def step(self, micro_batches):
+        super().step(micro_batches)
+        self.job.model.mask.zero_()
+
+
+def test_a_masks_infinities_must_stay():
+    check(named(masked), "ddp")
+    finding = run_case(make_case(named(masked), "ddp", {}), ClearsTheMask).verdict.findings[0]
+    assert (finding.quantity, finding.tensors) == ("buffers", ("mask",))
+
+
+def starts_at_zero():
+    def build():
+        model = mlp()
+        nn.init.zeros_(model[2].weight)
+        return model
+
+    return parts(build)
+
+
+def test_the_free_running_ddp_steps_a_gradient_that_is_zero():
+    assert check(named(starts_at_zero), "ddp", judge="loose").verdict.comparisons
+
+
+class RandomFeatures(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 6)
+        self.register_buffer("mix", torch.randn(6, 6))
+
+    def forward(self, x):
+        return super().forward(x @ self.mix).tanh()
+
+
+def random_buffers():
+    return parts(lambda: nn.Sequential(*(RandomFeatures() for _ in range(4))))
+
+
+def test_the_references_take_the_buffers_of_a_pipelines_other_stages():
+    result = check(
+        named(random_buffers), "fsdp2", options={"parallelism": "pp"}, seed=3, accumulate=2
+    )
+    assert result.verdict.comparisons

@@ -14,7 +14,7 @@ from harness.results.kinds import shows_all
 from harness.results.record import Symptom
 
 ENGINE = """
-from harness.engines.ddp import DDP
+from harness.engines.torch.drivers.ddp import DDP
 
 class Mine(DDP):
     name, library, preload = "mine", "mine", ()
@@ -118,7 +118,9 @@ def test_a_resumed_trial_still_says_whose_file_it_ran(tmp_path):
     history = SimpleNamespace(
         set_up=lambda _, words: Setup([], words, note), mismatch=lambda *_: None
     )
-    trials = Trials(history, ["simple_net", "--engine", "ddp", "--world-size", "1"], tmp_path)
+    trials = Trials(
+        history, ["check", "simple_net", "--engine", "ddp", "--world-size", "1"], tmp_path
+    )
     first, again = trials.of("1"), trials.of("1")
     assert (first.output, again.output, again.resumed) == (note, note, True)
 

@@ -1,24 +1,20 @@
 import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from manual import DOCS, code_block
 
 from harness import Divergence, check
 from harness.matrix.page import page
 from harness.ranks import shut_down
 
-DOCS = Path(__file__).parents[2] / "docs"
 needs_colossalai = pytest.mark.skipif(
     importlib.util.find_spec("colossalai") is None, reason="colossalai is not installed"
 )
-
-
-def code_block(page_name, language):
-    return re.search(f"```{language}\n(.*?)```", (DOCS / page_name).read_text(), re.DOTALL)[1]
 
 
 def test_agreement_exits_0_and_says_where_it_ran(shardcheck):
@@ -135,9 +131,21 @@ def test_the_docs_engine_plugs_in_through_an_entry_point(tmp_path):
     assert int(re.search(r"cases: (\d+) agree with DDP\n", done.stdout)[1]) >= 4
 
 
+def test_the_docs_check_takes_one_file_and_one_line(tmp_path):
+    for package in ("harness", "components_to_test"):
+        shutil.copytree(DOCS.parent / package, tmp_path / package)
+    (tmp_path / "harness/checks/zero_loss.py").write_text(code_block("contributing.md", "python"))
+    table, line = tmp_path / "harness/case.py", code_block("contributing.md", "py")
+    table.write_text(table.read_text().replace("CHECKS = {\n", "CHECKS = {\n" + line))
+    words = "-m harness check simple_net --engine fsdp2 --check zero_loss --clip 1"
+    command = [sys.executable, *words.split()]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=600)
+    assert re.search("zero_loss-fsdp2.* agrees with DDP", output)
+
+
 def test_a_broken_adapter_fails_a_test_of_its_own(tmp_path):
     (tmp_path / "mine.py").write_text(
-        "from harness.engines.ddp import DDP\n"
+        "from harness.engines.torch.drivers.ddp import DDP\n"
         "class Unnamed(DDP): pass\n"
         "class Clashing(DDP): name, axes = 'mine-clashing', {'optimizer': ('a', 'b')}\n"
         "class Refusing(DDP): name, refusal = 'mine-refusing', lambda *_: 'never'\n"

@@ -100,7 +100,7 @@ def run(folder, *words):
 
 def run_tests(folder, text):
     (folder / "test_theirs.py").write_text(text)
-    return run(folder, "-m", "pytest", "-p", "harness.plugin", "--dist-backend=emulated")
+    return run(folder, "-m", "pytest", "-v", "-p", "harness.plugin", "--dist-backend=emulated")
 
 
 @pytest.fixture

@@ -6,12 +6,13 @@ import pytest
 
 from harness import check
 from harness.case import UsageError
-from harness.checks.api import make_case
 from harness.cli.check import case_of, parse
-from harness.engines.deepspeed import DeepSpeed
-from harness.engines.deepspeed.config import build_config
+from harness.engines.deepspeed.drivers.config import build_config
+from harness.engines.deepspeed.drivers.engine import DeepSpeed
 from harness.engines.protocol import LossScaling
 from harness.judge.verdict import CannotJudge
+from harness.run.api import make_case
+from harness.run.runner import run_case
 
 pytest.importorskip("hjson", reason="deepspeed is not installed")
 
@@ -194,9 +195,91 @@ def test_a_key_that_deepspeed_ignores_is_named_with_the_nearest(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "optimizer", [{"type": "Lamb"}, {"type": "SGD", "params": {"nesterov": True}}]
+    "optimizer",
+    [
+        {"type": "Lamb"},
+        {"type": "SGD", "params": {"nesterov": True}},
+        {"type": "Muon", "params": {"per_head_muon": True}},
+    ],
 )
 def test_another_algorithm_is_not_judged_unasked(case_with, optimizer):
     with pytest.raises(CannotJudge, match=f"trains with {optimizer['type']}"):
         case_with({"optimizer": optimizer})
     assert case_with({"optimizer": optimizer}, optimizer="adam").optimizer == "adam"
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "flags", "expected"),
+    [
+        ({"type": "adamw"}, {}, ("AdamW", "adamw", False)),
+        ({"type": "Adam", "params": {"adam_w_mode": False}}, {}, ("Adam", "adam", False)),
+        ({"type": "Adam", "params": {"torch_adam": True}}, {}, ("Adam", "adamw", True)),
+        ({"type": "Adam"}, {"options": {"optimizer_type": "client"}}, ("client", "adamw", False)),
+        ({"type": "SGD"}, {}, ("SGD", "sgd", False)),
+        ({"type": "Adagrad"}, {}, ("Adagrad", "adamw", False)),
+        ({"type": "Muon"}, {}, ("Muon", "adamw", False)),
+        ({"type": "Muon"}, {"optimizer": "sgd"}, ("client", "sgd", False)),
+    ],
+)
+def test_deepspeed_builds_the_optimizer_that_the_file_names(case_with, optimizer, flags, expected):
+    case = case_with({"optimizer": optimizer}, **flags)
+    options = DeepSpeed.options_of(case)
+    assert (options["optimizer_type"], case.optimizer, options["torch_adam"]) == expected
+    repeated = case_of(parse(case.command.split()[2:]))
+    assert (repeated.id, DeepSpeed.options_of(repeated)) == (case.id, options)
+
+
+def test_without_a_compiler_it_builds_torchs_adam_and_says_so(case_with, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    case = case_with(TRAINERS)
+    assert DeepSpeed.options_of(case)["torch_adam"]
+    assert "no-such-compiler is missing" in "\n".join(case.engine_config.changes)
+
+
+def test_a_scheduler_that_is_not_judged_is_named(case_with):
+    case = case_with({"bf16": {}, "scheduler": {"type": "StepLR"}})
+    assert (DeepSpeed.options_of(case)["scheduler_type"], case.schedule) == ("client", True)
+    assert "scheduler StepLR: not judged" in "\n".join(case.engine_config.changes)
+
+
+@pytest.mark.parametrize(("ratio", "wrong_steps"), [(0, []), (0.1, [1])])
+def test_the_cosines_first_rate_is_wrong_only_in_a_file_that_asks_for_another(
+    case_with, ratio, wrong_steps
+):
+    scheduler = {"type": "WarmupCosineLR", "params": {"warmup_min_ratio": ratio}}
+    verdict = run_case(case_with({"bf16": {}, "scheduler": scheduler}, steps=9)).verdict
+    assert [finding.step for finding in verdict.findings] == wrong_steps
+    assert not verdict.doubts
+
+
+class SchedulesTooEarly(DeepSpeed):
+    def step(self, micro_batches):
+        self.engine.lr_scheduler.step(self.engine.global_steps)
+        self.engine.lr_scheduler.last_batch_iteration -= 1
+        return super().step(micro_batches)
+
+
+class LosesMuonsRate(DeepSpeed):
+    def step(self, micro_batches):
+        muon, adam = self.engine.optimizer.param_groups
+        muon["lr"] = adam["lr"]
+        return super().step(micro_batches)
+
+
+class DropsAMicroBatch(DeepSpeed):
+    def step(self, micro_batches):
+        return super().step([micro_batches[0]] * len(micro_batches))
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "quantity"),
+    [
+        (SchedulesTooEarly, {"scheduler_type": "WarmupLR"}, "update"),
+        (LosesMuonsRate, {"optimizer_type": "Muon", "torch_adam": True}, "update"),
+        (DropsAMicroBatch, {"optimizer_type": "Muon", "torch_adam": True}, "gradient"),
+    ],
+)
+def test_a_fault_shows_in_what_deepspeed_builds(fault, options, quantity):
+    case = make_case("simple_net", "deepspeed", {"stage": 2, **options}, accumulate=2)
+    wrong = {f.quantity: f.tensors for f in run_case(case, fault).verdict.findings}
+    assert "1.0.weight" in wrong[quantity]

@@ -80,7 +80,7 @@ def test_a_failed_premise_leaves_nothing_to_judge_by():
 def test_ranks_must_hold_the_same_state():
     traces = [trace_of([gradient(0)], rank=rank) for rank in range(3)]
     for trace, value in zip(traces, [1.0, 1.0, 1.0 + 2**-23], strict=True):
-        sums = {("masters", "w"): checksum(torch.tensor(value))}
+        sums = {("masters", "w", 0): checksum(torch.tensor(value))}
         trace.checksums.append((Moment(1, "training"), sums))
     (finding,) = decide(traces).findings
     assert (finding.quantity, finding.ranks) == ("replicas", (2,))

@@ -3,8 +3,10 @@ import dataclasses
 import pytest
 import torch
 
+from harness.judge.holders import Holders
+from harness.judge.slices import Region
 from harness.judge.snapshot import Snapshot
-from harness.judge.tensors import distance, norm
+from harness.judge.tensors import distance
 from harness.judge.update import UpdateRule, moment_keys, recover, update_figures
 from harness.workload.optimizer import TORCH_OPTIMIZERS, OptimizerPlan
 
@@ -13,8 +15,11 @@ def snapshot(weight, optimizer):
     state = optimizer.state[weight]
     zeros = torch.zeros_like(weight)
     moments = {key: {"w": state.get(key, zeros).clone()} for key in moment_keys(type(optimizer))}
-    steps = {"w": torch.tensor(float(state.get("step", 0)))}
-    return Snapshot({"w": weight.detach().clone()}, moments, steps, {}, {}, 1.0, 0)
+    steps = {"w": torch.tensor(float(state.get("step", 0)))} if len(moments) > 1 else {}
+    holders = Holders(0, [{"w": Region.whole(weight.shape)}])
+    return Snapshot(
+        holders=holders, masters={"w": weight.detach().clone()}, moments=moments, steps=steps
+    )
 
 
 def steps_of(kind, dtype=torch.float32, **wrong_settings):
@@ -32,8 +37,8 @@ def steps_of(kind, dtype=torch.float32, **wrong_settings):
         yield weight.grad, before, snapshot(weight, optimizer), rule
 
 
-def failures(before, after, rule):
-    figures = update_figures({"w": recover("w", before, after, rule)}, before, after, rule)
+def failures(gradient, before, after, rule):
+    figures = update_figures({"w": gradient}, before, after, rule)
     return {f.quantity: f.cause for f in figures if not f.error <= f.allowance}
 
 
@@ -41,9 +46,10 @@ def failures(before, after, rule):
 @pytest.mark.parametrize("kind", TORCH_OPTIMIZERS)
 def test_a_true_step_gives_back_its_gradient_and_replays(kind, dtype):
     for gradient, before, after, rule in steps_of(kind, dtype):
-        used = recover("w", before, after, rule)
-        assert distance(used.gradient, gradient) <= norm(used.rounding)
-        assert failures(before, after, rule) == {}
+        recovered, rounding = recover("w", before, after, rule)
+        assert distance(recovered, gradient) <= rounding
+        assert failures(gradient, before, after, rule) == {}
+        assert failures(recovered, before, after, rule) == {}
 
 
 @pytest.mark.parametrize(
@@ -52,15 +58,16 @@ def test_a_true_step_gives_back_its_gradient_and_replays(kind, dtype):
         ({"weight_decay": 0.0}, "update", "weight decay was lost"),
         ({"lr": 2**-4}, "update", "2x the step"),
         ({"betas": (0.75, 0.999)}, "second moment", ""),
+        ({"betas": (0.9, 0.9375)}, "first moment", "momentum"),
         ({"eps": 1e-3}, "update", ""),
     ],
 )
 def test_another_hyperparameter_shows(settings, quantity, cause):
-    _, before, after, rule = next(steps_of("adamw", **settings))
-    assert cause in failures(before, after, rule)[quantity]
+    gradient, before, after, rule = next(steps_of("adamw", **settings))
+    assert cause in failures(gradient, before, after, rule)[quantity]
 
 
 def test_masters_that_passed_through_bf16_show():
-    _, before, after, rule = next(steps_of("adamw"))
+    gradient, before, after, rule = next(steps_of("adamw"))
     after = dataclasses.replace(after, masters={"w": after.masters["w"].bfloat16().float()})
-    assert "lower precision" in failures(before, after, rule)["update"]
+    assert "lower precision" in failures(gradient, before, after, rule)["update"]

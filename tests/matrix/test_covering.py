@@ -5,14 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from components_to_test import TRIED_SINGLY
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import CHECKS, Case
-from harness.checks.runner import command_for
 from harness.cli.check import case_of, parse
 from harness.engines.catalog import engine_class, engine_names
+from harness.matrix import singles
 from harness.matrix.cheapening import cost_of
 from harness.matrix.covering import Space, cover, fewest
-from harness.matrix.tiers import SLOW_AXES, cases_of, modes_of
+from harness.matrix.mode import modes_of
+from harness.matrix.tiers import SLOW_AXES, cases_of
+from harness.run.records import command_for
 from harness.workload.probing import traits_of
 
 TRANSFORMERS = ("albert", "beit", "bert", "gpt2", "llama")
@@ -136,9 +139,16 @@ def test_a_mode_is_found_behind_one_reason_for_two_conditions():
     assert space.first() == {"a": 2, "b": 2, "c": 0}
 
 
-def test_the_smoke_tier_trains_every_model(models):
+def test_the_smoke_tier_trains_every_model_of_the_arrays(models):
     tiers = (cases_of(engine_class(name), models, "smoke") for name in engine_names())
-    assert {case.model for cases in tiers for case in cases} == set(models)
+    assert {case.model for cases in tiers for case in cases} == set(models) - set(TRIED_SINGLY)
+
+
+def test_the_full_tier_tries_every_single(models):
+    cases = cases_of(engine_class("fsdp2"), models, "full")
+    assert {case.model for case in cases} >= set(TRIED_SINGLY)
+    for single in singles.SETTINGS:
+        assert any(single.items() <= vars(case).items() for case in cases), single
 
 
 @pytest.mark.parametrize("name", engine_names())
@@ -182,7 +192,8 @@ def test_the_nightly_tier_holds_the_others_with_every_triple_and_eight_ranks(mod
     tiers = [cases_of(engine, models, tier) for tier in ("smoke", "full", "nightly")]
     smoke, full, nightly = ({case.id for case in cases} for cases in tiers)
     assert smoke < full < nightly
-    assert {case.model for case in tiers[2] if case.world_size == 8} == set(models)
+    on_eight_ranks = {case.model for case in tiers[2] if case.world_size == 8}
+    assert on_eight_ranks == set(models) - set(TRIED_SINGLY)
 
     (mode,) = modes_of(engine, models)
     axes = {**mode.axes, "world_size": (2, 3, 4), "clip": (None,)}

@@ -8,10 +8,12 @@ import pytest
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import Case, UsageError
 from harness.engines.catalog import engine_class
+from harness.engines.trainers import TRAINERS
 from harness.judge.verdict import Finding, Verdict
-from harness.matrix.ledger import reckon
-from harness.matrix.ledger_file import built_in_files, read_ledgers
+from harness.ledger.bugs import explain
+from harness.ledger.files import built_in_files, read_ledgers
 from harness.matrix.tiers import cases_of
+from harness.matrix.trainers import trainer_cases
 from harness.workload.probing import traits_of
 
 REPRODUCERS = Path(__file__).parents[2] / "suites" / "reproducers"
@@ -64,13 +66,13 @@ def test_an_entry_explains_one_kind_of_failure(read):
     bugs = read(LEDGER)
     known = Finding(3, "scale grows", "gradient", ("w",), (0,), 2.0, 1.0, "")
     new = Finding(1, "training", "gradient", ("w",), (0,), 2.0, 1.0, "")
-    assert reckon(Verdict((new, known), (), 1, 0, None, ()), bugs, bugs, {}) == (
+    assert explain(Verdict((new, known), (), 1, 0, None, ()), bugs, bugs, {}) == (
         tuple(bugs),
         (),
         (new,),
         (),
     )
-    assert reckon(Verdict((), (), 1, 0, None, ()), bugs, bugs, {}) == ((), tuple(bugs), (), ())
+    assert explain(Verdict((), (), 1, 0, None, ()), bugs, bugs, {}) == ((), tuple(bugs), (), ())
 
 
 def test_an_entry_is_strict_except_where_it_says_that_it_only_sometimes_shows(read):
@@ -125,6 +127,8 @@ def test_a_built_in_entry_has_its_releases_its_evidence_and_a_case(bug, cases_in
     on_eight_ranks = all(condition.get("world_size") == (8,) for condition in bug.when)
     tier = "nightly" if on_eight_ranks else "full"
     cases = (case for name in bug.engines for case in cases_in(name, tier))
+    if bug.engines[0] in TRAINERS:
+        cases = trainer_cases("nightly")
     has_a_suite = any(bug.id in path.read_text() for path in REPRODUCERS.parent.glob("test_*.py"))
     backends = ("gloo", "emulated")
     assert has_a_suite or any(bug.concerns(case, backend) for case in cases for backend in backends)

@@ -16,9 +16,9 @@ from harness.judge.marks import Mark
 from harness.judge.tensors import exact
 from harness.judge.trace import Moment, Trace
 from harness.judge.verdict import Finding
-from harness.matrix.ledger import reckon
-from harness.matrix.ledger_file import built_in_files, read_ledgers
-from harness.matrix.signature import to_paste
+from harness.ledger.bugs import explain
+from harness.ledger.files import built_in_files, read_ledgers
+from harness.ledger.signature import to_paste
 
 ENTRY = 'format = 1\n[[bug]]\nid = "mine"\nengine = "ddp"\ncause = "Known."\n'
 TRUTH = {"a.weight": torch.arange(1.0, 5), "b[0].bias": torch.ones(2)}
@@ -73,7 +73,7 @@ def shifted(by):
 )
 def test_what_falls_outside_a_signature_fails(read, signature, steps, is_excused):
     bugs = read(f'quantity = "gradient"\nsignature = {{ {signature} }}')
-    assert (not reckon(verdict_of(*steps), bugs, bugs, {}).unexplained) is is_excused
+    assert (not explain(verdict_of(*steps), bugs, bugs, {}).unexplained) is is_excused
 
 
 @pytest.mark.parametrize(
@@ -89,22 +89,22 @@ def test_what_falls_outside_a_signature_fails(read, signature, steps, is_excused
 def test_a_failures_own_signature_can_be_pasted_and_excuses_no_other(read, steps):
     verdict = verdict_of(*steps)
     bugs = read(to_paste(verdict.findings))
-    assert not reckon(verdict, bugs, bugs, {}).unexplained
-    assert reckon(verdict_of(times(7)), bugs, bugs, {}).unexplained
+    assert not explain(verdict, bugs, bugs, {}).unexplained
+    assert explain(verdict_of(times(7)), bugs, bugs, {}).unexplained
 
 
 @pytest.mark.parametrize("condition", ["when = { clip = true }", "unless = { clip = false }"])
 def test_a_signature_with_a_condition_excuses_nothing_in_other_cases(read, condition):
     bugs = read(f'quantity = "gradient"\nsignature = {{ {condition}, factor = 0.5 }}')
-    assert not reckon(verdict_of(times(0.5)), bugs, bugs, {"clip": True}).unexplained
-    assert reckon(verdict_of(times(0.5)), bugs, bugs, {"clip": False}).unexplained
+    assert not explain(verdict_of(times(0.5)), bugs, bugs, {"clip": True}).unexplained
+    assert explain(verdict_of(times(0.5)), bugs, bugs, {"clip": False}).unexplained
 
 
 def test_a_doubt_survives_a_known_bug_unless_its_entry_brings_it(read):
     verdict = verdict_of(times(0.5), doubts=["never compared: update"])
     for lines, doubts in (("", ("never compared: update",)), ('doubts = "never compared"', ())):
         bugs = read(f'quantity = "gradient"\n{lines}')
-        assert reckon(verdict, bugs, bugs, {}).doubts == doubts
+        assert explain(verdict, bugs, bugs, {}).doubts == doubts
 
 
 def test_a_quantity_is_read_however_it_is_capitalised(read):

@@ -150,3 +150,24 @@ def test_a_missing_engine_skips_with_its_install_command_and_fails_when_required
     result.assert_outcomes(skipped=1)
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.stdout.fnmatch_lines(["*deepspeed is not installed: *pip install deepspeed*"])
+
+
+def test_a_model_that_fails_to_import_fails_only_its_own_test(pytester):
+    pytester.makepyfile(
+        breaking="""
+        import sys
+
+        class Cycle:
+            def find_spec(self, name, *_):
+                if name.startswith("transformers."):
+                    raise ImportError("a circular import")
+
+        sys.meta_path.insert(0, Cycle())
+        """
+    )
+    matrix = Path(__file__).parents[2] / "suites" / "test_matrix.py"
+    chosen = "(ddp and gpt2) or (fsdp2 and simple_net)"
+    result = pytester.runpytest_subprocess("-p", "breaking", matrix, "-k", chosen, timeout=300)
+    outcomes = result.parseoutcomes()
+    assert (outcomes.get("failed"), outcomes.get("errors")) == (1, None)
+    result.stdout.fnmatch_lines(["*gpt2 does not train in plain torch*a circular import*"])

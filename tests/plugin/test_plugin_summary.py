@@ -4,8 +4,8 @@ import pytest
 
 import suites
 from harness.cli.main import main
-from harness.plugin import tally
 from harness.ranks import devices
+from pytest_shardcheck import tally
 
 ACCEPT_OLD = "--dist-accept-skip=old"
 MIXED = """

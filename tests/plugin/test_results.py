@@ -4,14 +4,15 @@ import re
 
 import pytest
 
+import harness.run.records  # noqa: F401 (pytester forgets a later import, and torch cannot reload)
 from harness.cli.main import main
 from harness.results.store import read_results
 
 TESTS = """
 import pytest, harness
 from harness.case import Case
-from harness.checks import runner
-from harness.engines.ddp import DDP
+from harness.run import runner
+from harness.engines.torch.drivers.ddp import DDP
 
 class NeverClears(DDP):
     def zero_grad(self):
@@ -104,7 +105,6 @@ TWO = "import pytest\npytestmark = pytest.mark.dist\ndef test_a(): pass\ndef tes
 @pytest.fixture
 def store(pytester):
     """Runs in this process, which has imported torch already."""
-    import harness.checks.records  # noqa: F401 (pytester forgets what an inner run imports)
 
     def run(folder, *flags):
         return pytester.runpytest_inprocess(f"--dist-results={folder}", *flags)

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from benchmarks import rank_faults
 from harness import emulated, launch, spawn
-from harness.checks.stream_delays import side_streams
 from harness.ranks import RanksTimedOut, run_on_ranks, settings
 from harness.ranks.devices import gpu_names
+from harness.run.stream_delays import side_streams
 
 ARE_REAL = settings.backend != "emulated" and bool(gpu_names())
 

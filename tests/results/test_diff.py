@@ -64,7 +64,12 @@ def test_a_new_divergence_comes_with_the_command_that_bisects_it():
     )
     assert command in "\n".join(Diff([AGREES], [newer]).lines())
     assert command in "\n".join(Diff([], [AGREES, replace(newer, row="newest")]).lines())
-    assert "--repo" in "\n".join(Diff([AGREES], [DIVERGES]).lines())
+    good, bad = replace(AGREES, commit="a" * 40), replace(DIVERGES, commit="b" * 40)
+    assert f"--repo . --good {'a' * 12} --bad {'b' * 12} --" in "\n".join(
+        Diff([good], [bad]).lines()
+    )
+    changed = replace(bad, commit=good.commit, uncommitted=True)
+    assert "the later run had uncommitted changes" in "\n".join(Diff([good], [changed]).lines())
 
 
 def test_a_failed_test_is_summed_up_by_its_assertion():

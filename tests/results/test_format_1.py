@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.case import Case
-from harness.matrix.ledger_file import read_ledgers
+from harness.ledger.files import read_ledgers
 from harness.nightly.rows import read_rows
 from harness.results.diff import Diff
 from harness.results.run import Run, new_run_id
@@ -44,7 +44,14 @@ def test_a_ledger_opens():
     assert ids == ["ddp-static-graph-no-sync-crash", "zero-redundancy-keeps-old-state"]
 
 
-def test_the_nightly_rows_open():
+def test_the_nightly_rows_open(tmp_path, monkeypatch):
+    (tmp_path / "suites").mkdir()
+    monkeypatch.chdir(tmp_path)
     rows = read_rows(FOLDER / "nightly.toml")
     assert [row.name for row in rows] == ["stock-colossalai", "pinned", "newest"]
-    assert rows[0].pytest == ("--dist-accept-skip=not in these releases",)
+    assert rows[0].tests == (
+        "suites",
+        "-m",
+        "dist",
+        "--dist-accept-skip=not in these releases",
+    )

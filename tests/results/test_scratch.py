@@ -11,20 +11,20 @@ from pathlib import Path
 import pytest
 
 from harness.case import Case
-from harness.checks import runner, scratch
-from harness.checks.scratch import scratch_folder
 from harness.cli.main import main
-from harness.engines.ddp import DDP
+from harness.engines.torch.drivers.ddp import DDP
 from harness.judge.verdict import CannotJudge
 from harness.ranks import NotEnoughDevices
 from harness.results.store import read_results
+from harness.run import runner, scratch
+from harness.run.scratch import scratch_folder
 
 CASE = Case(model="simple_net", engine="ddp", check="checkpoint")
 CHECK = ["check", "simple_net", "--engine", "ddp", "--check", "checkpoint", "--world-size", "1"]
 TERMINATED = """
 import os, signal
 from harness.case import Case
-from harness.checks.scratch import scratch_folder
+from harness.run.scratch import scratch_folder
 
 with scratch_folder(Case(model="simple_net", engine="ddp")) as folder:
     print(folder, flush=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import platform
 import shutil
 from dataclasses import replace
 
@@ -49,7 +50,8 @@ def test_a_record_comes_back_whole_whatever_its_id(tmp_path):
         backend="gloo",
     )
     store = run(tmp_path, record, checked=("net.py:f",))
-    assert read_results(tmp_path) == [replace(record, run=store.run)]
+    stamped = store.checkout.stamped(replace(record, run=store.run, host=platform.node()))
+    assert read_results(tmp_path) == [stamped]
     assert len(list(store.folder.iterdir())) == 1
 
 

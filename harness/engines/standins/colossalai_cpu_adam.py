@@ -7,9 +7,7 @@ import platform
 import sysconfig
 from pathlib import Path
 
-import torch
-
-from harness.building import BuildError, built, compile_against_torch, imported, package_folder
+from harness.building import BuildError, built, compile_python_module, imported, package_folder
 from harness.engines.standins import stand_in
 
 TITLE = "ColossalAI's CPU Adam kernel"
@@ -31,32 +29,17 @@ HEADERS = {
 FLAGS = ("-O2", "-mavx2", "-mfma", "-mf16c")
 
 
-def _compile(source: Path, output: Path) -> None:
-    own_headers = output.parent / "include"
-    for name, text in HEADERS.items():
-        (own_headers / name).parent.mkdir(parents=True, exist_ok=True)
-        (own_headers / name).write_text(text)
-    # Modules share pybind11's type registry with torch only if these agree, in older releases.
-    pybind_abi = {
-        name: getattr(torch._C, f"_PYBIND11_{name}", None)
-        for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI")
-    }
-    flags = [
-        *FLAGS,
-        f"-DTORCH_EXTENSION_NAME={MODULE_NAME}",
-        *(f'-DPYBIND11_{name}="{value}"' for name, value in pybind_abi.items() if value),
-        *(f"-I{own_headers}", f"-I{sysconfig.get_path('include')}", "-ltorch_python"),
-    ]
-    compile_against_torch(TITLE, source, output, flags)
-
-
 def build() -> Path:
     source = package_folder("colossalai") / SOURCE_IN_PACKAGE
     if not source.exists():
         raise BuildError(f"this release of ColossalAI has no {SOURCE_IN_PACKAGE}")
     texts = source.read_bytes(), source.with_suffix(".h").read_bytes()
     inputs = texts, HEADERS, FLAGS, sysconfig.get_config_var("SOABI")
-    return built(MODULE_NAME, TITLE, inputs, lambda output: _compile(source, output))
+
+    def make(output: Path) -> None:
+        compile_python_module(TITLE, source, output, FLAGS, HEADERS)
+
+    return built(MODULE_NAME, TITLE, inputs, make)
 
 
 def is_needed() -> bool:

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from harness.engines.standins import stand_in
-from harness.engines.standins.colossalai_accelerator import InOrderStream, do_nothing
+from harness.engines.standins.streams import InOrderStream, do_nothing
 
 CPU = torch.device("cpu")
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.engines.gloo_support import gloo_has
 from harness.engines.standins import stand_in
+from harness.engines.standins.gloo_support import gloo_has
 
 
 def _end_to_end(tensors: list[Tensor]) -> Tensor:

@@ -1,0 +1,1 @@
+"""A small sharding library: a vocabulary-parallel loss, and ZeRO stage 1."""

@@ -1,0 +1,163 @@
+"""Holds a result to its unsharded reference, and says how it differs."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.asserting.causes import ENOUGH_ELEMENTS, likely_cause
+from harness.asserting.comparison import Comparison, Size
+from harness.asserting.nesting import Leaves, is_inexact, leaves_of
+from harness.asserting.rounding import Expected, Reference, as_double, coarsest_of, expected_of
+from harness.judge.tensors import identical
+from harness.judge.verdict import CannotJudge, Divergence, shortlist
+from harness.results.assertions import Assertion
+from harness.results.drift import FEWEST_MEASURES
+
+NEAR = 16  # bounds
+
+
+class _Fault(NamedTuple):
+    path: str
+    cause: str
+    size: Size | None = None
+
+
+def assert_agrees(
+    actual: object, reference: Reference, *, name: str = "result", dtype: torch.dtype | None = None
+) -> None:
+    """Raises `Divergence` unless `actual` is what `reference(dtype)` computes, but for rounding.
+
+    `actual` is a tensor, a DTensor or a number, or any nesting of them. `reference` computes the
+    same unsharded, in the dtype that it is given, and is called about a dozen times. `dtype` is the
+    precision that `actual` was computed in; by default the coarsest that it holds.
+
+    Raises `CannotJudge` where rounding is so large that a missing result would pass.
+    """
+    __tracebackhide__ = True
+    if not callable(reference):
+        raise TypeError(
+            "the reference must be a function that takes a dtype and computes the result in it, "
+            f"not a {type(reference).__name__}"
+        )
+    if dtype is not None and not getattr(dtype, "is_floating_point", False):
+        raise TypeError(f"dtype must be one of torch's floating-point types, not {dtype!r}")
+    leaves = leaves_of(actual)
+    expected = expected_of(reference, dtype or _precision_of(leaves))
+    faults = list(_mismatches(leaves, expected))
+    mismatched = {fault.path for fault in faults}
+    comparisons = {
+        path: Comparison(as_double(leaves[path]), as_double(expected.truth[path]), tolerance)
+        for path, tolerance in expected.tolerances.items()
+        if path not in mismatched
+    }
+    ranks, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
+    wrong = [path for path, comparison in comparisons.items() if not comparison.agrees]
+    overflowed = tuple(path for path in wrong if _overflow_alike(comparisons[path], expected, path))
+    for path in sorted({*wrong} - {*overflowed}, key=lambda path: _priority(comparisons, path)):
+        cause = likely_cause(comparisons[path], ranks, expected.precision)
+        faults.append(_Fault(path, cause, comparisons[path].size))
+
+    if faults and not expected.computes and all(f.size and f.size.excess < NEAR for f in faults):
+        raise CannotJudge(
+            f"the {name} is near the reference, which only casts values and so shows no rounding. "
+            "If those were computed beforehand, compute them inside it, in the dtype it is given."
+        )
+    cause = faults[0].cause if faults else ""
+    Assertion(rank, name, _sizes(comparisons), bool(faults), cause).announce()
+    precision = str(expected.precision).removeprefix("torch.")
+    if faults:
+        raise Divergence(_described(name, faults, precision))
+    if overflowed:
+        where = f" in {shortlist(overflowed)}" * any(overflowed)
+        raise CannotJudge(f"the {name} overflows {precision}{where}, and so does the reference")
+    if doubt := _doubt(leaves, comparisons, precision):
+        raise CannotJudge(f"the {name} cannot be judged: {doubt}")
+
+
+def _precision_of(leaves: Leaves) -> torch.dtype:
+    tensors = (value for value in leaves.values() if isinstance(value, Tensor))
+    return coarsest_of([t.dtype for t in tensors if t.is_floating_point()] or [torch.float32])
+
+
+def _overflow_alike(comparison: Comparison, expected: Expected, path: str) -> bool:
+    pair = comparison.actual, as_double(expected.rounded[path])
+    return all((comparison.truth.isfinite() & ~each.isfinite()).any() for each in pair)
+
+
+def _priority(comparisons: dict[str, Comparison], path: str) -> tuple[bool, float, str]:
+    """The worst first, but a cause is better told from many elements."""
+    comparison = comparisons[path]
+    return comparison.actual.numel() < ENOUGH_ELEMENTS, -comparison.size.excess, path
+
+
+def _mismatches(leaves: Leaves, expected: Expected) -> Iterator[_Fault]:
+    """In what rounding has no part in."""
+    for path in {**expected.truth, **leaves}:
+        value, true = leaves.get(path), expected.truth.get(path)
+        if path not in expected.truth:
+            yield _Fault(path, "the reference has nothing of this name")
+        elif value is None and (true is not None or path not in leaves):
+            yield _Fault(path, "it is missing" if path not in leaves else "it is None")
+        elif _shape(value) != _shape(true):
+            yield _Fault(path, f"it is {_shape(value)}, and the reference's {_shape(true)}")
+        elif is_inexact(true):
+            continue
+        elif not any(_is_exactly(value, own) for own in (true, expected.rounded.get(path))):
+            values = f": it is {value!r}, not {true!r}" * (not isinstance(value, Tensor))
+            yield _Fault(path, f"it must be exact{values}")
+
+
+def _shape(value: object) -> str:
+    if isinstance(value, Tensor) and value.dim():
+        return f"of shape {tuple(value.shape)}"
+    return "a number" if isinstance(value, Tensor | int | float) else f"a {type(value).__name__}"
+
+
+def _is_exactly(value: object, true: object) -> bool:
+    if isinstance(value, Tensor) or isinstance(true, Tensor):
+        return true is not None and identical(torch.as_tensor(value), torch.as_tensor(true))
+    return value == true
+
+
+def _sizes(comparisons: dict[str, Comparison]) -> list[tuple[str, float, float]]:
+    """A drift is told from several errors, so a few tensors are measured in parts."""
+    parts = math.ceil(FEWEST_MEASURES / max(len(comparisons), 1))
+    return [
+        (f"{path}{part}".strip(), size.error, size.bound)
+        for path, comparison in comparisons.items()
+        for part, size in comparison.parts(parts)
+    ]
+
+
+def _described(name: str, faults: list[_Fault], precision: str) -> str:
+    first = faults[0]
+    lines = [f"the {name} diverges from its unsharded reference, in {precision}"]
+    if any(fault.path for fault in faults):
+        lines.append(f"tensors: {shortlist(tuple(f.path or 'the whole' for f in faults))}")
+    if size := first.size:
+        figures = f"{size.error:.3g} against a bound of {size.bound:.3g} ({size.excess:.3g} times)"
+        lines.append(f"error: {figures} {size.of}".rstrip())
+    if first.cause:
+        lines.append(f"likely cause: {first.cause}")
+    return "\n  ".join(lines)
+
+
+def _doubt(leaves: Leaves, comparisons: dict[str, Comparison], precision: str) -> str | None:
+    if all(value is None for value in leaves.values()):
+        return "neither it nor the reference holds a value"
+    truths = [comparison.truth for comparison in comparisons.values() if comparison.truth.numel()]
+    if truths and all(truth.isnan().all() for truth in truths):
+        return "the reference itself is NaN"
+    hidden = tuple(path for path, each in comparisons.items() if each.hides_a_missing_result)
+    if not hidden:
+        return None
+    where = f" in {shortlist(hidden)}" * any(hidden)
+    return (
+        f"in {precision} the reference is so far from its own float64 result{where} that zeros "
+        "would pass. Use a larger step or a higher precision. A reference that draws random "
+        "numbers must draw them in one dtype, and then cast them."
+    )

@@ -1,9 +1,0 @@
-"""Importing this imports what the built-in models need, so that a forkserver does it for all."""
-
-import contextlib
-
-from components_to_test.registry import non_distributed_component_funcs
-
-for function in non_distributed_component_funcs:
-    with contextlib.suppress(ModuleNotFoundError):  # such a model's cases are skipped
-        function()

@@ -1,0 +1,155 @@
+"""List the known bugs that a configuration meets, without training."""
+
+import argparse
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
+
+from harness.bundling import Bundle
+from harness.case import PRECISIONS, Case, UsageError, require_known
+from harness.cli.check import options_of
+from harness.engines.catalog import BUILT_IN, declarations_of
+from harness.engines.declarations import Declarations
+from harness.engines.versions import library_version
+from harness.ledger import asking
+from harness.ledger.bugs import Bug
+from harness.ledger.files import built_in_files, read_ledgers
+from harness.ledger.releases import Seen, measured
+from harness.status import Status
+
+# No model is known, and sizes that follow from it decide no bug.
+ANY_SIZE = 10**9
+_SETTINGS = ("precision", "accumulate", "world_size", "clip", "optimizer", "schedule")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "exit status: 0 none gives silently wrong results, 1 one does, 2 wrong usage"
+    one = parser.add_mutually_exclusive_group(required=True).add_argument
+    one("--engine", metavar="NAME", help="from `shardcheck list`")
+    one("--script", metavar="ID", help="print this bug's reproducer, as one file")
+    add = parser.add_argument
+    add("--engine-config", metavar="FILE", help="a DeepSpeed config")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="an option of the engine")
+    add("--release", metavar="V", help="of the engine (default: the installed one)")
+    add("--precision", choices=PRECISIONS, help="default: any")
+    add("--accumulate", type=int, metavar="N", help="default: any")
+    add("--world-size", type=int, metavar="N", help="default: any")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    bugs = {bug.id: bug for bug in read_ledgers(built_in_files())}
+    if arguments.script:
+        require_known("bug", arguments.script, bugs)
+        print(_one_file(bugs[arguments.script]), end="")
+        return Status.OK
+    engine = declarations_of(arguments.engine)
+    release, known = _release(arguments.release, engine), _known(arguments, engine)
+    own = (bug for bug in bugs.values() if arguments.engine in bug.engines)
+    met = [meeting for bug in own if (meeting := asking.meeting(bug, known))]
+
+    def seen(bug: Bug) -> Seen:
+        is_its_own = bug.its_library == engine.library
+        return bug.on(str(release) if is_its_own else library_version(bug.its_library))
+
+    hits = [meeting for meeting in met if seen(meeting.bug) is Seen.BUG]
+    silent = [meeting for meeting in hits if not meeting.bug.crash]
+    choices = {**engine.axes, "precision": PRECISIONS, "accumulate": (1,), "clip": (False,)}
+    for title, group in (
+        ("silently wrong results", silent),
+        ("crashes and hangs", [meeting for meeting in hits if meeting.bug.crash]),
+    ):
+        print(f"{title} on {engine.library} {release}: {len(group) or 'none known'}")
+        for meeting in sorted(group, key=lambda meeting: min(map(len, meeting.needs))):
+            print(*_described(meeting, known, choices), sep="\n")
+    if unknown := [meeting.bug.id for meeting in met if seen(meeting.bug) is Seen.UNKNOWN]:
+        print(_wrapped(f"not measured on this release, so they may hit too: {', '.join(unknown)}"))
+    if hits:
+        of_it = [meeting.bug for meeting in met if meeting.bug.its_library == engine.library]
+        nearest = asking.nearest_without(of_it, engine.library, release)
+        print(f"nearest release without any: {nearest or 'none is known'}")
+    return Status.DIVERGES if silent else Status.OK
+
+
+def _release(typed: str | None, engine: type[Declarations]) -> Version:
+    release = typed or library_version(engine.library)
+    try:
+        return Version(Version(release).public)
+    except InvalidVersion:
+        problem = f"{release!r} is no version" if typed else f"{engine.library} is {release}"
+        raise UsageError(f"{problem}: name a release with --release") from None
+
+
+def _known(arguments: argparse.Namespace, engine: type[Declarations]) -> dict[str, Any]:
+    options = engine.options_from(options_of(arguments))
+    given = {name: value for name in _SETTINGS if (value := getattr(arguments, name, None))}
+    settings: dict[str, Any] = given | {"options": options}
+    if arguments.engine_config:
+        settings = engine.read_config(arguments.engine_config, given, options, ANY_SIZE)
+        config = settings["engine_config"]
+        # What the file leaves open, its trainer fills in.
+        for name, words in (
+            ("precision", "precision is left"),
+            ("accumulate", "--accumulate sets"),
+        ):
+            if name not in given and any(words in change for change in config.changes):
+                del settings[name]
+    case = Case(model="", engine=arguments.engine, unmended=True, **settings)
+    known = {name: settings[name] for name in _SETTINGS if name in settings}
+    if "clip" in known:
+        known["clip"] = known["clip"] is not None
+    if known.get("accumulate", 1) > 2:  # the ledger names the counts that the matrix has
+        known["accumulate"] = 4
+    # An entry of several engines may ask about another's options.
+    theirs = dict.fromkeys(name for other in BUILT_IN for name in declarations_of(other).axes)
+    return {
+        **theirs,
+        **engine.options_of(case),
+        **known,
+        "engine": arguments.engine,
+        "judge": "calibrated",
+    }
+
+
+def _described(
+    meeting: asking.Meeting, known: Mapping[str, Any], choices: Mapping[str, Sequence[Any]]
+) -> Iterator[str]:
+    bug = meeting.bug
+    yield f"  {bug.id}"
+    releases = measured(bug.id)
+    lines = {
+        "": f"{bug.title}.",
+        "needs: ": asking.in_words(meeting.needs, bug.situations)
+        or "nothing more; any model meets it",
+        "but not with: ": asking.in_words(meeting.unless),
+        "avoid it with: ": "; or ".join(asking.ways_round(bug, known, choices)),
+        "releases: ": f"{bug.its_library} {releases if releases.seen else bug.versions}",
+        "upstream: ": bug.link,
+    }
+    yield from (_wrapped(f"{label}{text}", "    ") for label, text in lines.items() if text)
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent=indent,
+        subsequent_indent=f"{indent}  ",
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
+def _one_file(bug: Bug) -> str:
+    import suites
+
+    if not bug.reproducer:
+        raise UsageError(f"{bug.id} has no reproducer; its report is {bug.link}")
+    folder = Path(suites.__file__).with_name("reproducers")
+
+    def find(module: str) -> Path | None:
+        return file if (file := folder / f"{module}.py").is_file() else None
+
+    return Bundle((folder / bug.reproducer).read_text("utf-8"), find).text

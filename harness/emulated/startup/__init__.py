@@ -1,1 +1,0 @@
-"""What a Python runs as it starts, with this folder on its PYTHONPATH."""

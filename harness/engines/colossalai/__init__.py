@@ -1,0 +1,1 @@
+"""ColossalAI's engines: Booster's plugins, and the legacy ZeRO-3."""

@@ -1,0 +1,1 @@
+"""A user's own DeepSpeed config, as part of a case."""

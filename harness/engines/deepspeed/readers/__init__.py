@@ -1,0 +1,1 @@
+"""Read the state of a live model and optimizer, whoever built them."""

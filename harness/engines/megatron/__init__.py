@@ -1,0 +1,1 @@
+"""Megatron-Core: its DDP, distributed optimizer and FSDP, and its model parallelism."""

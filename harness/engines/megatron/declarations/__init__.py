@@ -1,0 +1,1 @@
+"""Each engine's options and rules. They import neither torch nor the library."""

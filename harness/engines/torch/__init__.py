@@ -1,0 +1,1 @@
+"""torch's own engines: DDP, ZeroRedundancyOptimizer, FSDP and FSDP2."""

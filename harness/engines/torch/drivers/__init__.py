@@ -1,0 +1,1 @@
+"""Build, step, save and load each engine, as its users would."""

@@ -1,0 +1,1 @@
+"""Known engine bugs, with the built-in ones in `entries/`."""

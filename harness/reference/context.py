@@ -1,0 +1,37 @@
+"""What a check works with on one rank."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.case import Case
+from harness.engines.protocol import Engine
+from harness.judge.trace import Trace
+from harness.judge.verdict import Finding
+from harness.ranks import DistEnv
+from harness.workload.freeing import give_back_memory
+from harness.workload.model import Model
+from harness.workload.traits import ModelTraits
+
+
+@dataclass(frozen=True)
+class RankContext:
+    case: Case
+    env: DistEnv
+    engine: type[Engine]
+    model: Model
+    traits: ModelTraits
+    scratch: Path  # an empty folder that all ranks share
+    trace: Trace
+    reshards: bool = False  # the checkpoint in `scratch` is from another number of ranks
+    evaluation_crash: str | None = None  # of an earlier attempt, so that this one does not evaluate
+    sought: Finding | None = None  # of an earlier attempt, whose first wrong module this one finds
+    loose_beside: bool = False  # for benchmarks: also hold it to a free-running DDP
+
+    def tidy(self) -> None:
+        """Between the phases of a step, so that what one has freed does not count in the next."""
+        if self.traits.heavy:
+            give_back_memory()
+
+
+class NothingMoreToLearn(Exception):
+    """Raised on all ranks at once when later steps cannot be compared. The trace says why."""

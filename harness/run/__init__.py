@@ -1,0 +1,1 @@
+"""Takes a case onto ranks, and its result back."""

@@ -1,0 +1,1 @@
+"""Judges unmodified training commands: `shardcheck compare`."""

@@ -1,0 +1,115 @@
+"""`harness.compare`, and the way from any caller to the supervisor and back."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import harness
+from harness.judge.verdict import CannotJudge
+from harness.ledger.files import built_in_files, read_ledgers
+from harness.ranks import BackendUnavailable, resolve_backend, settings
+from harness.ranks.devices import device_variables
+from harness.run.result import announce
+from harness.scripts.comparison import STEPS, TIMEOUT, Comparison, shell_line
+from harness.scripts.folder import for_the_owner
+from harness.scripts.known_bugs import fitting_script
+from harness.scripts.result import ScriptResult
+from harness.startup.imports import WATCHED
+from harness.termination import sigterm_interrupts
+
+# Not -m, which would put the user's folder before the standard library.
+_SUPERVISOR = """
+import sys
+sys.path[:] = [*filter(None, sys.path), sys.argv[1]]
+from pathlib import Path
+from harness.scripts.supervisor import main
+main(Path(sys.argv[2]))
+"""
+
+
+def compare(
+    command: str | Sequence[str],
+    baseline: str | Sequence[str] | None = None,
+    steps: int = STEPS,
+    *,
+    backend: str | None = None,
+    timeout: float = TIMEOUT,
+) -> ScriptResult:
+    """Judges the first optimizer steps of a training command, and raises `Divergence` on a fault.
+
+    A command is a line for the shell, or a list of words. The baseline is the same training
+    without the thing in doubt. Without a `backend`, the run's own holds.
+    """
+    __tracebackhide__ = True
+    comparison = Comparison(
+        command=shell_line(command),
+        baseline=None if baseline is None else shell_line(baseline),
+        steps=steps,
+        backend=backend or settings.backend,
+        timeout=timeout,
+    )
+    result = run_comparison(comparison)
+    result.require_agreement()
+    return result
+
+
+def backend_of(comparison: Comparison) -> str:
+    try:
+        with settings.overridden(backend=comparison.backend):
+            return resolve_backend()
+    except BackendUnavailable as error:
+        raise CannotJudge(str(error)) from None
+
+
+def run_comparison(comparison: Comparison) -> ScriptResult:
+    __tracebackhide__ = True
+    backend = backend_of(comparison)
+    variables = {name: value for name, value in os.environ.items() if name != WATCHED}
+    if comparison.backend != "auto":
+        visible = variables.get("CUDA_VISIBLE_DEVICES")
+        variables |= device_variables(backend)
+        if visible and backend == "emulated":
+            variables["CUDA_VISIBLE_DEVICES"] = visible
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="shardcheck-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise CannotJudge(f"no scratch folder can be made: {error}. Set TMPDIR") from None
+    with sigterm_interrupts(), folder as home:
+        outcome = _supervised(comparison, Path(home), variables)
+    if isinstance(outcome, str):
+        raise CannotJudge(outcome)
+    if outcome.verdict.findings:
+        outcome = replace(outcome, known=fitting_script(read_ledgers(built_in_files()), outcome))
+    announce(outcome.record)
+    return outcome
+
+
+def _supervised(
+    comparison: Comparison, home: Path, variables: dict[str, str]
+) -> ScriptResult | str:
+    with open(home / "comparison", "wb", opener=for_the_owner) as file:
+        pickle.dump(comparison, file)
+    installation = str(Path(harness.__file__).parents[1])
+    with subprocess.Popen(
+        [sys.executable, "-c", _SUPERVISOR, installation, str(home)],
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,  # what a script's own optimizer prints
+        start_new_session=True,
+    ) as supervisor:
+        try:
+            supervisor.wait()
+        finally:
+            supervisor.terminate()
+            while supervisor.returncode is None:  # a second Ctrl-C must not leave it behind
+                with contextlib.suppress(KeyboardInterrupt):
+                    supervisor.wait()
+    if not (home / "outcome").exists():
+        return f"the judging process ended with status {supervisor.returncode}: is memory short?"
+    return pickle.loads((home / "outcome").read_bytes())

@@ -1,0 +1,62 @@
+"""What a user asks of `compare`, as plain data."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.case import UsageError, require_known
+from harness.ranks.config import BACKENDS
+
+STEPS = 10
+MOST_STEPS = 1000
+TIMEOUT = 1800.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    command: str  # for a shell, as is the baseline
+    baseline: str | None = None
+    steps: int = STEPS
+    backend: str = "auto"
+    timeout: float = TIMEOUT  # of each run of a command
+    name: str = ""  # for its result, if not its commands
+
+    def __post_init__(self) -> None:
+        require_known("backend", self.backend, BACKENDS)
+        if not self.command.strip():
+            raise UsageError("there is no command to judge: put it after --")
+        if self.baseline is not None and not self.baseline.strip():
+            raise UsageError("the baseline is empty: give a command, or leave it out")
+        if type(self.steps) is not int or not 0 < self.steps <= MOST_STEPS:
+            raise UsageError(f"--steps must be from 1 to {MOST_STEPS:,}, not {self.steps}")
+        if not 0 < self.timeout < math.inf:
+            raise UsageError(f"--timeout must be a positive number, not {self.timeout}")
+
+    @property
+    def id(self) -> str:
+        beside = f" beside {self.baseline}" if self.baseline else ""
+        steps = f" for {self.steps} steps" * (self.steps != STEPS)
+        return self.name or f"{self.command}{beside}{steps}"
+
+    @property
+    def repeat(self) -> str:
+        flags = ["--baseline", self.baseline] if self.baseline else []
+        flags += ["--steps", str(self.steps)] * (self.steps != STEPS)
+        flags += ["--backend", self.backend] * (self.backend != "auto")
+        flags += ["--timeout", f"{self.timeout:g}"] * (self.timeout != TIMEOUT)
+        return shlex.join(["shardcheck", "compare", *flags, "--", *_words(self.command)])
+
+
+def shell_line(command: str | Sequence[str]) -> str:
+    """One word is a line for the shell. Several are a program and its arguments."""
+    words = [command] if isinstance(command, str) else list(map(str, command))
+    return words[0] if len(words) == 1 else shlex.join(words)
+
+
+def _words(line: str) -> list[str]:
+    try:
+        words = shlex.split(line)
+    except ValueError:
+        return [line]
+    return words if shell_line(words) == line else [line]

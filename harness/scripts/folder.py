@@ -1,0 +1,99 @@
+"""The folder through which one run of a command and its supervisor talk. It needs no torch."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from harness.scripts.records import Part, Record
+
+
+class Forced(NamedTuple):
+    """The command's weights, which a baseline is given."""
+
+    blobs: Path
+    # By name, and then by each step that starts from them.
+    weights: Mapping[str, Mapping[int, Sequence[Part]]]
+    jitter: float = 0.0  # each is moved by up to this share of itself
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What the processes of a run are to do."""
+
+    steps: int  # after which they stop
+    attempts: int  # or after this many, counting skipped ones
+    gradient_runs: int = 1  # how many runs will store gradients, for the estimate of the disk
+    without_dropout: bool = False
+    forced: Forced | None = None  # for a baseline
+    seeds: Sequence[Mapping[str, Any]] = ()  # that the command's ranks started from
+    # By rank and by number, the indices that take the place of a data loader's own.
+    draws: Mapping[int, Mapping[int, Any]] = field(default_factory=dict)
+
+
+class Progress(NamedTuple):
+    attempts: int
+    steps: int
+
+
+class RunFolder:
+    """Only its owner can read it. A file appears whole or not at all."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.blobs = path, path / "blobs"
+
+    def create(self, plan: Plan) -> None:
+        self.path.mkdir(mode=0o700)
+        self.blobs.mkdir(mode=0o700)
+        self._write("plan", plan)
+
+    def plan(self) -> Plan:
+        return self._read("plan")
+
+    def add(self, record: Record, number: int) -> None:
+        kind = "skipped" if record.is_skipped else "taken"
+        self._write(f"step-{record.step}-{kind}-{record.rank}-{os.getpid()}-{number}", record)
+
+    def records(self) -> Iterator[Record]:
+        for words in sorted(self._named("step"), key=lambda words: int(words[-1])):
+            yield self._read("-".join(words))
+
+    def progress(self) -> Progress:
+        steps = {(int(words[1]), words[2]) for words in self._named("step")}
+        attempts = max((step for step, _ in steps), default=0)
+        return Progress(attempts, sum(kind == "taken" for _, kind in steps))
+
+    def finish(self, rank: int, ranks: int) -> None:
+        self._write(f"finished-{rank}-{ranks}", None)
+
+    def is_finished(self) -> bool:
+        finished = self._named("finished")
+        return bool(finished) and len(finished) >= max(int(words[2]) for words in finished)
+
+    def tell(self, kind: str, text: str) -> None:
+        self._write(kind, text)
+
+    def told(self, kind: str) -> str | None:
+        return self._read(kind) if (self.path / kind).exists() else None
+
+    def _named(self, kind: str) -> list[list[str]]:
+        names = (name.split("-") for name in os.listdir(self.path))
+        return [words for words in names if words[0] == kind]
+
+    def _write(self, name: str, value: object) -> None:
+        partial = self.path / f"partial-{os.getpid()}"
+        with open(partial, "wb", opener=for_the_owner) as file:
+            pickle.dump(value, file, protocol=4)
+        partial.replace(self.path / name)
+
+    def _read(self, name: str) -> Any:
+        return pickle.loads((self.path / name).read_bytes())
+
+
+def for_the_owner(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

@@ -1,0 +1,179 @@
+"""Names what is wrong with a script's gradient, in its author's terms. It decides nothing."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping
+
+from harness.judge.causes import UNEXPLAINED, Evidence, gradient_cause
+from harness.judge.tensors import Gap, distance, norm
+from harness.judge.verdict import shortlist
+from harness.scripts.judging.gradients import StepGradients, clip_factors
+from harness.scripts.recording import Recording, Spread, Step
+
+ELEMENTS_EXAMINED = 2**21
+LEAST_LOSS_SCALE = 64
+
+
+def cause_of(
+    own: StepGradients, wrong: Mapping[str, float], run: Recording, baseline: Recording, eps: float
+) -> str:
+    if not math.isfinite(own.error):
+        return "an inf or a NaN reached the optimizer, and not the baseline's"
+    patterns = list(_by_elements(own, wrong, run, eps))
+    causes = (
+        *_structure(own, wrong),
+        *_clipping(own.step),
+        *_short_step(own, wrong, run),
+        *_multiple(own, wrong),
+        *_buffers(run.steps[0], baseline.steps[0], eps),
+        *(cause for cause in patterns if "precision" not in cause),
+        *_uneven_batches(own.step),
+        *patterns,  # any small error looks like rounding
+    )
+    return next(iter(causes), "")
+
+
+def _structure(own: StepGradients, wrong: Mapping[str, float]) -> Iterator[str]:
+    step, ours, theirs = own.step, own.step.opening.first_names, own.other.opening.first_names
+    for name, first in theirs.items():
+        if name in ours and first in ours and ours[name] != ours[first]:
+            yield f"{name} is tied to {first} in the baseline, and not in the command"
+    if not any(own.pair(name)[0].any() for name in wrong):
+        is_held = any(name in step.stepped for name in wrong)
+        yield (
+            "they get no gradient"
+            if is_held
+            else "the baseline trains them, and the command does not"
+        )
+    if all(own.names[name] not in own.other.stepped for name in wrong):
+        yield "the command trains them, and the baseline does not"
+    rank = step.replicas[0]
+    kept, computed = len(step.passes(rank)), len(step.passes(rank, cleared_too=True))
+    if kept < computed and len(own.other.all_passes(True)) == len(own.other.all_passes()):
+        yield f"only {kept} of {computed} micro-batches count: zero_grad ran between them"
+
+
+def _clipping(step: Step) -> Iterator[str]:
+    if (factors := clip_factors(step)) and min(factors) < 0.98 * max(factors):
+        yield (
+            f"the ranks clip by factors from {min(factors):.3g} to {max(factors):.3g}: "
+            "each by the norm of its own shard or its own batch"
+        )
+
+
+def _short_step(own: StepGradients, wrong: Mapping[str, float], run: Recording) -> Iterator[str]:
+    usual, count = (len(step.passes(step.replicas[0])) for step in (run.steps[0], own.step))
+    factor = Gap.total(own.gaps[name] for name in wrong).fit().factor
+    if 0 < count < usual and _is_near(factor, count / usual):
+        yield (
+            f"{_times(factor)}: this step has {count} of the usual {usual} micro-batches, "
+            "and is divided as if it had them all"
+        )
+
+
+def _multiple(own: StepGradients, wrong: Mapping[str, float]) -> Iterator[str]:
+    gap = Gap.total(own.gaps[name] for name in wrong)
+    fit = gap.fit()
+    if not fit.rest < UNEXPLAINED * min(math.sqrt(gap.squared), gap.distance(1, 0)):
+        return
+    ours, theirs = (statistics.mean(clip_factors(s) or [1.0]) for s in (own.step, own.other))
+    unclipped = fit.factor * theirs / ours
+    if min(ours, theirs) == 1 or not (clip_factors(own.step) or _is_near(unclipped, 1)):
+        yield multiple_cause(fit.factor, own)
+    elif _is_near(unclipped, 1):
+        how = "it is not clipped" if ours == 1 else "it is clipped by another norm or threshold"
+        yield f"{_times(fit.factor)}: {how}"
+    else:
+        yield f"before clipping, {multiple_cause(unclipped, own)}"
+
+
+def multiple_cause(factor: float, own: StepGradients) -> str:
+    ranks, micro_batches = len(own.step.replicas), len(own.step.passes(own.step.replicas[0])) or 1
+    reasons = [
+        (micro_batches, "not divided by the accumulation steps"),
+        (1 / micro_batches, "divided twice by the accumulation steps"),
+        (ranks, "summed over the ranks, not averaged"),
+        (1 / ranks, "divided twice by the number of ranks"),
+    ]
+    if ranks > 1 < micro_batches:
+        reasons += [
+            (ranks * micro_batches, "summed over the ranks and the accumulation steps"),
+            (1 / ranks / micro_batches, "divided twice by the ranks and the accumulation steps"),
+        ]
+    fitting = [words for value, words in reasons if value != 1 and _is_near(factor, value)]
+    if len(own.other.replicas) > 1 and _is_near(factor, len(own.other.replicas)):
+        fitting.append("the baseline divides by its ranks once too often")
+    if factor > 0 and _is_near(factor, power := 2.0 ** round(math.log2(factor))):
+        fitting += ["still multiplied by the loss scale"] * (power >= LEAST_LOSS_SCALE)
+        fitting += ["divided by a loss scale that was never applied"] * (
+            1 / power >= LEAST_LOSS_SCALE
+        )
+    return f"{_times(factor)}: {', or '.join(fitting) or 'a constant factor'}"
+
+
+def _times(factor: float) -> str:
+    gap = min(abs(factor - 1), abs(factor))
+    decimals = 1 + round(-math.log10(gap)) if 0 < gap < 0.05 else 2
+    return f"{factor:.{decimals}f} times the baseline's"
+
+
+def _is_near(factor: float, value: float) -> bool:
+    return abs(factor / value - 1) < 0.02
+
+
+def _by_elements(
+    own: StepGradients, wrong: Mapping[str, float], run: Recording, eps: float
+) -> Iterator[str]:
+    """As `check` does it, on the worst tensors that are small enough."""
+    used, truth, elements = {}, {}, 0
+    for name in wrong:
+        ours, theirs = own.pair(name)
+        if elements + ours.numel() <= ELEMENTS_EXAMINED:
+            used[name], truth[name], elements = (
+                ours.double(),
+                theirs.double(),
+                elements + ours.numel(),
+            )
+    earlier = [step for step in run.taken if step.number < own.step.number]
+    last = {name: earlier[-1].gradient(name) for name in used} if earlier else {}
+    previous = {name: gradient for name, gradient in last.items() if gradient is not None}
+    evidence = Evidence(
+        used=used,
+        bounds=wrong,
+        truth=truth,
+        clip_factor=1.0,
+        previous_truth=previous if len(previous) == len(used) else {},
+        decay={},
+        shares={},
+        magnitudes={name: math.sqrt(gap.truth) for name, gap in own.gaps.items()},
+        eps=eps,
+    )
+    if used and (cause := gradient_cause(evidence)) and "the truth" not in cause:
+        yield cause
+
+
+def _buffers(step: Step, other: Step, eps: float) -> Iterator[str]:
+    ours, theirs = (Spread([(0, each.opening.buffers)], each.blobs) for each in (step, other))
+    differing = tuple(
+        name
+        for name in ours.of
+        if name in theirs and "running_" not in name and "num_batches" not in name
+        if not ours.is_as_in(theirs, name)
+        if not distance(ours.whole(name), theirs.whole(name)) <= eps * norm(theirs.whole(name))
+    )
+    if differing:
+        names = shortlist(differing)
+        yield f"buffers differ from the baseline's, as after a start on the meta device: {names}"
+
+
+def _uneven_batches(step: Step) -> Iterator[str]:
+    batches = [each.samples for _, each in step.all_passes() if each.samples]
+    for unit, sizes in (
+        ("tokens", {each.tokens for each in batches if each.tokens is not None}),
+        ("samples", {len(each.keys) for each in batches}),
+    ):
+        if len(sizes) > 1:
+            yield (
+                f"the ranks' micro-batches hold from {min(sizes)} to {max(sizes)} {unit}, "
+                f"and are averaged as if they were equal, not weighted by their {unit}"
+            )

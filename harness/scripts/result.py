@@ -1,0 +1,70 @@
+"""The verdict on a command, and the form in which it is stored."""
+
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from harness.judge.verdict import Outcome
+from harness.results.record import Record, Standing
+from harness.run.result import Judged
+from harness.scripts.comparison import Comparison
+
+_VERBS = {
+    Outcome.AGREES: ("agrees with its baseline", "agrees, as far as shows without a baseline"),
+    Outcome.DIVERGES: ("diverges from its baseline", "diverges"),
+    Outcome.CANNOT_JUDGE: ("cannot be judged",) * 2,
+}
+_DEVICES = {
+    "gloo": "gloo on CPU (no GPU was used)",
+    "emulated": "emulated GPUs (no GPU was used)",
+    "nccl": "nccl on GPUs",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptResult(Judged):
+    comparison: Comparison
+    steps: int
+    ranks: int
+    engine: str
+    precision: str
+    trainer: str = ""
+
+    @property
+    def headline(self) -> str:
+        verb = _VERBS[self.verdict.outcome][self.comparison.baseline is None]
+        return f"{self.comparison.name or self.comparison.command} {verb}"
+
+    @property
+    def setting(self) -> str:
+        steps, ranks = (
+            f"{self.steps} step{'s' * (self.steps != 1)}",
+            f"{self.ranks} rank{'s' * (self.ranks > 1)}",
+        )
+        return f"{steps} of {self.engine} in {self.precision} on {ranks}; {super().setting}"
+
+    def record(self) -> Record:
+        outline = record_of_comparison(self.comparison, Standing.UNFINISHED, self.backend)
+        outline.case.update(engine=self.engine, precision=self.precision)
+        return self.filled_in(outline)
+
+
+def record_of_comparison(
+    comparison: Comparison, outcome: Standing, backend: str, message: str = ""
+) -> Record:
+    """For one that reached no verdict."""
+    words = comparison.command.replace("'", " ").split() or [comparison.command]
+    model = PurePath(next((word for word in words if word.endswith((".py", ".sh"))), words[0])).name
+    asked = {
+        "command": comparison.command,
+        "baseline": comparison.baseline,
+        "steps": comparison.steps,
+    }
+    return Record(
+        id=comparison.id,
+        outcome=outcome,
+        message=message,
+        case={"check": "compare", "engine": "script", "model": model, **asked},
+        command=comparison.repeat,
+        backend=backend,
+        devices=_DEVICES[backend],
+    )

@@ -1,0 +1,1 @@
+"""Runs inside the processes of a user's command, and records their optimizer steps."""

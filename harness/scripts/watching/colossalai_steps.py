@@ -1,0 +1,22 @@
+"""Imported after ColossalAI's ZeRO and Gemini, whose steps go round their optimizers'."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from harness.scripts.watching.layouts import colossalai_optimizers
+from harness.scripts.watching.patching import around
+from harness.scripts.watching.start import watcher
+
+for _name in ("LowLevelZeroOptimizer", "GeminiOptimizer"):
+    _kind = getattr(sys.modules["colossalai.zero"], _name)
+
+    @around(_kind, "__init__")
+    def _construct(original: Callable[..., None], optimizer: Any, *a: Any, **k: Any) -> None:
+        original(optimizer, *a, **k)
+        colossalai_optimizers.append(optimizer)
+
+    @around(_kind, "step")
+    def _step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        with watcher.steps.of_an_engine(optimizer):
+            return original(optimizer, *args, **kwargs)

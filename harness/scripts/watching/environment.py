@@ -1,0 +1,59 @@
+"""Where a watched process stands, and what it runs on."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+_LIBRARIES = (
+    *("torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "colossalai"),
+    *("lightning", "pytorch_lightning"),
+)
+_TRAINERS = {
+    "transformers.trainer": "trainer",
+    "lightning.pytorch.trainer.trainer": "lightning-trainer",
+}
+
+
+def place() -> tuple[int, int]:
+    """Its rank and the number of ranks. A launcher's word counts if no group was ever made."""
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def versions(parts: Iterable[object]) -> dict[str, str]:
+    """Of the libraries that these are from, or that have called us. Others are merely imported."""
+    modules = {base.__module__ for kind in set(map(type, parts)) for base in kind.__mro__}
+    modules |= {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
+    used = {"torch", *(module.partition(".")[0] for module in modules)}
+    libraries = (name for name in _LIBRARIES if name in used and name in sys.modules)
+    return {name: str(getattr(sys.modules[name], "__version__", "unknown")) for name in libraries}
+
+
+def trainer() -> str:
+    """Our name for the one whose loop has called us, if any has."""
+    callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+    return next((name for module, name in _TRAINERS.items() if module in callers), "")
+
+
+def stand_ins() -> tuple[str, ...]:
+    module = sys.modules.get("harness.engines.standins")
+    return module.installed() if module else ()
+
+
+def uses_tf32(roots: list[nn.Module]) -> bool:
+    """On a real GPU, convolutions do unless they are told not to."""
+    if "harness.emulated.device" in sys.modules or not torch.cuda.is_initialized():
+        return False
+    kinds = nn.modules.conv._ConvNd, nn.RNNBase
+    has_cudnn_layers = any(isinstance(module, kinds) for root in roots for module in root.modules())
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    try:
+        return matmul.allow_tf32 or (has_cudnn_layers and cudnn.allow_tf32)
+    except RuntimeError:  # the script has set it through `fp32_precision`
+        return True

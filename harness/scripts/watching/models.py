@@ -1,0 +1,101 @@
+"""Finds the whole models that a script's modules and parameters are part of."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from harness.scripts.records import LOOSE
+
+_WRAPPERS = {
+    *("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"),
+    *("_forward_module", "_original_module"),
+}
+
+
+@dataclass(eq=False)
+class Model:
+    root: nn.Module  # with all its wrappers
+    prefix: str
+
+    def name_of(self, wrapped_name: str) -> str:
+        *path, last = wrapped_name.split(".")
+        return self.prefix + ".".join([*(part for part in path if part not in _WRAPPERS), last])
+
+
+class Models:
+    """The first keeps its parameters' own names. Others are numbered as they are met."""
+
+    def __init__(self) -> None:
+        self.all: list[Model] = []
+        self._by_module: dict[int, tuple[nn.Module, Model]] = {}
+
+    def of(self, module: nn.Module) -> Model | None:
+        """None for a module without parameters that is part of no known model."""
+        if id(module) in self._by_module:
+            return self._by_module[id(module)][1]
+        if next(nn.Module.parameters(module), None) is None:
+            return None
+        return self._add(_root_of(module, _live_modules()))
+
+    def find_owners(self, tensors: Iterable[object]) -> None:
+        """Of parameters whose modules were never seen to run, as inside a compiled function."""
+        live = _live_modules()
+        owners = {id(p): module for module in live for p in module._parameters.values()}
+        for owner in (owners[key] for key in map(id, tensors) if key in owners):
+            if id(owner) not in self._by_module:
+                self._add(_root_of(owner, live))
+
+    def add_loose(self, holder: nn.Module) -> None:
+        number = 1 + sum(model.prefix.startswith(LOOSE) for model in self.all)
+        self.all.append(Model(holder, f"{LOOSE}{number}."))
+
+    def _add(self, root: nn.Module) -> Model:
+        inside = [self._by_module[id(m)][1] for m in modules_in(root) if id(m) in self._by_module]
+        if inside:  # it has been wrapped, or has grown, since
+            model = inside[0]
+            model.root = root
+            self.all = [other for other in self.all if other is model or other not in inside]
+        else:
+            trains = any(parameter.requires_grad for parameter in nn.Module.parameters(root))
+            others = [m for m in self.all if not m.prefix.startswith(LOOSE)]
+            number = 1 + sum(other.prefix.startswith("frozen") != trains for other in others)
+            kind = "model" if trains else "frozen"
+            model = Model(root, "" if trains and number == 1 else f"{kind}{number}.")
+            self.all.append(model)
+        self._by_module |= {id(module): (module, model) for module in modules_in(root)}
+        return model
+
+
+def modules_in(root: nn.Module) -> list[nn.Module]:
+    """Some wrappers leave themselves out of `modules()`."""
+    found, unvisited = {id(root): root}, [root]
+    while unvisited:
+        children = unvisited.pop()._modules.values()
+        new = {
+            id(child): child for child in children if child is not None and id(child) not in found
+        }
+        found |= new
+        unvisited += new.values()
+    return list(found.values())
+
+
+def _live_modules() -> list[nn.Module]:
+    # By type, since `isinstance` would ask lazy objects for their class.
+    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    return [module for module in modules if "_modules" in vars(module)]
+
+
+def _root_of(module: nn.Module, live: list[nn.Module]) -> nn.Module:
+    parents = defaultdict(list)
+    for parent in live:
+        for child in parent._modules.values():
+            parents[id(child)].append(parent)
+    above, unvisited = {id(module): module}, [module]
+    while unvisited:
+        new = [parent for parent in parents[id(unvisited.pop())] if id(parent) not in above]
+        above |= {id(parent): parent for parent in new}
+        unvisited += new
+    return max(above.values(), key=lambda root: len(modules_in(root)))

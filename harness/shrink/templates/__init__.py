@@ -1,0 +1,1 @@
+"""What the scripts are put together from. They import only torch and their engine."""

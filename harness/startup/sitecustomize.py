@@ -1,0 +1,23 @@
+"""Python imports this by its name. It then runs the `sitecustomize` that it stands in front of."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+_here = os.path.dirname(os.path.abspath(__file__))
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
+if importlib.util.find_spec("harness") is None:  # a plain checkout
+    sys.path.append(os.path.abspath(os.path.join(_here, "..", "..")))
+
+# By its path: the package around it would slow the start of every Python.
+_own = importlib.util.spec_from_file_location("imports", os.path.join(_here, "imports.py"))
+assert _own is not None
+assert _own.loader is not None
+_module = importlib.util.module_from_spec(_own)
+_own.loader.exec_module(_module)
+_module.switch_on()
+
+if (_next := importlib.machinery.PathFinder.find_spec(__name__)) and _next.loader:
+    sys.modules[__name__] = importlib.util.module_from_spec(_next)
+    _next.loader.exec_module(sys.modules[__name__])

@@ -1,0 +1,264 @@
+"""One engine, built and stepped, with its state read out for the judge."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from harness.case import OWN
+from harness.engines import compiling
+from harness.engines.protocol import Engine, Job, LossScaling
+from harness.judge.snapshot import Layout, Snapshot, dtype_figures
+from harness.judge.tensors import copied, holds
+from harness.judge.trace import Figure, Moment
+from harness.judge.update import moment_keys
+from harness.reference.context import NothingMoreToLearn, RankContext
+from harness.reference.setup import Setup
+from harness.training import live_state
+from harness.training.dropout_masks import DropoutMasks, seed_as_a_user_would
+from harness.training.unwritten_memory import unwritten_memory_as_nan
+from harness.workload.objective import DTYPES
+from harness.workload.optimizer import RATE, OptimizerPlan
+from harness.workload.own_optimizer import OwnOptimizerPlan
+from harness.workload.user_files import described
+
+# Far from overflow for gradients near one, and still clear of underflow after five back-offs.
+INITIAL_LOSS_SCALE = 2.0**9
+
+
+class EvaluationCrashed(RuntimeError):
+    """The engine's evaluation pass raised. Its training may be sound all the same."""
+
+
+class StepReport(NamedTuple):
+    losses: list[float]
+    gradient_norm: float | None
+    masks: tuple[int, ...]  # checksums of dropout's
+
+
+def plan_optimizer(context: RankContext, layout: Layout) -> OptimizerPlan:
+    case = context.case
+    masters = torch.float32 if context.engine.keeps_masters(case) else DTYPES[case.precision]
+    vectors = frozenset(name for name, shape in layout.shapes.items() if len(shape) < 2)
+    # Adam's usual eps turns rounding noise in a near-zero gradient into a whole step, which a
+    # free-running comparison cannot bear; and in fp16 state it is zero.
+    damped = case.judge == "loose" or masters == torch.float16
+    plan = OptimizerPlan(
+        kind=case.optimizer,
+        # Coarse masters must move by many ulps, or a lost update would pass as rounding.
+        lr=RATE if masters == torch.float32 else 4 * RATE,
+        eps=2**-7 if damped else 2**-27,
+        scheduled=case.schedule,
+        second_group=vectors if case.two_groups else frozenset(),
+    )
+    if case.optimizer == OWN:
+        shapes = tuple(layout.shapes[name] for name in layout.trainable)
+        factory = context.model.optimizer_factory
+        plan = OwnOptimizerPlan(**vars(plan), factory=factory, shapes=shapes)
+    return context.engine.optimizer_plan(case, plan, layout)
+
+
+def _build_model(context: RankContext, seed: int, spare: list[nn.Module]) -> nn.Module:
+    case, device = context.case, context.env.device
+    if case.init != "plain":  # from another seed, so that weights which were not loaded show
+        model = context.model.build(seed + 1, case.recompute, case.dropout, lazily=True)
+    else:
+        model = spare.pop() if spare else context.model.build(seed, case.recompute, case.dropout)
+        model = model.to(device)
+    if case.compile != "off":
+        compiling.prepare(model, case.compile, device)
+    return model
+
+
+def _initial_state(plain: nn.Module) -> dict[str, Any]:
+    tensors = (*plain.named_parameters(remove_duplicate=False), *plain.named_buffers())
+    initial = {name: tensor.detach() for name, tensor in tensors} | plain.state_dict()
+    return {"initial": initial, "saved_names": tuple(plain.state_dict())}
+
+
+def _build_engine(context: RankContext, job: Job, seed: int) -> Engine:
+    case = context.case
+    if case.compile != "off":
+        compiling.start_afresh()
+    if case.init != "plain":
+        torch.manual_seed(seed)
+    if case.dropout:
+        # Engines derive their generators' seeds from the global one, as they are built. So a
+        # first build has to show which ranks share their data.
+        first = context.engine(dataclasses.replace(job, modules={}))
+        first.close()
+        seed_as_a_user_would(seed, first.placement.data_rank)
+    with unwritten_memory_as_nan():
+        return context.engine(job)
+
+
+class EngineRun:
+    def __init__(self, context: RankContext, seed: int, loss_scaling: LossScaling) -> None:
+        self.context, self.seed, self.loss_scaling = context, seed, loss_scaling
+        case, env = context.case, context.env
+        context.tidy()
+        spare = [context.model.build(seed, case.recompute, case.dropout)]
+        self.layout, buffers = Layout.of(spare[0]), copied(dict(spare[0].named_buffers()))
+        frozen_dtypes = frozenset(
+            (name, p.dtype)
+            for name, p in spare[0].named_parameters(remove_duplicate=False)
+            if p.is_floating_point() and p.dtype != torch.float32
+        )
+        self.plan = plan_optimizer(context, self.layout)
+        self.objective = context.model.objective(env.device)
+        job = Job(
+            *(case, env, functools.partial(_build_model, context, seed, spare), context.traits),
+            *(self.objective, self.plan, loss_scaling),
+            reshards=context.reshards,
+            **({} if case.init == "plain" else _initial_state(spare.pop())),
+        )
+        self.masks = DropoutMasks(context) if case.dropout else None
+        self.engine = _build_engine(context, job, seed)
+        spare.clear()
+        self.recipe = dataclasses.replace(self.engine.recipe, frozen_dtypes=frozen_dtypes)
+        self.setup = Setup(
+            context, self.recipe, self.engine.placement, self.layout, self.plan, buffers
+        )
+        # Adam's or SGD's. Of any other optimizer, all that it keeps is read.
+        self.state_keys = () if self.plan.is_replayed else moment_keys(self.plan.optimizer_class)
+
+    def step(self, step: int, loss_weight: float = 1.0) -> StepReport:
+        self.objective.weight = loss_weight
+        batches = self.setup.batches(step)
+        self.context.tidy()
+        with self._masks_judged(Moment(step, "training")), unwritten_memory_as_nan():
+            norm = self.engine.step(batches)
+        losses, masks = self.objective.take_losses(), self.masks.last if self.masks else ()
+        return StepReport(losses, None if norm is None else float(norm), masks)
+
+    def _masks_judged(self, moment: Moment) -> contextlib.AbstractContextManager[None]:
+        if not self.masks:
+            return contextlib.nullcontext()
+        return self.masks.judged(self.engine, moment, trains=moment.situation == "training")
+
+    def evaluate(self, step: int) -> bool:
+        """An evaluation pass over a step's batches, if the engine has one."""
+        batches = self.setup.batches(step)
+        if crash := self.context.evaluation_crash:
+            self.context.trace.notes.append(
+                f"only training was judged. EVALUATION CRASHES: {crash}"
+            )
+            return False
+        try:
+            with self._masks_judged(Moment(step - 1, "evaluating")), unwritten_memory_as_nan():
+                evaluated = self.context.traits.evaluates and self.engine.evaluate(batches)
+        except Exception as error:
+            raise EvaluationCrashed(described(error)) from error
+        losses = self.objective.take_losses()
+        if evaluated and self.engine.placement.holds_loss and not losses:
+            raise RuntimeError("the adapter's evaluation pass computed no loss")
+        if not evaluated:
+            who = "engine" if self.context.traits.evaluates else "model"
+            self.context.trace.notes.append(f"no evaluation pass: the {who} cannot make one here")
+        return evaluated
+
+    def view(self, moment: Moment) -> Snapshot:
+        """Reads the engine's state, and records what must hold of it at any moment.
+
+        The engine's next move may change what this returns: see `kept`.
+        """
+        engine, trace, recipe = self.engine, self.context.trace, self.recipe
+        self.context.tidy()
+        if self.context.env.device.type == "cuda":  # a side stream may still be writing, by right
+            torch.cuda.synchronize()
+        with self._well_shaped(moment):
+            state = live_state.view_of(
+                engine.reader, self.layout, self.state_keys, recipe.optimizer_state
+            )
+        working = self._working_figures(moment, state)
+        cause = "the forward pass reads a copy that is not the masters', rounded"
+        trainable = {n: state.masters[n] for n in self.layout.trainable if n in state.masters}
+        figures = [
+            *(figure._replace(cause=cause) for figure in working.values()),
+            *dtype_figures("dtype", trainable, recipe.masters),
+            *dtype_figures(
+                "dtype", state.flat_moments if self.state_keys else {}, recipe.optimizer_state
+            ),
+        ]
+        state = dataclasses.replace(
+            state,
+            schedule_position=0 if engine.scheduler is None else engine.scheduler.last_epoch,
+            stale=frozenset(name for name, figure in working.items() if figure.error),
+        )
+        trace.figures.append((moment, figures))
+        trace.checksums.append((moment, state.checksums()))
+        return state
+
+    def kept(self, view: Snapshot) -> Snapshot:
+        if self.context.traits.heavy:  # checksums hold the replicas to those that are judged
+            view = view.only(view.holders.judged.__contains__)
+        self.context.tidy()
+        return view.mapped(lambda _, values: values.clone())
+
+    def snapshot(self, moment: Moment) -> Snapshot:
+        return self.kept(self.view(moment))
+
+    def state_figures(
+        self, moment: Moment, now: Snapshot, expected: Snapshot, label: str, cause: str
+    ) -> dict[str, list[Figure]]:
+        """Holds the engine's present state to an earlier one, exactly.
+
+        The figures are by part, whose name takes the place of {} in `cause`.
+        """
+        working = self._working_figures(moment, expected)
+        figures = {
+            "working weights": [
+                figure._replace(
+                    quantity=f"{label} working weights", cause=cause.format("working weights")
+                )
+                for name, figure in working.items()
+                if name not in expected.stale
+            ]
+        }
+        for part in expected.parts():
+            figures[part] = expected.part_figures(part, now, label, cause.format(part))
+        return figures
+
+    def figures_against(
+        self, moment: Moment, expected: Snapshot, label: str, cause: str
+    ) -> list[Figure]:
+        by_part = self.state_figures(moment, self.view(moment), expected, label, cause)
+        return [figure for figures in by_part.values() for figure in figures]
+
+    def _working_figures(self, moment: Moment, state: Snapshot) -> dict[str, Figure]:
+        with self._well_shaped(moment):
+            reader, dtypes = self.engine.reader, self.recipe.weights_of
+            return live_state.working_figures(reader, self.layout, state.weights, dtypes)
+
+    @contextlib.contextmanager
+    def _well_shaped(self, moment: Moment) -> Iterator[None]:
+        try:
+            yield
+        except live_state.Misshapen as error:
+            faults = error.faults.items()
+            figures = [holds("names and shapes", n, False, f"{n} {fault}") for n, fault in faults]
+            self.context.trace.figures.append((moment, figures))
+            raise NothingMoreToLearn from None
+
+
+@contextlib.contextmanager
+def training(
+    context: RankContext,
+    *,
+    growth_interval: int,
+    seed: int | None = None,
+    loss_scale: float = INITIAL_LOSS_SCALE,
+) -> Iterator[EngineRun]:
+    seed = context.case.seed if seed is None else seed
+    run = EngineRun(context, seed, LossScaling(loss_scale, growth_interval))
+    # After any other error the ranks are dropped, and closing could wait on a peer for ever.
+    try:
+        yield run
+    except NothingMoreToLearn:
+        run.engine.close()
+        raise
+    run.engine.close()

@@ -1,0 +1,51 @@
+"""Holds the state that an engine starts with to the plain model's."""
+
+from collections.abc import Iterator
+
+from harness.collectives.messages import from_all_ranks
+from harness.judge.drawn import beginning, drawn_figures
+from harness.judge.snapshot import Snapshot
+from harness.judge.tensors import Tensors, exact, rounded
+from harness.judge.trace import Figure
+from harness.training.engine_run import EngineRun
+
+
+def start_figures(run: EngineRun, start: Snapshot, scales_loss: bool) -> list[Figure]:
+    """An engine may make its masters from the rounded weights, so both sides are rounded."""
+    weights_of, buffers_of = run.recipe.weights_of, run.recipe.buffers_of
+    initial = dict(run.context.model.build(run.seed, run.context.case.recompute).named_parameters())
+    cause = "the engine does not start from the model's weights"
+    figures: list[Figure] = []
+    if run.context.case.init == "lazy":
+        figures += _drawn_figures(start, initial)
+    else:
+        for name, region in start.holders.own.items():
+            pair = start.masters[name], region.of(initial.pop(name).detach()).cpu()
+            ours, theirs = (rounded({name: weights}, weights_of) for weights in pair)
+            figures += exact("initial weights", ours, theirs, cause, start.holders.partial)
+    # The references take the engine's buffers, so a wrong constant would mislead them too.
+    held = {
+        name: buffer for name, buffer in run.setup.initial_buffers.items() if name in start.buffers
+    }
+    figures += exact(
+        "initial buffers",
+        rounded(start.buffers, buffers_of),
+        rounded(held, buffers_of),
+        "the engine does not start from the model's buffers",
+    )
+    if scales_loss:
+        error = abs(start.loss_scale - run.loss_scaling.initial)
+        figures.append(Figure("loss scale", "", error, cause="it does not start as configured"))
+    return figures
+
+
+def _drawn_figures(start: Snapshot, initial: Tensors) -> Iterator[Figure]:
+    holders = start.holders
+    beginnings = from_all_ranks({name: beginning(own) for name, own in start.masters.items()})
+    for name, region in holders.own.items():
+        others = {
+            rank: beginnings[rank][name]
+            for rank, held in enumerate(holders.by_rank[: holders.rank])
+            if held.get(name, region) != region
+        }
+        yield from drawn_figures(name, start.masters[name], initial[name].detach().cpu(), others)

@@ -1,0 +1,1 @@
+"""Training scripts as users write them, for `shardcheck compare` to judge."""

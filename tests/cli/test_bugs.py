@@ -1,0 +1,85 @@
+"""`shardcheck bugs`, and the known bugs that a divergence is said to fit."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from packaging.version import Version
+
+from harness.ledger.releases import Measured, Seen
+
+GROWTH = "deepspeed-growth-step-halves-gradient"
+CONFIG = Path(__file__).parents[2] / "examples" / "ds_config.json"
+
+
+def test_it_lists_what_a_configuration_meets_and_how_to_avoid_it(shardcheck):
+    status, output = shardcheck("bugs --engine deepspeed --release 0.20.3 --set stage=2")
+    assert status == 1
+    own = output.partition(f"  {GROWTH}\n")[2]
+    assert "The gradient is halved" in own
+    assert "a step that grows the loss scale" in own
+    assert "deepspeed-stage-3-growth-step-halves-norm" not in output
+    assert "nearest release without any:" in output
+    assert GROWTH not in shardcheck("bugs --engine deepspeed --release 0.20.3 --precision bf16")[1]
+
+
+def test_a_config_file_decides_the_stage_and_the_precision(shardcheck):
+    _, output = shardcheck(f"bugs --engine deepspeed --release 0.20.3 --engine-config {CONFIG}")
+    assert "silently wrong results on deepspeed 0.20.3" in output
+    assert GROWTH not in output
+    assert "deepspeed-stage-0-never-scales-loss" not in output
+
+
+def test_a_release_that_was_not_measured_is_not_called_clean(shardcheck):
+    _, output = shardcheck("bugs --engine deepspeed --release 9.9 --set stage=2")
+    assert GROWTH in output.partition("not measured on this release")[2]
+
+
+@pytest.mark.parametrize(
+    "words", ["--engine nope", "--engine deepspeed --release new", "--script nope"]
+)
+def test_wrong_usage(shardcheck, words):
+    assert shardcheck(f"bugs {words}")[0] == 2
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "bugs --engine deepspeed --set stage=3",
+        "check simple_net --engine nope",
+        "check simple_net --engine deepspeed --set stagee=3",
+        "check simple_nett --engine deepspeed",
+        "check simple_net --engine fsdp2 --world-size 0",
+    ],
+)
+def test_it_does_not_wait_for_torch(words):
+    code = f"""
+import sys
+from harness.cli.main import main
+status = main({words.split()})
+print(status, "torch" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert done.stdout.split()[-2:] == ["1" if words.startswith("bugs") else "2", "False"]
+
+
+def test_the_names_that_are_known_without_torch_are_the_registrys():
+    from components_to_test.registry import non_distributed_component_funcs as registry
+    from harness.workload.built_in_names import built_in_names
+    from harness.workload.finding import is_built_in
+
+    assert built_in_names() == list(filter(is_built_in, registry.names()))
+
+
+def test_between_two_measured_releases_only_agreeing_ends_tell():
+    seen = {"1.0": Seen.NO_BUG, "1.2": Seen.BUG, "1.5": Seen.BUG, "1.6": Seen.NO_BUG}
+    measured = Measured({Version(release): each for release, each in seen.items()})
+    on = [measured.on(Version(release)) for release in ("0.9", "1.1", "1.3", "1.6", "1.7")]
+    assert on == [Seen.UNKNOWN, Seen.UNKNOWN, Seen.BUG, Seen.NO_BUG, Seen.UNKNOWN]
+
+
+def test_check_names_a_known_crash(shardcheck):
+    status, output = shardcheck("check t5 --engine fsdp --set wrap=layers --precision bf16")
+    assert status == 125
+    assert "fits the known bug t5-hidden-state-in-master-dtype-crash" in output

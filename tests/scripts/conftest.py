@@ -1,0 +1,44 @@
+import shlex
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from harness.scripts.api import run_comparison
+from harness.scripts.comparison import Comparison
+
+ROOT = Path(__file__).parents[2]
+LOOP = f"{shlex.quote(sys.executable)} -m benchmarks.script_runs.loop"
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "scratch"))
+
+
+@pytest.fixture
+def loop():
+    """Judges the hand-written loop, with one launch for each of `launches`."""
+
+    def judge(*launches, both="--steps 3", baseline="", backend="gloo"):
+        command = " && ".join(f"{LOOP} {both} --ranks 2 {flags}" for flags in launches)
+        baseline = None if baseline is None else f"{LOOP} {both} {baseline}"
+        return run_comparison(
+            Comparison(command=command, baseline=baseline, backend=backend, timeout=600)
+        )
+
+    return judge
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(text, name="train.py"):
+        (tmp_path / name).write_text(textwrap.dedent(text))
+
+    return write
