@@ -19,6 +19,7 @@ def main() -> None:
     add = parser.add_argument
     add("--only", action="append", choices=PARTS, help="measure just this part")
     add("--correct-runs", type=int, default=2000, metavar="N")
+    add("--single-share", type=float, default=0.5, help="of those, with what is tried singly")
     add("--excused-runs", type=int, default=200, metavar="N")
     add("--runs-of-a-fault", type=int, default=8, choices=range(1, 11), metavar="N")
     arguments = parser.parse_args()
@@ -27,7 +28,7 @@ def main() -> None:
         "faults": fault_runs.measure(arguments.runs_of_a_fault),
         "excused": faults_behind_bugs.measure(arguments.excused_runs),
         "scale": fault_runs.measure_scale_errors(),
-        "correct": false_alarms.measure(arguments.correct_runs),
+        "correct": false_alarms.measure(arguments.correct_runs, arguments.single_share),
     }
     print("| measure | calibrated | `loose_close` |\n|---|---|---|")
     for part in arguments.only or PARTS:

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import Case
-from harness.checks.runner import run_case
 from harness.engines.catalog import BUILT_IN, engine_class
-from harness.matrix.ledger import concerning
-from harness.matrix.ledger_file import built_in_files, read_ledgers
+from harness.ledger.bugs import concerning
+from harness.ledger.files import built_in_files, read_ledgers
 from harness.matrix.tiers import cases_of
 from harness.ranks import settings
+from harness.run.runner import run_case
 from harness.workload.probing import traits_of
 
 BACKENDS = ("gloo", "emulated")

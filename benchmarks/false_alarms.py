@@ -5,15 +5,17 @@ import math
 import random
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 
 from benchmarks.running import Run, share, verdicts_of
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import Case
 from harness.engines.catalog import BUILT_IN, engine_class
 from harness.judge.verdict import Outcome
+from harness.ledger.bugs import concerning
 from harness.matrix.covering import Space
-from harness.matrix.ledger import concerning
 from harness.matrix.mode import ROUTE_AXES, Mode, modes_of
+from harness.matrix.singles import singles_of
 from harness.workload.probing import traits_of
 
 AXES = {"world_size": range(1, 9), "seed": range(100, 200)}
@@ -21,11 +23,15 @@ ROUTES = {**ROUTE_AXES, "resume_world_size": (1, 2, 3, 4)}
 ROUTED_SHARE = 0.4
 
 
-def _correct_case(mode: Mode, draw: random.Random) -> Case | None:
+def _correct_case(mode: Mode, draw: random.Random, single_share: float) -> Case | None:
     """A slow value is drawn less often, in proportion to its time."""
     costs = {**mode.costs, "world_size": {size: max(size - 1, 1) ** 1.5 for size in range(1, 9)}}
     costs["world_size"] = {**costs["world_size"], 1: 4}  # which is quick, but shards nothing
-    space = Space({**mode.possible, **AXES}, functools.partial(mode.refusal, avoided=mode.bugs))
+    single = draw.choice([*singles_of(mode)]) if draw.random() < single_share else {}
+    fixed = {axis: [value] for axis, value in single.items()}
+    space = Space(
+        {**mode.possible, **AXES, **fixed}, functools.partial(mode.refusal, avoided=mode.bugs)
+    )
     row = {
         axis: draw.choices(values, [1 / costs.get(axis, {}).get(v, 1) for v in values])[0]
         for axis, values in space.axes.items()
@@ -41,19 +47,21 @@ def _correct_case(mode: Mode, draw: random.Random) -> Case | None:
     return mode.case(found)
 
 
-def _correct_cases(engine: str, count: int) -> list[Case]:
+def _correct_cases(engine: str, count: int, single_share: float) -> list[Case]:
     models = {name: traits_of(name) for name in non_distributed_component_funcs.names()}
-    modes, draw = list(modes_of(engine_class(engine), models)), random.Random(engine)
+    modes = [replace(mode, runs_on="gloo") for mode in modes_of(engine_class(engine), models)]
+    modes, draw = [mode for mode in modes if mode.space({}).first()], random.Random(engine)
     cases: dict[str, Case] = {}
-    while len(cases) < count:
-        if case := _correct_case(draw.choice(modes), draw):
+    while modes and len(cases) < count:
+        if case := _correct_case(draw.choice(modes), draw, single_share):
             cases[case.id] = case
     return list(cases.values())
 
 
-def measure(count: int) -> Iterator[tuple[str, str, str]]:
+def measure(count: int, single_share: float) -> Iterator[tuple[str, str, str]]:
+    """That share of the cases has one of the settings or models that the matrix tries singly."""
     for_each = math.ceil(count / len(BUILT_IN))
-    cases = [case for engine in BUILT_IN for case in _correct_cases(engine, for_each)]
+    cases = [case for engine in BUILT_IN for case in _correct_cases(engine, for_each, single_share)]
     verdicts = verdicts_of([Run(case) for case in cases])
     agreeing = [verdict for verdict in verdicts if verdict and verdict.outcome is Outcome.AGREES]
     for case, verdict in zip(cases, verdicts, strict=True):
@@ -61,9 +69,10 @@ def measure(count: int) -> Iterator[tuple[str, str, str]]:
             print(f"alarm: {case.command}", *verdict.lines(), sep="\n  ", file=sys.stderr)
     loose = [verdict.loose_close for verdict in agreeing if verdict.loose_close is not None]
     judged = len(cases) - verdicts.count(None)
+    engines = {case.engine for case in cases}
     sizes = sorted({case.world_size for case in cases})
     yield (
-        f"alarms: {len(BUILT_IN)} engines, world sizes {', '.join(map(str, sizes))}",
+        f"alarms: {len(engines)} engines, world sizes {', '.join(map(str, sizes))}",
         share(judged - len(agreeing), judged),
         f"{share(loose.count(False), len(loose))} numerics runs",
     )

@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks import planted_faults as faults
+from benchmarks import planted_in_real_training
 from benchmarks.running import Run, share, verdicts_of
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import PRECISIONS, Case
-from harness.checks.api import make_case
-from harness.engines.protocol import Engine, refusal_of
+from harness.engines.declarations import refusal_of
+from harness.engines.protocol import Engine
 from harness.judge.verdict import Verdict
-from harness.matrix.ledger import concerning, facts_of, reckon
-from harness.matrix.ledger_file import built_in_files, read_ledgers
+from harness.ledger.bugs import concerning, explain, facts_of
+from harness.ledger.files import built_in_files, read_ledgers
+from harness.run.api import make_case
 from harness.workload.probing import traits_of
 from harness.workload.traits import ModelTraits
 
@@ -31,6 +33,7 @@ class Kind(NamedTuple):
     settings: dict[str, Any] = {}
     precisions: Sequence[str] = PRECISIONS
     needs: Callable[[ModelTraits], bool] = lambda traits: True
+    models: Sequence[str] = ()  # by default, all
 
 
 KINDS = [
@@ -71,6 +74,7 @@ KINDS = [
     Kind(faults.ReshardsMomentsAsZeros, ADAM_CHECKPOINT | {"resume_world_size": 3}),
     Kind(faults.ForgetsPlainTorchsSteps, ADAM_CHECKPOINT | {"resume": "torch"}),
     Kind(faults.LoadsWeightsWithoutMasters, CHECKPOINT | {"resume": "weights"}, HALF),
+    *(Kind(f.engine, dict(f.settings), models=[f.model]) for f in planted_in_real_training.FAULTS),
 ]
 SCALE_ERRORS = (faults.ScalesSlightlyWrong, faults.ScalesHalfAsWrong, faults.ScalesATenthAsWrong)
 _BUGS = read_ledgers(built_in_files())
@@ -78,10 +82,13 @@ _BUGS = read_ledgers(built_in_files())
 
 def cases_with(kind: Kind, seeds: Sequence[int] = SEEDS) -> Iterator[Case]:
     """Less those in which a known bug could be taken for the fault, or would crash."""
-    names = non_distributed_component_funcs.names()
+    names = kind.models or non_distributed_component_funcs.names()
     for model, precision, seed in itertools.product(names, kind.precisions, seeds):
         settings: dict[str, Any] = kind.settings | {"precision": precision, "seed": seed}
-        case, traits = make_case(model, kind.engine.name, {}, **settings), traits_of(model)
+        case = make_case(
+            model, kind.engine.name, settings.pop("options", {}), mend=True, **settings
+        )
+        traits = traits_of(model)
         known = concerning(_BUGS, case, "gloo")
         blinded = any(
             bug.crash or ("gradient" in bug.quantities and not bug.situations) for bug in known
@@ -94,7 +101,7 @@ def is_caught(case: Case, verdict: Verdict | None) -> bool:
     """By a finding that no known bug explains. A crash is not counted."""
     known = concerning(_BUGS, case, "gloo")
     return verdict is not None and bool(
-        reckon(verdict, known, [], facts_of(case, "gloo")).unexplained
+        explain(verdict, known, [], facts_of(case, "gloo")).unexplained
     )
 
 

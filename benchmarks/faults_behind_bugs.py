@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from benchmarks.running import share
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import Case
-from harness.checks.runner import run_case, start_imports
 from harness.engines.catalog import BUILT_IN, engine_class
 from harness.engines.protocol import Job
-from harness.matrix.ledger import Bug, concerning, facts_of, reckon
-from harness.matrix.ledger_file import built_in_files, read_ledgers
+from harness.ledger.bugs import Bug, concerning, explain, facts_of
+from harness.ledger.files import built_in_files, read_ledgers
 from harness.matrix.tiers import cases_of
+from harness.run.runner import run_case, start_imports
 from harness.workload.objective import Batch
 from harness.workload.probing import traits_of
 
@@ -84,8 +84,10 @@ def excused_steps(case: Case) -> list[int]:
 
 def is_caught(case: Case, fault: Fault) -> bool:
     faulty: Any = Faulty(case.engine, fault)
-    reckoning = reckon(run_case(case, faulty).verdict, _bugs_of(case), [], facts_of(case, "gloo"))
-    return bool(reckoning.unexplained or reckoning.doubts)
+    explanation = explain(
+        run_case(case, faulty).verdict, _bugs_of(case), [], facts_of(case, "gloo")
+    )
+    return bool(explanation.unexplained or explanation.doubts)
 
 
 def _excused_cases() -> Iterator[Case]:

@@ -95,7 +95,7 @@ def added_to_a_plain_run() -> float:
         # With cached bytecode, as an installed package has.
         cached = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{name}/bytecode"}
         run = functools.partial(run_pytest, Path(name), **cached)
-        pairs = [(run(), run("-p", "harness.plugin")) for _ in range(PLAIN_RUNS)]
+        pairs = [(run(), run("-p", "pytest_shardcheck")) for _ in range(PLAIN_RUNS)]
     return statistics.median(ours - plain for plain, ours in pairs)
 
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from harness.engines.colossalai_zero import ColossalZero
-from harness.engines.ddp import DDP
-from harness.engines.fsdp2 import FSDP2
-from harness.engines.protocol import Checkpoint, Job, Tensors
+from harness.engines.colossalai.drivers.zero import ColossalZero
+from harness.engines.protocol import Checkpoint, Job
+from harness.engines.torch.drivers.ddp import DDP
+from harness.engines.torch.drivers.fsdp2 import FSDP2
 from harness.workload.objective import Batch
 
 
@@ -127,8 +127,10 @@ class LosesWeightDecay(FSDP2):
 
 
 class LosesAParameter(FSDP2):
-    def masters(self) -> Tensors:
-        return dict(list(super().masters().items())[1:])
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        masters = self.reader.masters
+        vars(self.reader).update(masters=lambda: dict(list(masters().items())[1:]))
 
 
 class LoadsNoMoments(FSDP2):
@@ -289,12 +291,12 @@ class KeepsAnUnusedLayersGradient(DDP):
 
 class SavesTheScaleBeforeBackOff(DDP):
     def step(self, micro_batches: Sequence[Batch]) -> float | None:
-        self._scale_before = self.loss_scale()
+        self._scale_before = self.reader.loss_scale()
         return super().step(micro_batches)
 
     def loop_state(self) -> dict[str, Any]:
         state: dict[str, Any] = super().loop_state()
-        state["scaler"]["scale"] = max(self._scale_before, self.loss_scale())
+        state["scaler"]["scale"] = max(self._scale_before, self.reader.loss_scale())
         return state
 
 
@@ -322,6 +324,6 @@ class ForgetsPlainTorchsSteps(FSDP2):
 
 class LoadsWeightsWithoutMasters(ColossalZero):
     def load_weights(self, directory: Path) -> None:
-        masters = self.set_aside()["masters"]
+        masters = self.reader.set_aside()["masters"]
         super().load_weights(directory)
-        self.put_back("masters", masters)
+        self.reader.put_back("masters", masters)

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from harness.bisect.release_cache import installed
 from harness.case import Case
-from harness.checks.runner import run_case
-from harness.engines.deepspeed import pinned
+from harness.engines.deepspeed.declarations import pinned
+from harness.run.runner import run_case
 
 RELEASES_AT_A_TIME = 2
 TIMEOUT = 900
@@ -80,7 +80,7 @@ def measure() -> Iterator[tuple[str, str, str]]:
 
 def _judge(case: Case) -> dict[str, str | None]:
     try:
-        result = run_case(case, alone=True)
+        result = run_case(case, alone=True, loose_beside=True)
     except Exception as error:
         print(f"crashed: {case.command}\n{error}", file=sys.stderr)
         return {"release": None, "calibrated": "crashes", "loose": "crashes"}

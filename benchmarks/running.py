@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from harness.case import Case
-from harness.checks.runner import run_case, start_imports
 from harness.engines.protocol import Engine
 from harness.judge.verdict import Verdict
+from harness.run.runner import run_case, start_imports
 
 CASES_AT_A_TIME = 2
 
@@ -30,7 +30,7 @@ def verdicts_of(runs: Sequence[Run]) -> list[Verdict | None]:
     def run_all(indices: list[int]) -> None:
         for index in indices:
             try:
-                verdicts[index] = run_case(*runs[index]).verdict
+                verdicts[index] = run_case(*runs[index], loose_beside=True).verdict
             except Exception as error:
                 print(f"crashed: {runs[index].case.command}\n{error}", file=sys.stderr)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.case import Case
-from harness.plugin.marker import parameters
+from pytest_shardcheck.marker import parameters
 
 # Options that move tensors between devices, call a compiled kernel, or use a side stream.
 _GPU_OPTIONS = re.compile("offload|placement|margin|hybrid_adam|overlap|prefetch")

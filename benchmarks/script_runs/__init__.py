@@ -1,0 +1,1 @@
+"""Measures `shardcheck compare`: `python -m benchmarks.script_runs`."""
