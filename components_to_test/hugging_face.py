@@ -27,6 +27,7 @@ DECODER: dict[str, Any] = {
     "num_key_value_heads": HEADS // 2,
     "use_cache": False,
 }
+_SDPA_CAME_LATE = ("albert", "beit", "bert", "gpt2")
 
 Configure = Callable[[Any], Any]
 """From a model's config to the one that it is built with. `--model-config` passes one."""
@@ -37,6 +38,9 @@ def as_it_is(config: Any) -> Any:
 
 
 def build_for_training(model_class: Any, config: Any, *, checkpoint: bool) -> nn.Module:
+    wants_sdpa = config._attn_implementation == "sdpa"
+    if wants_sdpa and not model_class._supports_sdpa and config.model_type in _SDPA_CAME_LATE:
+        raise ModuleNotFoundError("this release has no SDPA for it", name="transformers~=4.51")
     model = model_class(copy.deepcopy(config))  # a model keeps its config, and changes it
     perturb_weights(model)
     if checkpoint:

@@ -19,7 +19,7 @@ def unpadded_gpt2() -> Components:
 
     def build(checkpoint: bool = False) -> nn.Module:
         model: Any = build_padded(checkpoint=checkpoint)
-        model.resize_token_embeddings(VOCABULARY, mean_resizing=False)
+        model.resize_token_embeddings(VOCABULARY)
         return model
 
     return build, train, test, optimizer_class, criterion

@@ -1,7 +1,6 @@
 """Every engine beside DDP, over the covering array of the tier that --dist-tier names."""
 
 from collections.abc import Callable
-from typing import Any
 
 import pytest
 
@@ -15,15 +14,13 @@ from harness.workload.probing import ModelFails, traits_of
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     models = {}
-    tests: list[Any] = []
+    tests = []
     for name in non_distributed_component_funcs.names():
         try:
             models[name] = traits_of(name)
-        except ModelFails as error:
-            # It gets one test, which fails with the cause. The other models share its pairs.
-            reason = f"the model {name} needs {error.missing}: pip install {error.missing}"
-            marks = [pytest.mark.skip(reason)] if error.missing else []
-            tests.append(pytest.param(Case(model=name, engine="ddp"), marks=marks))
+        except ModelFails:
+            # It gets one test, which gives the cause. The other models share its pairs.
+            tests.append(Case(model=name, engine="ddp"))
     for name in engine_names():
         try:
             cases = cases_of(matrix_engine(name), models, metafunc.config.getoption("dist_tier"))
@@ -31,7 +28,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             cases = []
         # A broken adapter, or one that refuses everything, gets one test that fails with the cause.
         tests += cases or [Case(model="simple_net", engine=name)]
-    metafunc.config.stash[TIER_IDS] = [case.id for case in tests if isinstance(case, Case)]
+    metafunc.config.stash[TIER_IDS] = [case.id for case in tests]
     metafunc.parametrize("case", tests, ids=lambda case: case.id)
 
 

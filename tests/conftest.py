@@ -8,9 +8,10 @@ import pytest
 def write_wheel():
     """Writes a wheel that holds these files, for pip to install without an index."""
 
-    def write(folder, name, version, files):
+    def write(folder, name, version, files, requires=()):
         metadata = {
-            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            + "".join(f"Requires-Dist: {each}\n" for each in requires),
             "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
             "RECORD": "",
         }

@@ -14,7 +14,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from harness.bisect.ranges import wanted
-from harness.bisect.release_cache import NotInstalled, installed, releases_of
+from harness.bisect.release_cache import NotInstalled, releases_of, with_requirements
 from harness.bisect.reproducing import needs_gpu, runner
 from harness.case import UsageError
 from harness.engines.versions import library_version
@@ -77,14 +77,14 @@ class Survey:
     def _visit(self, release: Version, scripts: Sequence[Path]) -> None:
         name = f"{self._library} {release}"
         try:
-            folder = None if release == self._own else installed(self._library, str(release))
+            folders = [] if release == self._own else with_requirements(self._library, str(release))
         except NotInstalled as error:
             print(f"{name} does not install: {error}", flush=True)
             self._releases.remove(release)
             return
         imports = [*_TORCH, *_IMPORTS.get(self._library, [self._library])]
         for on_gpus in sorted({needs_gpu(script) for script in scripts}):
-            with runner(imports, folder, on_gpus) as run:
+            with runner(imports, folders, on_gpus) as run:
                 for script in (each for each in scripts if needs_gpu(each) == on_gpus):
                     outcome = run(script)
                     self._seen[script][release] = outcome.seen

@@ -6,9 +6,11 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 from filelock import FileLock
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -49,6 +51,26 @@ def installed(package: str, release: str) -> Path:
                 raise NotInstalled(_last_line(done))
             target.rename(folder)
     return folder
+
+
+def with_requirements(package: str, release: str) -> list[Path]:
+    """Its folder, and one for each library whose release in the environment it rules out."""
+    folders = [installed(package, release)]
+    if canonicalize_name(package) == "torch":  # which brings its own
+        return folders
+    for own in metadata.distributions(path=[str(folders[0])]):
+        for wanted in filter(_is_ruled_out, map(Requirement, own.requires or ())):
+            if newest := max(wanted.specifier.filter(releases_of(wanted.name)), default=None):
+                folders += with_requirements(wanted.name, str(newest))
+    return folders
+
+
+def _is_ruled_out(wanted: Requirement) -> bool:
+    # Another torch takes gigabytes, and engines run well past the one that they name.
+    if wanted.name == "torch" or (wanted.marker and not wanted.marker.evaluate({"extra": ""})):
+        return False
+    present = (found.version for found in metadata.distributions(name=wanted.name))
+    return any(not wanted.specifier.contains(version, prereleases=True) for version in present)
 
 
 def _pip(*arguments: str) -> subprocess.CompletedProcess[str]:

@@ -46,12 +46,12 @@ def needs_gpu(script: Path) -> bool:
 
 @contextlib.contextmanager
 def runner(
-    imports: Sequence[str], folder: Path | None = None, on_gpus: bool = False
+    imports: Sequence[str], folders: Sequence[Path] = (), on_gpus: bool = False
 ) -> Iterator[Callable[[Path], Outcome]]:
-    """`folder` has the release. The GPUs are emulated, since real ones do not survive a fork."""
+    """`folders` have the release. The GPUs are emulated, since real ones do not survive a fork."""
     devices = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     environment = os.environ | (emulated.variables() if on_gpus else devices)
-    path = [folder, environment.get("PYTHONPATH"), Path(__file__).parents[2]]
+    path = [*folders, environment.get("PYTHONPATH"), Path(__file__).parents[2]]
     environment["PYTHONPATH"] = os.pathsep.join(str(entry) for entry in path if entry)
     environment["OMP_NUM_THREADS"] = "1"
     with (

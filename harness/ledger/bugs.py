@@ -15,7 +15,7 @@ from harness.engines.rules import Condition, Facts, any_holds
 from harness.engines.trainers import TRAINERS
 from harness.engines.versions import library_version
 from harness.judge.marks import Mark
-from harness.judge.verdict import Finding, Verdict
+from harness.judge.verdict import CannotJudge, Finding, Verdict
 from harness.ledger.releases import Seen, measured
 from harness.ledger.signature import Signature
 
@@ -92,7 +92,10 @@ class Bug:
 
 def concerning(bugs: Iterable[Bug], case: Case, backend: str) -> list[Bug]:
     own = [bug for bug in bugs if case.engine in bug.engines]
-    facts = facts_of(case, backend) if own else {}
+    try:
+        facts = facts_of(case, backend) if own else {}
+    except CannotJudge:  # a model that does not train alone meets no engine
+        return []
     return [bug for bug in own if any_holds(bug.when, facts) and not any_holds(bug.unless, facts)]
 
 

@@ -21,7 +21,8 @@ from harness.run.result import Judged, Result
 from harness.run.runner import CannotRunHere, LacksOptions, run_case
 from harness.scripts.api import run_comparison
 from harness.scripts.comparison import Comparison
-from harness.workload.probing import traits_of
+from harness.workload.probing import ModelFails, traits_of
+from harness.workload.traits import ModelTraits
 
 _LABELS = {
     Outcome.AGREES: "agree with DDP",
@@ -41,13 +42,14 @@ class CaseTest:
         lacked: Sequence[str] = ()
         if reason := missing_library(engine, case):
             pytest.skip(reason)
+        traits = _traits_or_skip(case)
         if not (reason := why_unavailable(engine, case)):
             try:
                 return self._run(case)
             except LacksOptions as error:
                 reason, lacked = str(error), error.options
         # Or one new option would take the pairs of all the case's others with it.
-        if rest := rest_of(case, engine, traits_of(*case.model_key), lacked):
+        if rest := rest_of(case, engine, traits, lacked):
             reason += self._run_what_is_left(rest, reason)
         pytest.skip(reason)
 
@@ -152,6 +154,15 @@ class CaseTest:
 
     def _tell(self, kind: str, text: str) -> None:
         self._item.user_properties.append((f"shardcheck.{kind}", text))
+
+
+def _traits_or_skip(case: Case) -> ModelTraits:
+    try:
+        return traits_of(*case.model_key)
+    except ModelFails as error:
+        if not error.missing:
+            raise
+        pytest.skip(f"the model {case.model} needs {error.missing}: pip install {error.missing}")
 
 
 def _beyond_the_ledger(result: Judged, new: Sequence[Finding], shown: Sequence[Bug]) -> str:

@@ -56,7 +56,7 @@ def overridden(config: Any, settings: tuple[str, ...]) -> Any:
         raise UsageError(f"{type(config).__name__} rejects {' '.join(settings)}: {said}") from None
     for name, by_part in chosen.items():
         whole = by_part.get("")
-        each = dict.fromkeys(["", *made.sub_configs], whole) | by_part
+        each = dict.fromkeys(["", *getattr(made, "sub_configs", ())], whole) | by_part
         setattr(made, f"_{name}", whole if {*each.values()} == {whole} else each)
     return made
 

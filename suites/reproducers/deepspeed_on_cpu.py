@@ -18,6 +18,7 @@ Reproducer = Callable[[int], bool]
 
 FP16 = {"enabled": True, "initial_scale_power": 8, "hysteresis": 1}
 LOAD_UNIVERSAL = {"load_universal": True}
+OFFLOAD = {"stage": 2, "reduce_bucket_size": 1000, "offload_optimizer": {"device": "cpu"}}
 FP16_AUTOCAST = {"enabled": True, "dtype": "float16"}
 
 
@@ -91,6 +92,25 @@ def through_universal(saving: Any, loading: Any) -> None:
 def train_step(engine: Any) -> None:
     engine.backward(engine(torch.ones(4)).sum())
     engine.step()
+
+
+def mean_of_3_and_1_differs(engine: Any, by_hand: bool = False) -> bool:
+    """Steps a `layer` with two micro-batches. `by_hand` is for an engine that counts none."""
+    for value in (3.0, 1.0):
+        if by_hand:
+            engine.set_gradient_accumulation_boundary(value == 1)
+        engine.backward(engine(torch.full((4,), value)).sum() / (1 + by_hand))
+        if value == 1 or not by_hand:
+            engine.step()
+    return differs("mean gradient", 2.0, 1 - engine.module.weight[0, 0].item())
+
+
+def whole(weight: Any) -> float:
+    """The first element of a weight that stage 3 may have partitioned."""
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(weight):
+        return weight.flatten()[0].item()
 
 
 def differs(what: str, expected: float, actual: float) -> bool:

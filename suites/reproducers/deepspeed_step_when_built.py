@@ -4,13 +4,13 @@ from verdict import conclude
 
 import torch
 
-from deepspeed_on_cpu import differs, engine_for, layer, run
+from deepspeed_on_cpu import FP16, differs, engine_for, layer, run
 
 
 def bug_shows(rank: int) -> bool:
     model = layer()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1.0, weight_decay=0.5)
-    engine_for(model, optimizer, bf16={"enabled": True})
+    engine_for(model, optimizer, fp16=FP16)
     (master,) = optimizer.param_groups[0]["params"]
     return differs("master weight before training", 1.0, master.flatten()[0].item())
 

@@ -7,6 +7,7 @@ from torch.multiprocessing import ProcessRaisedException
 from harness.case import Case
 from harness.engines.catalog import engine_class
 from harness.engines.deepspeed.drivers.config_validation import knows
+from harness.engines.deepspeed.drivers.process_state import ProcessState
 from harness.engines.torch.drivers.fsdp2 import FSDP2
 from harness.judge.verdict import CannotJudge
 from harness.ranks import run_on_ranks
@@ -71,6 +72,18 @@ def test_state_that_is_not_where_it_was_cannot_be_judged():
 
 def keys_known(_, keys):
     return [knows(tuple(key.split(".")), True) for key in keys]
+
+
+def test_one_engines_autocast_is_not_left_to_the_next(monkeypatch):
+    autocast = pytest.importorskip("deepspeed.runtime.torch_autocast")
+    monkeypatch.setattr(autocast, "TORCH_AUTOCAST_INITIALIZED", False, raising=False)
+    first = ProcessState()
+    with first.in_place():
+        autocast.TORCH_AUTOCAST_INITIALIZED = True
+    with ProcessState().in_place():
+        assert not autocast.TORCH_AUTOCAST_INITIALIZED
+    with first.in_place():
+        assert autocast.TORCH_AUTOCAST_INITIALIZED
 
 
 def test_a_key_that_deepspeed_rejects_or_passes_over_is_not_known():

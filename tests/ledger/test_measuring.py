@@ -92,6 +92,20 @@ verdict.conclude(mine.TOTAL != 2)
     assert json.loads(empty_file.read_text())["releases"] == {"mine": ["1.0.0", "1.0.2", "1.0.3"]}
 
 
+def test_a_release_brings_only_the_libraries_whose_installed_release_it_rules_out(
+    tmp_path, monkeypatch, write_wheel
+):
+    requires = ["pytest<1", "packaging>=1", "absent==1", "torch==1", "ruff==0; extra == 'dev'"]
+    write_wheel(tmp_path / "index", "mine", "1.0", {}, requires)
+    for version in ("0.1", "0.2", "1.0"):
+        write_wheel(tmp_path / "index", "pytest", version, {})
+    for name, value in (("PIP_NO_INDEX", 1), ("PIP_FIND_LINKS", tmp_path / "index")):
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(release_cache, "cache_folder", lambda: tmp_path)
+    folders = release_cache.with_requirements("mine", "1.0")
+    assert [folder.name for folder in folders] == ["mine-1.0", "pytest-0.2"]
+
+
 def test_an_unknown_name_is_refused(capsys):
     with pytest.raises(SystemExit, match="2"):
         measuring.main(["deepsped"])

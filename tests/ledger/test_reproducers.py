@@ -91,7 +91,7 @@ def test_every_reproducer_ends_in_a_verdict_and_has_no_other_way_out():
 def test_every_reproducer_gives_125_where_torch_does_not_import(tmp_path):
     for library in ("torch", "lightning", "accelerate", "transformers", "deepspeed", "megatron"):
         (tmp_path / f"{library}.py").write_text("raise ImportError('broken')")
-    with runner(["multiprocessing.connection", "unittest.mock", "pkgutil"], tmp_path) as run:
+    with runner(["multiprocessing.connection", "unittest.mock", "pkgutil"], [tmp_path]) as run:
         assert {path.name: s for path in SCRIPTS if (s := run(path).status) != 125} == {}
 
 

@@ -5,34 +5,52 @@ from unittest.mock import Mock
 
 import pytest
 
-from harness.case import Case
+from harness.plugin.outcomes import CaseTest
 from harness.workload import probing
 from suites import test_matrix as matrix
 
 
-@pytest.mark.parametrize(
-    ("error", "marks"),
-    [(ImportError("a circular import"), []), (ModuleNotFoundError(name="transformers"), ["skip"])],
-)
-def test_a_model_that_fails_to_import_gets_one_test_and_the_others_theirs(
-    monkeypatch, error, marks
-):
-    def gpt2():
+def collected(monkeypatch, error, only_reconfigured):
+    """The smoke tier of DDP over two models, of which GPT-2 raises the error."""
+
+    def broken():
         raise error
 
+    def function_of(name, full_size, config):
+        fails = name == "gpt2" and (config or not only_reconfigured)
+        return broken if fails else real(name, full_size, config)
+
     real = probing.function_of
-    monkeypatch.setattr(probing, "function_of", lambda n, *a: gpt2 if n == "gpt2" else real(n, *a))
+    monkeypatch.setattr(probing, "function_of", function_of)
     few = Mock(names=lambda: ["gpt2", "simple_net"])
     monkeypatch.setattr(matrix, "non_distributed_component_funcs", few)
     monkeypatch.setattr(probing, "_known", {})
     monkeypatch.setattr(matrix, "engine_names", lambda: ["ddp"])
     metafunc = Mock(config=Mock(stash={}, getoption=lambda _: "smoke"))
-
     matrix.pytest_generate_tests(metafunc)
-    broken, *others = metafunc.parametrize.call_args.args[1]
-    assert broken.values == (Case(model="gpt2", engine="ddp"),)
-    assert [mark.name for mark in broken.marks] == marks
-    assert {case.model for case in others} == {"simple_net"}
+    return metafunc.parametrize.call_args.args[1]
+
+
+@pytest.mark.parametrize("only_reconfigured", [False, True])
+@pytest.mark.parametrize(
+    ("error", "outcome", "words"),
+    [
+        (ImportError("a circular import"), probing.ModelFails, "a circular import"),
+        (ModuleNotFoundError(name="timm"), pytest.skip.Exception, "pip install timm"),
+    ],
+)
+def test_a_model_that_fails_to_import_gets_one_test_and_the_others_theirs(
+    monkeypatch, only_reconfigured, error, outcome, words
+):
+    cases = collected(monkeypatch, error, only_reconfigured)
+    (broken,) = (
+        case
+        for case in cases
+        if case.model == "gpt2" and (case.model_config or not only_reconfigured)
+    )
+    assert "simple_net" in {case.model for case in cases}
+    with pytest.raises(outcome, match=words):
+        CaseTest(Mock(), []).run(broken)
 
 
 def test_ranks_still_preload_the_models_after_a_broken_one(monkeypatch):

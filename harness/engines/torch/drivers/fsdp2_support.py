@@ -45,6 +45,14 @@ def _refuses_uneven_rows() -> bool:
     return module is not None and refusal in inspect.getsource(module)
 
 
+@functools.cache
+def _needs_a_micro_batch_for_each_stage() -> bool:
+    """By its source too. Other releases ask that of 1F1B alone."""
+    from torch.distributed.pipelining.schedules import PipelineScheduleSingle
+
+    return "Number of microbatches" in inspect.getsource(PipelineScheduleSingle.__init__)
+
+
 def why_no_tensor_parallelism(case: Case, style: str) -> str | None:
     """For weights whose rows both tensor parallelism and FSDP2 cut."""
     if not _refuses_uneven_rows():
@@ -69,4 +77,7 @@ def unsupported(case: Case, options: Options) -> str | None:
     is_split = options["parallelism"] == "tp"
     if is_split and (reason := why_no_tensor_parallelism(case, str(options["tp_style"]))):
         return reason
+    stages = mesh_shape(options, case.most_ranks).get("pp", 0)
+    if case.accumulate < stages and _needs_a_micro_batch_for_each_stage():
+        return torch_lacks("pipelines with fewer micro-batches than stages")
     return why_no_average("FSDP2") if _averages(case, options) else None
