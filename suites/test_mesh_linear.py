@@ -129,7 +129,7 @@ def test_dtensor(dist_env: DistEnv, layouts: LinearLayouts) -> None:
     try:
         inferred = linear(parts["input"], parts["weight"], parts["bias"])
     except RuntimeError as error:
-        if "Attempted to flatten" not in str(error):
+        if "Attempted to flatten" not in f"{error} {error.__cause__}":
             raise
         pytest.skip("this torch's DTensor refuses a linear layer on a sharded sequence dimension")
     assert isinstance(inferred, DTensor)

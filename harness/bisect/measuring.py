@@ -42,12 +42,12 @@ class Survey:
     def __init__(self, library: str, bugs: Sequence[Bug], releases: Sequence[Version]) -> None:
         self._library, self._releases = library, list(releases)
         self._own = _installed_release(library)
-        self._ids: dict[Path, list[str]] = defaultdict(list)
+        self._bugs: dict[Path, list[Bug]] = defaultdict(list)
         for bug in bugs:
-            self._ids[REPRODUCERS / str(bug.reproducer)].append(bug.id)
+            self._bugs[REPRODUCERS / str(bug.reproducer)].append(bug)
         self._seen = {
-            script: {at: seen for bug in ids for at, seen in measured(bug).seen.items()}
-            for script, ids in self._ids.items()
+            script: {at: seen for bug in own for at, seen in measured(bug.id).seen.items()}
+            for script, own in self._bugs.items()
         }
 
     def forget(self, statuses: Sequence[Seen]) -> None:
@@ -71,8 +71,13 @@ class Survey:
         return {
             script: own
             for script in scripts
-            if self._releases and (own := wanted(self._releases, self._seen[script]))
+            if self._releases
+            and (own := wanted(self._releases, self._seen[script], self._entered(script)))
         }
+
+    def _entered(self, script: Path) -> list[Version]:
+        bugs = self._bugs[script]
+        return [r for r in self._releases if any(bug.is_entered_for(str(r)) for bug in bugs)]
 
     def _visit(self, release: Version, scripts: Sequence[Path]) -> None:
         name = f"{self._library} {release}"
@@ -94,7 +99,7 @@ class Survey:
                     )
 
     def _store(self, scripts: Sequence[Path]) -> None:
-        bugs = {bug: Measured(self._seen[s]) for s in scripts for bug in self._ids[s]}
+        bugs = {bug.id: Measured(self._seen[s]) for s in scripts for bug in self._bugs[s]}
         store(self._library, self._releases, bugs)
 
 

@@ -9,11 +9,14 @@ from harness.bisect.releases import nearest_middle
 from harness.ledger.releases import Seen
 
 
-def wanted(releases: Sequence[Version], seen: Mapping[Version, Seen]) -> set[Version]:
+def wanted(
+    releases: Sequence[Version], seen: Mapping[Version, Seen], entered: Sequence[Version] = ()
+) -> set[Version]:
     """Those that can be run now, in any order. None once every change of status is placed."""
     # Between two ends that agree a bug may have gone and come back, so each minor release is tried.
     last_patches = {release.release[:2]: release for release in releases}.values()
-    if first := {releases[0], *last_patches} - seen.keys():
+    # One that came and went within a minor release is found from where it was `entered` for.
+    if first := {releases[0], *last_patches, *entered[-1:]} - seen.keys():
         return first
     run = [place for place, release in enumerate(releases) if release in seen]
     told = [place for place in run if seen[releases[place]] is not Seen.UNKNOWN]

@@ -51,8 +51,11 @@ def run(arguments: argparse.Namespace) -> int:
     met = [meeting for bug in own if (meeting := asking.meeting(bug, known))]
 
     def seen(bug: Bug) -> Seen:
-        is_its_own = bug.its_library == engine.library
-        return bug.on(str(release) if is_its_own else library_version(bug.its_library))
+        if bug.its_library != engine.library:
+            return bug.on(library_version(bug.its_library))
+        is_new = release > max(measured(bug.id).releases, default=release)
+        stays_fixed = is_new and measured(bug.id).is_fixed_before(release)
+        return Seen.NO_BUG if stays_fixed else bug.on(str(release))
 
     hits = [meeting for meeting in met if seen(meeting.bug) is Seen.BUG]
     silent = [meeting for meeting in hits if not meeting.bug.crash]

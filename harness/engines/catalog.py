@@ -7,13 +7,14 @@ import inspect
 import itertools
 import pkgutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.case import Case, UsageError, in_a_file, require_known, unknown
 from harness.engines.declarations import Declarations
 from harness.engines.trainers import TRAINERS
-from harness.engines.versions import find_library
+from harness.engines.versions import find_library, has_name, library_version, mentions
 
 if TYPE_CHECKING:
     from harness.engines.protocol import Engine
@@ -131,11 +132,10 @@ def matrix_engine(name: str) -> type[Declarations]:
 
 def missing_library(engine: type[Declarations], case: Case | None = None) -> str | None:
     """The first, with what to install."""
-    for library in (engine.library,) if case is None else engine.libraries(case):
+    for library, owner in _libraries(engine, case):
         if find_library(library) is None:
-            engines = itertools.chain([engine], map(declarations_of, BUILT_IN))
-            commands = (other.install_command for other in engines if other.library == library)
-            return f"{library} is not installed: {next(commands, f'pip install {library}')}"
+            command = owner.install_command if owner else f"pip install {library}"
+            return f"{library} is not installed: {command}"
     return None
 
 
@@ -143,5 +143,26 @@ def why_unavailable(engine: "type[Engine]", case: Case | None = None) -> str | N
     """A missing library, or what the releases lack for the case."""
     if missing := missing_library(engine, case):
         return missing
-    gap = None if case is None else engine.unsupported(case)
+    gap = _lacked_on_import(engine, case) or (None if case is None else engine.unsupported(case))
     return gap and f"not in these releases: {gap}"
+
+
+def _libraries(
+    engine: type[Declarations], case: Case | None
+) -> Iterator[tuple[str, type[Declarations] | None]]:
+    """Each with an engine that is of it."""
+    for library in (engine.library,) if case is None else engine.libraries(case):
+        engines = itertools.chain([engine], map(declarations_of, BUILT_IN))
+        yield library, next((other for other in engines if other.library == library), None)
+
+
+def _lacked_on_import(engine: type[Declarations], case: Case | None) -> str | None:
+    for library, owner in _libraries(engine, case):
+        for name, file in owner.used_on_import.items() if owner else ():
+            if mentions(library, file, name) and not has_name(name):
+                home = name.partition(".")[0]
+                return (
+                    f"{library} {library_version(library)} cannot be imported without {name}, "
+                    f"which {home} {library_version(home)} has dropped"
+                )
+    return None

@@ -15,6 +15,8 @@ class Declarations:
     library: ClassVar[str] = "torch"  # the package that must be installed
     install_command: ClassVar[str] = "pip install torch"
     preload: ClassVar[tuple[str, ...]] = ()  # slow imports, done once for all ranks
+    # Names of other libraries that it cannot be imported without, each with the file that uses it.
+    used_on_import: ClassVar[Mapping[str, str]] = {}
     # The engine's options and their values, the default first.
     axes: ClassVar[Mapping[str, tuple[OptionValue, ...]]] = {}
     # Further values of its axes, which a user can ask for and the arrays leave out.

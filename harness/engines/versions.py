@@ -1,9 +1,10 @@
-"""Which release of a library is installed."""
+"""Which release of a library is installed, and what it has."""
 
 import functools
 import importlib.metadata
 import importlib.util
 import json
+import pkgutil
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from urllib.parse import urlparse
@@ -29,6 +30,24 @@ def library_version(library: str) -> str:
         if package.parents[library.count(".")].resolve() in _folders_of(release):
             return release.version
     return f"from {package}"
+
+
+@functools.cache
+def mentions(library: str, pattern: str, name: str) -> bool:
+    """Whether one of these files of its source has the name. It is not imported."""
+    spec = find_library(library)
+    files = Path(spec.origin).parent.glob(pattern) if spec and spec.origin else ()
+    return any(name in file.read_text(encoding="utf-8") for file in files)
+
+
+@functools.cache
+def has_name(name: str) -> bool:
+    """It imports what the dotted name needs."""
+    try:
+        pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return False
+    return True
 
 
 def _folders_of(release: importlib.metadata.Distribution) -> list[Path]:

@@ -20,6 +20,7 @@ _MODELS = {
     "alternating": "layers that it uses in turn",
     "reused": "a layer that it calls twice",
     "running_stats": "batch norm",
+    "float_buffers": "a buffer of floats",
     "reentrant": "reentrant checkpointing",
     "mixed_dtypes": "a frozen base in 16 bits",
 }

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,6 +38,11 @@ class Measured:
             return Seen.UNKNOWN
         return self.seen[below]
 
+    def is_fixed_before(self, release: Version) -> bool:
+        """The last that was seen of it before this release was its fix."""
+        told = [s for at, s in sorted(self.seen.items()) if at < release and s is not Seen.UNKNOWN]
+        return Seen.BUG in told and told[-1] is Seen.NO_BUG
+
     def __str__(self) -> str:
         """It says "first" only where the release before was run too, and told."""
         bad = sorted(version for version, seen in self.seen.items() if seen is Seen.BUG)
@@ -50,8 +56,10 @@ class Measured:
             parts = [f"first bad {bad[0]}"]
         else:
             parts = [f"good in {earlier[-1]}, bad by {bad[0]}"]
-        if between := [str(version) for version in good if bad[0] < version < bad[-1]]:
-            parts.append(f"absent in {', '.join(between)}")
+        for low, high in itertools.pairwise(bad):
+            if between := [version for version in good if low < version < high]:
+                ends = dict.fromkeys(map(str, (between[0], between[-1])))
+                parts.append(f"absent in {' to '.join(ends)}")
         fixed = next((version for version in good if version > bad[-1]), None)
         if fixed is None:
             parts.append(f"still bad in {bad[-1]}")

@@ -10,6 +10,7 @@ from harness.engines.catalog import BUILT_IN, declarations_of
 from harness.engines.trainers import TRAINERS
 from harness.ledger.bugs import Bug
 from harness.ledger.files import built_in_files, read_ledgers
+from harness.ledger.releases import measured
 from harness.matrix.mode import plainest_backend
 from harness.matrix.tiers import cases_of
 from harness.workload.probing import traits_of
@@ -80,8 +81,14 @@ def _bug_table(bugs: Sequence[Bug]) -> Iterator[str]:
     for bug in bugs:
         evidence = [f"[reproducer](../suites/reproducers/{bug.reproducer})"] * bool(bug.reproducer)
         evidence += [f"[report]({bug.link})"] * bool(bug.link)
-        releases = ",".join(sorted(map(str, bug.versions), key=lambda bound: bound[0] == "<"))
-        yield _row(f"{bug.title} (`{bug.id}`)", f"`{releases}`", bug.cause, ", ".join(evidence))
+        yield _row(f"{bug.title} (`{bug.id}`)", _releases(bug), bug.cause, ", ".join(evidence))
+
+
+def _releases(bug: Bug) -> str:
+    if len((own := measured(bug.id)).seen) > 1:
+        return f"{bug.its_library}: {own}"
+    bounds = sorted(map(str, bug.versions), key=lambda bound: bound[0] == "<")
+    return f"`{bug.its_library}{','.join(bounds)}`"
 
 
 if __name__ == "__main__":

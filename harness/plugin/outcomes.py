@@ -14,6 +14,7 @@ from harness.ledger.fitting import fitting
 from harness.ledger.signature import to_paste
 from harness.ranks import RankDied, RanksTimedOut, resolve_backend, settings
 from harness.ranks.devices import gpu_names
+from harness.results.record import RAN_WITHOUT, REST_AGREES, REST_IS_KNOWN
 from harness.run.lacking import rest_of
 from harness.run.locating import located
 from harness.run.records import command_for, versions_of
@@ -61,11 +62,11 @@ class CaseTest:
         except LacksOptions:
             return ""
         except pytest.xfail.Exception:
-            return "; without that, the case meets a known bug"
+            return f"; {REST_IS_KNOWN}"
         except Exception as error:
-            error.args = (f"{error}\nIt was run without what is {reason}",)
+            error.args = (f"{error}\n{RAN_WITHOUT} {reason}",)
             raise
-        return "; without that, the case agrees"
+        return f"; {REST_AGREES}"
 
     def _run(self, case: Case) -> None:
         __tracebackhide__ = True

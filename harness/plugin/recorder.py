@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Generator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,7 +20,7 @@ from harness.ranks.calls import call_listeners
 from harness.ranks.diagnosis import rank_faults
 from harness.results import assertions
 from harness.results.known_bugs import KnownBug, reasons_in
-from harness.results.record import Record, Standing
+from harness.results.record import RAN_WITHOUT, Record, Standing
 from pytest_shardcheck.marker import is_dist, parameters
 from pytest_shardcheck.summary import skip_reason
 
@@ -176,7 +177,8 @@ def _concluded(
         outcome = record.outcome if record.ran else Standing.PASSES
         return replace(record, outcome=outcome, stale_ledger=True, message=text)
     if record.ran and not record.is_sound:
-        return replace(record, known=known)
+        lacked = re.findall(f"{RAN_WITHOUT}.*", text)[:1]
+        return replace(record, known=known, message="\n".join([record.message, *lacked]))
     outcome = Standing.CRASHES if record.case and not record.ran else Standing.FAILS
     raised = item.stash.get(_RAISED, outcome)
     # A divergence that `check` or `compare` raised is in a record of its own.

@@ -11,7 +11,15 @@ from harness.results.drift import distance, drift_of
 from harness.results.failures import Difference, differences
 from harness.results.next_steps import next_steps
 from harness.results.pairing import Test, tests_of
-from harness.results.record import WHOLE_RUN, Record, Standing, changed_versions
+from harness.results.record import (
+    RAN_WITHOUT,
+    REST_AGREES,
+    REST_IS_KNOWN,
+    WHOLE_RUN,
+    Record,
+    Standing,
+    changed_versions,
+)
 
 _WHY = ("first bad:", "because:", "likely cause:")
 
@@ -134,6 +142,11 @@ class Diff:
         if before.key in self._dropped and (after is None or after.left_over):
             self._others[DROPPED] += 1
             return
+        if after and not after.left_over and RAN_WITHOUT in before.message:
+            for words, kind in ((REST_AGREES, Kind.FIXED), (REST_IS_KNOWN, Kind.FAILS_LESS)):
+                if words in after.message:
+                    was = f"before: {before.outcome.value}"
+                    return self._add(kind, after, was, after.message, before=before)
         if after and after.left_over:
             why = f"the latest run left it out; in {_run_of(after)}: {after.outcome.value}"
         else:

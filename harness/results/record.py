@@ -19,6 +19,11 @@ from harness.results.run import Run
 FORMAT = 2
 WHOLE_RUN, WHOLE_ROW = "the run as a whole", "the row as a whole"
 SIGNIFICANT_DIGITS = 6
+# Of a case that was run without the options that its releases lack: in a failure, and in a skip.
+RAN_WITHOUT = "It was run without what is"
+REST_AGREES, REST_IS_KNOWN = (
+    f"without that, the case {how}" for how in ("agrees", "meets a known bug")
+)
 
 T = TypeVar("T")
 

@@ -99,6 +99,7 @@ def _structure(specimen: Specimen) -> Traits:
         "frozen": len(specimen.trainable) < len(parameters),
         "tied": len(list(module.named_parameters(remove_duplicate=False))) > len(parameters),
         "mixed_dtypes": any(p.is_floating_point() and p.itemsize == 2 for p in parameters),
+        "float_buffers": any(buffer.is_floating_point() for buffer in module.buffers()),
         "scalar": any(parameter.ndim == 0 for parameter in parameters),
         "attention": _attention(module),
     }

@@ -36,6 +36,7 @@ class ModelTraits:
     remembers: bool = False  # it keeps state outside its parameters and buffers
     uniform: bool = False  # every batch gives it the same gradient
     mixed_dtypes: bool = False  # some frozen parameter is in 16 bits
+    float_buffers: bool = False  # some buffer holds floating-point numbers
     compiled: str = "off"  # what its builder puts torch.compile around
     largest: int = 0  # the elements of its largest parameter
     activation_bytes: int = 0  # what a forward pass in fp32 keeps for the backward pass

@@ -9,12 +9,15 @@ from deepspeed_on_cpu import differs, engine_for, layer, run
 
 def bug_shows(rank: int) -> bool:
     model = layer()
-    engine = engine_for(model, bf16={"enabled": True})
+    sgd = torch.optim.SGD(model.parameters(), lr=1.0)
+    engine = engine_for(model, sgd, bf16={"enabled": True})
+    masters = [1.0]
     for _ in range(2):
         engine.backward(engine(torch.ones(4).bfloat16()).sum())
         engine.step()
-    left = 0.0 if model.weight.grad is None else model.weight.grad[0, 0].item()
-    return differs("gradient left after two steps", 0.0, left)
+        masters.append(sgd.param_groups[0]["params"][0].flatten()[0].item())
+    first, second = masters[1] - masters[0], masters[2] - masters[1]
+    return differs("the second step, as a multiple of the first", 1.0, second / first)
 
 
 if __name__ == "__main__":

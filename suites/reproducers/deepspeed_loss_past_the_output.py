@@ -9,7 +9,7 @@ from deepspeed_on_cpu import differs, engine_for, layer, run
 
 def bug_shows(rank: int) -> bool:
     model = layer()
-    engine = engine_for(model, gradient_accumulation_steps=2, zero_optimization={"stage": 2})
+    engine = engine_for(model, gradient_accumulation_steps=2, zero_optimization={"stage": 1})
     for _ in range(2):
         engine.backward(engine.module(torch.ones(4)).sum())
         engine.step()

@@ -5,10 +5,11 @@ import torch
 from torch.multiprocessing import ProcessRaisedException
 
 from harness.case import Case
-from harness.engines.catalog import engine_class
+from harness.engines.catalog import engine_class, why_unavailable
 from harness.engines.deepspeed.drivers.config_validation import knows
 from harness.engines.deepspeed.drivers.process_state import ProcessState
 from harness.engines.torch.drivers.fsdp2 import FSDP2
+from harness.engines.versions import find_library, has_name
 from harness.judge.verdict import CannotJudge
 from harness.ranks import run_on_ranks
 from harness.run.api import make_case
@@ -72,6 +73,21 @@ def test_state_that_is_not_where_it_was_cannot_be_judged():
 
 def keys_known(_, keys):
     return [knows(tuple(key.split(".")), True) for key in keys]
+
+
+@pytest.mark.parametrize(
+    ("engine", "options"), [("colossalai-zero", {}), ("lightning", {"strategy": "gemini"})]
+)
+def test_a_library_that_this_torch_cannot_import_is_a_skip(monkeypatch, engine, options):
+    if not find_library("colossalai"):
+        pytest.skip("colossalai is not installed")
+    case = Case(model="simple_net", engine=engine, options=options)
+    assert not why_unavailable(engine_class(engine), case)
+    monkeypatch.delattr(torch.jit, "script")
+    monkeypatch.setattr("harness.engines.catalog.has_name", has_name.__wrapped__)
+    reason = why_unavailable(engine_class(engine), case)
+    assert reason.startswith("not in these releases: colossalai")
+    assert "torch.jit.script" in reason
 
 
 def test_one_engines_autocast_is_not_left_to_the_next(monkeypatch):

@@ -83,3 +83,12 @@ def test_check_names_a_known_crash(shardcheck):
     status, output = shardcheck("check t5 --engine fsdp --set wrap=layers --precision bf16")
     assert status == 125
     assert "fits the known bug t5-hidden-state-in-master-dtype-crash" in output
+
+
+@pytest.mark.parametrize(
+    ("release", "is_listed"),
+    [("0.17.5", False), ("0.18.2", True), ("0.18.3", False), ("99", False)],
+)
+def test_a_bug_of_older_releases_is_listed_on_those_alone(shardcheck, release, is_listed):
+    _, output = shardcheck(f"bugs --engine deepspeed --set stage=2 --release {release}")
+    assert ("deepspeed-stage-2-keeps-last-micro-batch" in output) == is_listed

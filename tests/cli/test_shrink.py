@@ -43,6 +43,23 @@ def test_a_script_of_a_sound_case_finds_no_bug(engine, backend):
     assert status == 0, said
 
 
+@pytest.mark.parametrize(
+    ("model", "engine", "options", "settings"),
+    [
+        (
+            "simple_net",
+            "fsdp2",
+            {"parallelism": "hsdp", "replicate_only": True, "gradient_division": "factor"},
+            {},
+        ),
+        ("alternating_branches", "colossalai-zero", {}, {"no_sync": True, "accumulate": 2}),
+    ],
+)
+def test_a_script_shows_a_real_bug(model, engine, options, settings):
+    status, said = run_script(script_of(make_case(model, engine, options, **settings)))
+    assert status == 1, said
+
+
 def test_what_does_not_fail_is_not_shrunk_and_no_file_is_overwritten(shardcheck, tmp_path):
     assert shardcheck("shrink -- simple_net --engine ddp")[0] == 125
     (tmp_path / "mine.py").write_text("mine")

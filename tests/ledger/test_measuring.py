@@ -54,6 +54,13 @@ def test_the_last_patch_of_each_minor_release_is_run():
     assert sorted(map(str, wanted(listed, {}))) == ["1.0.0", "1.0.2", "1.1.1", "2.0"]
 
 
+def test_a_bug_that_came_and_went_within_a_minor_release_is_sought_where_it_was_entered():
+    listed = [Version(f"1.0.{patch}") for patch in range(5)]
+    ends = dict.fromkeys((listed[0], listed[-1]), Seen.NO_BUG)
+    assert not wanted(listed, ends)
+    assert wanted(listed, ends, entered=[listed[2]]) == {listed[2]}
+
+
 @pytest.fixture
 def empty_file(tmp_path, monkeypatch):
     (file := tmp_path / "measured.json").write_text('{"format": 1, "releases": {}, "bugs": {}}')

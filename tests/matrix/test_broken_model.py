@@ -1,6 +1,7 @@
 """A model that cannot be imported must not take the collection down."""
 
-import runpy
+import importlib
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -53,9 +54,28 @@ def test_a_model_that_fails_to_import_gets_one_test_and_the_others_theirs(
         CaseTest(Mock(), []).run(broken)
 
 
+def preload_the_models():
+    sys.modules.pop("harness.run.preloaded_models", None)
+    importlib.import_module("harness.run.preloaded_models")
+
+
 def test_ranks_still_preload_the_models_after_a_broken_one(monkeypatch):
     # transformers reports an import cycle as a RuntimeError.
     functions = [Mock(side_effect=RuntimeError("Failed to import")), Mock()]
     monkeypatch.setattr("components_to_test.registry.non_distributed_component_funcs", functions)
-    runpy.run_module("harness.run.preloaded_models")
+    preload_the_models()
     functions[1].assert_called_once()
+
+
+def test_a_library_that_a_broken_model_left_half_imported_is_whole_later(monkeypatch, tmp_path):
+    (package := tmp_path / "cyclic").mkdir()
+    (package / "part.py").touch()
+    (package / "__init__.py").write_text("import cyclic.part, os\nos.environ['IT_WORKS']")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(
+        "components_to_test.registry.non_distributed_component_funcs",
+        [lambda: importlib.import_module("cyclic")],
+    )
+    preload_the_models()
+    monkeypatch.setenv("IT_WORKS", "")
+    assert importlib.import_module("cyclic").part

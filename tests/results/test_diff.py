@@ -4,7 +4,7 @@ import pytest
 
 from harness.judge.verdict import Measure
 from harness.results.diff import Diff
-from harness.results.record import Record, Standing, Symptom
+from harness.results.record import RAN_WITHOUT, REST_AGREES, Record, Standing, Symptom
 from harness.results.run import Run
 
 
@@ -23,6 +23,8 @@ AGREES = Record(
 DIVERGES = replace(AGREES, outcome=Standing.DIVERGES, findings=("gradient",))
 KNOWN = replace(DIVERGES, known="a bug")
 SKIPPED = replace(AGREES, outcome=Standing.SKIPPED, message="not installed")
+PARTLY_DIVERGES = replace(DIVERGES, message=f"{RAN_WITHOUT} not in these releases: an option")
+PARTLY_AGREES = replace(SKIPPED, message=f"not in these releases: an option; {REST_AGREES}")
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,9 @@ SKIPPED = replace(AGREES, outcome=Standing.SKIPPED, message="not installed")
         (AGREES, SKIPPED, "no longer runs", True),
         (KNOWN, replace(AGREES, outcome=Standing.UNFINISHED), "no longer runs", True),
         (DIVERGES, AGREES, "fixed", False),
+        (PARTLY_DIVERGES, PARTLY_AGREES, "fixed", False),
+        (DIVERGES, PARTLY_AGREES, "no longer runs", True),
+        (PARTLY_DIVERGES, SKIPPED, "no longer runs", True),
         (AGREES, replace(AGREES, measures=measures(0.4)), "drifted", False),
         (AGREES, replace(AGREES, measures=measures(0.12)), None, False),
         (DIVERGES, DIVERGES, None, False),

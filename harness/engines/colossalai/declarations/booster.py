@@ -20,6 +20,7 @@ class ColossalAI(Declarations):
     library = "colossalai"
     install_command = "pip install colossalai==0.5.0"
     preload: ClassVar[tuple[str, ...]] = ("colossalai.booster.plugin",)
+    used_on_import = {"torch.jit.script": "shardformer/layer/utils.py"}
     tries_any_reentrance = True
     takes_dropout = True
 

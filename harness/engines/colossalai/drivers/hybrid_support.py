@@ -4,15 +4,12 @@ The sources are read and not imported: importing ColossalAI may touch CUDA.
 """
 
 import contextlib
-import functools
-import importlib.util
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 from harness.engines.colossalai.declarations.hybrid import PIPELINE, SPLIT_SEQUENCES
 from harness.engines.rules import Facts, Written, any_holds, conditions
-from harness.engines.versions import library_version
+from harness.engines.versions import library_version, mentions
 
 
 class _Dropped(NamedTuple):
@@ -26,8 +23,8 @@ class _Dropped(NamedTuple):
     def is_missing(self, facts: Facts) -> bool:
         return (
             facts["family"] == self.family
-            and _mentions("colossalai", f"shardformer/*/{self.family}.py", self.name)
-            and not _mentions("transformers", self.home, self.name)
+            and mentions("colossalai", f"shardformer/*/{self.family}.py", self.name)
+            and not mentions("transformers", self.home, self.name)
         )
 
 
@@ -52,13 +49,6 @@ _DROPPED = (
     _Dropped("t5", "get_head_mask", "modeling_utils.py", PIPELINE),
 )
 NAME_LENT = f"an empty class stood for {_BERT_ATTENTION.name}, which it imports and does not use"
-
-
-@functools.cache
-def _mentions(package: str, pattern: str, name: str) -> bool:
-    spec = importlib.util.find_spec(package)
-    files = Path(spec.origin).parent.glob(pattern) if spec and spec.origin else ()
-    return any(name in file.read_text(encoding="utf-8") for file in files)
 
 
 def unsupported(facts: Facts, can_lend: bool = True) -> str | None:

@@ -17,6 +17,8 @@ BUILT_FROM_CONFIG: dict[str, tuple[OptionValue, ...]] = {
     "ns_method": ("gram", "standard"),
     "scheduler_type": ("client", *WARMUPS, "OneCycle", "LRRangeTest"),
     "warmup_type": ("log", "linear"),
+    "warmup_max_lr": ("given", "inherited"),
+    "staircase": (False, True),
 }
 AXES: dict[str, tuple[OptionValue, ...]] = {
     "stage": (1, 2, 3, 0),

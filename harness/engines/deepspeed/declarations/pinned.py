@@ -49,6 +49,7 @@ _FP16_OVERFLOW: dict[str, Any] = {"precision": "fp16", "check": "overflow"}
 CPU_ADAM = _case({**_OFFLOAD, **_ADAM}, precision="bf16", optimizer="adam", two_groups=True)
 CPU_ADAM_CLIPS = _case({**_OFFLOAD, **_ADAM, "stage": 3}, precision="fp16", clip=1.0)
 FUSED_ADAM_RESUMED = _case({"stage": 0, **_ADAM}, precision="bf16", check="checkpoint")
+FUSED_ADAM_SCALED = _case({"stage": 0, **_ADAM}, precision="fp16")
 TORCH_ADAM = _case({"stage": 3, **_ADAM, "torch_adam": True}, optimizer="adam", schedule=True)
 MUON_ACCUMULATED = _case({"stage": 3, **_MUON, "reduce_scatter": False}, "muon", accumulate=4)
 MUON_UNWRAPPED = _case({"stage": 0, **_MUON, "ns_method": "standard"}, "muon", optimizer="adam")
@@ -67,6 +68,13 @@ ADAGRAD_SAVED = _case(
 DECAYED = _case({"stage": 1, "scheduler_type": "WarmupDecayLR", "warmup_type": "linear"}, steps=10)
 COSINE = _case({"stage": 2, "scheduler_type": "WarmupCosineLR"}, steps=10, two_groups=True)
 CYCLED = _case({"stage": 0, "scheduler_type": "OneCycle"}, steps=10, accumulate=2)
+INHERITED = _case(
+    {"stage": 1, "scheduler_type": "WarmupLR", "warmup_max_lr": "inherited"},
+    steps=5,
+    two_groups=True,
+)
+CYCLED_BY_STAIRS = _case({"stage": 1, "scheduler_type": "OneCycle", "staircase": True}, steps=10)
+RAISED_BY_STAIRS = _case({"stage": 1, "scheduler_type": "LRRangeTest", "staircase": True}, steps=5)
 WARMUP_SKIPPED = _case({"stage": 2, "scheduler_type": "WarmupLR"}, check="overflow")
 WARMUP_RESUMED = _case({"stage": 3, **_ADAM, "scheduler_type": "WarmupLR"}, check="checkpoint")
 

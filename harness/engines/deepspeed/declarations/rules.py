@@ -10,6 +10,10 @@ def _set(name: str, value: str | bool) -> _Need:
     return f"{name}={str(value).lower()}", {name: value}
 
 
+def _one_of(name: str, *values: str) -> _Need:
+    return f"{name}={' or '.join(values)}", {name: values}
+
+
 _ZERO = "stage 1, 2 or 3", {"stage": (1, 2, 3)}
 _NOT_STAGE_3 = "stage 0, 1 or 2", {"stage": (0, 1, 2)}
 _NO_PIPELINE = _set("pipeline", False)
@@ -84,6 +88,8 @@ _NEEDS: dict[str, tuple[_Need, ...]] = {
     ),
     "ns_method": (("optimizer_type=Muon", {"optimizer_type": "Muon"}),),
     "warmup_type": (("a scheduler_type that warms up", {"scheduler_type": WARMUPS}),),
+    "warmup_max_lr": (_one_of("scheduler_type", "WarmupLR", "WarmupDecayLR"),),
+    "staircase": (_one_of("scheduler_type", "OneCycle", "LRRangeTest"),),
 }
 # What --optimizer must say. Muon takes it for the Adam beside it, and Adagrad passes over it.
 _ALGORITHMS = {

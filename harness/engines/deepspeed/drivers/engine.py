@@ -143,8 +143,10 @@ class DeepSpeed(declared.DeepSpeed, Engine):
         """Under fp16 autocast DeepSpeed makes a GradScaler, for which its config has no keys."""
         if not self.recipe.autocast or self.job.case.precision != "fp16":
             return None
-        scaler = self.engine.torch_autocast_z0_gradscaler
-        scaler = scaler or self.engine.optimizer.torch_autocast_gradscaler
+        scaler = getattr(self.engine, "torch_autocast_z0_gradscaler", None)
+        scaler = scaler or getattr(self.engine.optimizer, "torch_autocast_gradscaler", None)
+        if scaler is None:  # the judge then finds the loss unscaled
+            return None
         scaling = self.job.loss_scaling
         settings = {"scale": scaling.initial, "growth_interval": scaling.growth_interval}
         scaler.load_state_dict(scaler.state_dict() | settings)

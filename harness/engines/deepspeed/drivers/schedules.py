@@ -12,6 +12,7 @@ TOTAL_STEPS = 7
 FIRST_SHARE = 0.25
 LAST_SHARE = 0.125
 GROWTH = 0.5
+STAIRS = 2
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,25 @@ class ConfiguredSchedule:
     warmup_type: str
     peak: float
     head_start: int  # the steps that it takes before training begins
+    inherits_peak: bool  # from each group's own rate
+    staircase: bool
 
     @classmethod
     def of(cls, options: Options, peak: float) -> "ConfiguredSchedule | None":
         if options["scheduler_type"] == "client":
             return None
         name, warmup_type = str(options["scheduler_type"]), str(options["warmup_type"])
-        return cls(name, warmup_type, peak, int(options.get("scheduler_head_start", 0)))
+        head_start = int(options.get("scheduler_head_start", 0))
+        inherits = options["warmup_max_lr"] == "inherited"
+        return cls(name, warmup_type, peak, head_start, inherits, bool(options["staircase"]))
 
     @property
     def section(self) -> dict[str, Any]:
         least = FIRST_SHARE * self.peak
         warmup = {"warmup_num_steps": WARMUP_STEPS, "warmup_type": self.warmup_type}
-        bounds = {"warmup_min_lr": least, "warmup_max_lr": self.peak}
+        bounds = {"warmup_min_lr": least} | (
+            {} if self.inherits_peak else {"warmup_max_lr": self.peak}
+        )
         ratios = {"warmup_min_ratio": FIRST_SHARE, "cos_min_ratio": LAST_SHARE}
         settings = {
             "WarmupLR": warmup | bounds,
@@ -43,23 +50,28 @@ class ConfiguredSchedule:
                 "cycle_max_lr": self.peak,
                 "cycle_first_step_size": WARMUP_STEPS,
                 "cycle_second_step_size": TOTAL_STEPS - WARMUP_STEPS,
+                "cycle_first_stair_count": STAIRS * self.staircase,
                 "cycle_momentum": False,
             },
             "LRRangeTest": {
                 "lr_range_test_min_lr": least,
                 "lr_range_test_step_size": WARMUP_STEPS,
                 "lr_range_test_step_rate": GROWTH,
+                "lr_range_test_staircase": self.staircase,
             },
         }
         return {"type": self.name, "params": settings[self.name]}
 
     def __call__(self, rate: float, position: int) -> float:
-        """Only the cosine scales a group's own `rate`. The others give all groups the same."""
+        """The cosine scales a group's own `rate`, and a warm-up may inherit it."""
         done = position + self.head_start
         if self.name == "LRRangeTest":
-            return FIRST_SHARE * self.peak * (1 + GROWTH * done / WARMUP_STEPS)
+            intervals = done // WARMUP_STEPS if self.staircase else done / WARMUP_STEPS
+            return FIRST_SHARE * self.peak * (1 + GROWTH * intervals)
         if self.name == "OneCycle":
-            return self.peak * _above(FIRST_SHARE, min(done / WARMUP_STEPS, _left(done)))
+            height = min(done / WARMUP_STEPS, _left(done))
+            stepped = math.floor(height * STAIRS) / STAIRS
+            return self.peak * _above(FIRST_SHARE, stepped if self.staircase else height)
         last = max(done - 1, 0)  # these count by `last_batch_iteration`, the last step's index
         if self.name == "WarmupCosineLR" and last >= WARMUP_STEPS:
             return rate * _above(LAST_SHARE, math.sin(math.pi / 2 * _left(done)) ** 2)
@@ -69,7 +81,10 @@ class ConfiguredSchedule:
             height = math.log(last + 1, WARMUP_STEPS)
         else:
             height = last / WARMUP_STEPS
-        return (rate if self.name == "WarmupCosineLR" else self.peak) * _above(FIRST_SHARE, height)
+        if self.name == "WarmupCosineLR":
+            return rate * _above(FIRST_SHARE, height)
+        least = FIRST_SHARE * self.peak
+        return least + ((rate if self.inherits_peak else self.peak) - least) * height
 
 
 def _above(floor: float, height: float) -> float:

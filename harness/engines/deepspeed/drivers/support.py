@@ -3,8 +3,6 @@
 It passes over many a key that it does not know, and would train as if the option were off.
 """
 
-import functools
-import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +11,7 @@ from harness.engines.deepspeed.declarations.options import AXES
 from harness.engines.deepspeed.drivers.config import build_config
 from harness.engines.deepspeed.drivers.config_validation import knows
 from harness.engines.protocol import LossScaling
+from harness.engines.versions import has_name
 
 _NAMES_NEEDED = {
     ("boundary", "coalesced"): "deepspeed:DeepSpeedEngine.coalesce_grad_reduction",
@@ -28,7 +27,7 @@ def lacked_options(case: Case, options: Options) -> list[str]:
 
     def is_lacked(name: str) -> bool:
         if needed := _NAMES_NEEDED.get((name, options[name])):
-            return not _has(needed)
+            return not has_name(needed)
         otherwise = keys_with({**options, name: AXES[name][0]})
         return not all(knows(key, value) for key, value in keys.items() if key not in otherwise)
 
@@ -42,12 +41,3 @@ def _leaves(section: dict[str, Any], *path: str) -> Iterator[tuple[tuple[str, ..
             yield from _leaves(value, *path, key)
         else:
             yield (*path, key), value
-
-
-@functools.cache
-def _has(name: str) -> bool:
-    try:
-        pkgutil.resolve_name(name)
-    except (AttributeError, ImportError):
-        return False
-    return True

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Iterator
 
 from torch import nn
@@ -12,6 +11,7 @@ from harness.engines.standins.gloo_support import why_no_average
 from harness.engines.torch.declarations.fsdp2 import mesh_shape
 from harness.engines.torch.drivers.distributed_checkpoint import torch_lacks
 from harness.engines.torch.drivers.fsdp2_sharding import fsdp2_api, split_layers
+from harness.engines.versions import mentions
 from harness.workload.finding import find_model
 from harness.workload.probing import traits_of
 
@@ -36,13 +36,10 @@ def _averages(case: Case, options: Options) -> bool:
     return data_ranks > 1 and options["gradient_division"] == "avg" and not in_fp16
 
 
-@functools.cache
 def _refuses_uneven_rows() -> bool:
     """By its source: the refusal itself comes only on ranks, from a mesh of two or more."""
-    package = fsdp2_api().FSDPModule.__module__.rpartition(".")[0]
-    module = sys.modules.get(f"{package}._fsdp_param")
     refusal = "FSDP+TP sharding does not support uneven sharding"
-    return module is not None and refusal in inspect.getsource(module)
+    return mentions("torch", "distributed/**/_fsdp_param.py", refusal)
 
 
 @functools.cache

@@ -1,7 +1,8 @@
-"""The CPU's streams, for an FSDP2 that asks `torch.cuda` for its own, as in torch 2.5.1."""
+"""The CPU's streams, for an FSDP2 that counts on CUDA's, as before torch 2.7."""
 
 import contextlib
 import importlib
+import itertools
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 import torch
 
 from harness.engines.standins import stand_in
-from harness.engines.standins.streams import InOrderStream
+from harness.engines.standins.streams import InOrderStream, do_nothing
+from harness.engines.versions import has_name
 
-_PACKAGE = "torch.distributed._composable.fsdp"
+_PACKAGES = ("torch.distributed._composable.fsdp", "torch.distributed.fsdp._fully_shard")
+_RECORD_EVENT = "torch.cpu:Stream.record_event"
 _MODULES = ("_fsdp_collectives", "_fsdp_param_group", "_fsdp_state")
 
 
@@ -40,14 +43,12 @@ class _TorchWithStreams:
         return getattr(torch, name)
 
 
-def _names_cuda() -> bool:
-    """Later releases ask the mesh's device for streams."""
-    importlib.import_module(_PACKAGE)
-    module = sys.modules.get(f"{_PACKAGE}._fsdp_param_group")
-    return module is not None and "cuda" in module.FSDPCommContext.lazy_init.__code__.co_names
-
-
-@stand_in("FSDP2's CUDA streams and copy kernel", needed=_names_cuda)
+@stand_in("FSDP2's CUDA streams and copy kernel", needed=lambda: not has_name(_RECORD_EVENT))
 def install() -> None:
-    for name in _MODULES:
-        vars(sys.modules[f"{_PACKAGE}.{name}"]).update(torch=_TorchWithStreams())
+    """The release that gave the CPU's streams events also made FSDP2's copies fit for it."""
+    importlib.import_module(_PACKAGES[0])  # which every release has
+    stream: Any = torch.cpu.Stream
+    stream.record_event, stream.wait_event = _Stream.record_event, do_nothing
+    for package, name in itertools.product(_PACKAGES, _MODULES):
+        if module := sys.modules.get(f"{package}.{name}"):
+            vars(module).update(torch=_TorchWithStreams())

@@ -10,6 +10,11 @@ from harness.judge.verdict import CannotJudge
 
 _TYPES = {str(name).lower(): name for name in BUILT_FROM_CONFIG["optimizer_type"][1:]}
 
+_STAIRS: dict[str, tuple[str, type]] = {
+    "OneCycle": ("scheduler.params.cycle_first_stair_count", int),
+    "LRRangeTest": ("scheduler.params.lr_range_test_staircase", bool),
+}
+
 
 class Named(NamedTuple):
     options: dict[str, tuple[str, OptionValue]]  # by option: the key that decides it, and its value
@@ -57,6 +62,10 @@ def named_scheduler(file: ConfigFile, name: str, options: Options) -> Named:
     key = "scheduler.params.warmup_type"
     if name in WARMUPS and file.get(key, str) == "linear":  # it takes any other word for log
         decided["warmup_type"] = key, "linear"
+    if name in WARMUPS[:2] and "scheduler.params.warmup_max_lr" not in file.values:
+        decided["warmup_max_lr"] = "scheduler.type", "inherited"
+    if name in _STAIRS and file.get(*_STAIRS[name]):
+        decided["staircase"] = _STAIRS[name][0], True
     if name == "OneCycle":
         change += ", and no cycle of the momentum"
     if name == "WarmupCosineLR" and not file.get("scheduler.params.warmup_min_ratio", float):
