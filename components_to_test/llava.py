@@ -61,6 +61,8 @@ def components(configure: Configure = as_it_is) -> Components:
     config = configure(
         LlavaConfig(vision_config=tower, text_config=decoder, image_token_index=IMAGE_TOKEN)
     )
+    if not hasattr(config, "image_seq_length"):
+        raise ModuleNotFoundError("this LLaVA takes one token an image", name="transformers~=4.51")
 
     def build(checkpoint: bool = False) -> nn.Module:
         model = build_for_training(LlavaForConditionalGeneration, config, checkpoint=checkpoint)
