@@ -1,15 +1,16 @@
 """List the known bugs that a configuration meets, without training."""
 
 import argparse
+import difflib
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
 from harness.bundling import Bundle
-from harness.case import PRECISIONS, Case, UsageError, require_known
+from harness.case import PRECISIONS, Case, UsageError
 from harness.cli.check import options_of
 from harness.engines.catalog import BUILT_IN, declarations_of
 from harness.engines.declarations import Declarations
@@ -17,7 +18,7 @@ from harness.engines.versions import library_version
 from harness.ledger import asking
 from harness.ledger.bugs import Bug
 from harness.ledger.files import built_in_files, read_ledgers
-from harness.ledger.releases import Seen, measured
+from harness.ledger.releases import Seen, measured, releases_of
 from harness.status import Status
 
 # No model is known, and sizes that follow from it decide no bug.
@@ -42,12 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     bugs = {bug.id: bug for bug in read_ledgers(built_in_files())}
     if arguments.script:
-        require_known("bug", arguments.script, bugs)
+        if arguments.script not in bugs:
+            nearest = ", ".join(difflib.get_close_matches(arguments.script, bugs, cutoff=0))
+            raise UsageError(f"unknown bug {arguments.script!r}; the nearest are: {nearest}")
         print(_one_file(bugs[arguments.script]), end="")
         return Status.OK
     engine = declarations_of(arguments.engine)
     release, known = _release(arguments.release, engine), _known(arguments, engine)
-    own = (bug for bug in bugs.values() if arguments.engine in bug.engines)
+    own = [bug for bug in bugs.values() if arguments.engine in bug.engines]
     met = [meeting for bug in own if (meeting := asking.meeting(bug, known))]
 
     def seen(bug: Bug) -> Seen:
@@ -59,21 +62,56 @@ def run(arguments: argparse.Namespace) -> int:
 
     hits = [meeting for meeting in met if seen(meeting.bug) is Seen.BUG]
     silent = [meeting for meeting in hits if not meeting.bug.crash]
-    choices = {**engine.axes, "precision": PRECISIONS, "accumulate": (1,), "clip": (False,)}
+    choices = _choices(engine, own, release)
+    all_silent = [bug for bug in own if not bug.crash and seen(bug) is Seen.BUG]
     for title, group in (
         ("silently wrong results", silent),
         ("crashes and hangs", [meeting for meeting in hits if meeting.bug.crash]),
     ):
         print(f"{title} on {engine.library} {release}: {len(group) or 'none known'}")
         for meeting in sorted(group, key=lambda meeting: min(map(len, meeting.needs))):
-            print(*_described(meeting, known, choices), sep="\n")
+            ways = asking.ways_round(meeting, known, choices, all_silent)
+            print(*_described(meeting, ways), sep="\n")
     if unknown := [meeting.bug.id for meeting in met if seen(meeting.bug) is Seen.UNKNOWN]:
         print(_wrapped(f"not measured on this release, so they may hit too: {', '.join(unknown)}"))
     if hits:
-        of_it = [meeting.bug for meeting in met if meeting.bug.its_library == engine.library]
-        nearest = asking.nearest_without(of_it, engine.library, release)
-        print(f"nearest release without any: {nearest or 'none is known'}")
+        print(_wrapped(f"nearest release without any: {_nearest(met, hits, engine, release)}"))
     return Status.DIVERGES if silent else Status.OK
+
+
+def _choices(
+    engine: type[Declarations], bugs: Sequence[Bug], release: Version
+) -> dict[str, Sequence[Any]]:
+    """An older release may lack an option, so there the advice only takes one away."""
+    pinned = [b for b in bugs if b.its_library == engine.library and not b.other_releases]
+    releases = (r for r in releases_of(engine.library) if r <= release)
+    has_all = any(bug.versions.contains(r) for r in releases for bug in pinned if _is_exact(bug))
+    own = {n: v if has_all or n in engine.mode_axes else v[:1] for n, v in engine.axes.items()}
+    return own | {"precision": PRECISIONS, "accumulate": (1,), "clip": (False,)}
+
+
+def _is_exact(bug: Bug) -> bool:
+    return any(bound.operator == "==" for bound in bug.versions)
+
+
+def _nearest(
+    met: Sequence[asking.Meeting],
+    hits: Sequence[asking.Meeting],
+    engine: type[Declarations],
+    release: Version,
+) -> str:
+    of_it = [each.bug for each in met if each.bug.its_library == engine.library]
+    foreign = [each.bug for each in hits if each.bug not in of_it]
+    best, left = asking.nearest_with_fewest(of_it, engine.library, release)
+    if not left and not foreign:
+        return str(best)
+    said = "none is known"
+    if fixed := sum(each.bug in of_it and each.bug not in left for each in hits):
+        said += f"; {best} has the fewest, and is free of {fixed} of these {len(hits)}"
+    if foreign:
+        libraries = " and ".join(sorted({bug.its_library for bug in foreign}))
+        said += f"; the fault is in {libraries} for {len(foreign)} of them"
+    return said
 
 
 def _release(typed: str | None, engine: type[Declarations]) -> Version:
@@ -87,7 +125,7 @@ def _release(typed: str | None, engine: type[Declarations]) -> Version:
 
 def _known(arguments: argparse.Namespace, engine: type[Declarations]) -> dict[str, Any]:
     options = engine.options_from(options_of(arguments))
-    given = {name: value for name in _SETTINGS if (value := getattr(arguments, name, None))}
+    given = {n: value for n in _SETTINGS if (value := getattr(arguments, n, None)) is not None}
     settings: dict[str, Any] = given | {"options": options}
     if arguments.engine_config:
         settings = engine.read_config(arguments.engine_config, given, options, ANY_SIZE)
@@ -103,22 +141,18 @@ def _known(arguments: argparse.Namespace, engine: type[Declarations]) -> dict[st
     known = {name: settings[name] for name in _SETTINGS if name in settings}
     if "clip" in known:
         known["clip"] = known["clip"] is not None
-    if known.get("accumulate", 1) > 2:  # the ledger names the counts that the matrix has
-        known["accumulate"] = 4
     # An entry of several engines may ask about another's options.
     theirs = dict.fromkeys(name for other in BUILT_IN for name in declarations_of(other).axes)
+    facts = theirs | dict(engine.options_of(case)) | known | asking.as_in_the_matrix(known)
+    left_open = set(engine.loop_axes) - options.keys()
     return {
-        **theirs,
-        **engine.options_of(case),
-        **known,
+        **{name: value for name, value in facts.items() if name not in left_open},
         "engine": arguments.engine,
         "judge": "calibrated",
     }
 
 
-def _described(
-    meeting: asking.Meeting, known: Mapping[str, Any], choices: Mapping[str, Sequence[Any]]
-) -> Iterator[str]:
+def _described(meeting: asking.Meeting, ways_round: Iterable[str]) -> Iterator[str]:
     bug = meeting.bug
     yield f"  {bug.id}"
     releases = measured(bug.id)
@@ -127,7 +161,7 @@ def _described(
         "needs: ": asking.in_words(meeting.needs, bug.situations)
         or "nothing more; any model meets it",
         "but not with: ": asking.in_words(meeting.unless),
-        "avoid it with: ": "; or ".join(asking.ways_round(bug, known, choices)),
+        "avoid it with: ": "; or ".join(ways_round),
         "releases: ": f"{bug.its_library} {releases if releases.seen else bug.versions}",
         "upstream: ": bug.link,
     }

@@ -23,6 +23,8 @@ class Declarations:
     beyond_the_arrays: ClassVar[Mapping[str, tuple[OptionValue, ...]]] = {}
     # The axes that pick a ZeRO stage or a sharding mode. The matrix covers each mode apart.
     mode_axes: ClassVar[tuple[str, ...]] = ()
+    # The axes that say how a training loop is written, which no config tells.
+    loop_axes: ClassVar[tuple[str, ...]] = ()
     # The axes whose values the matrix tries one at a time, and keeps out of its arrays.
     tried_singly: ClassVar[tuple[str, ...]] = ()
     # What it refuses by design, going by `facts`. A bug is no refusal.

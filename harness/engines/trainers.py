@@ -9,6 +9,8 @@ _ZERO = ("deepspeed1", "deepspeed2", "deepspeed3")
 class _Trainer(Declarations):
     """A checkpoint case saves, and resumes in a second launch."""
 
+    loop_axes = ("short_last_step", "average_tokens")
+
     @classmethod
     def libraries(cls, case: Case) -> tuple[str, ...]:
         own = ("deepspeed",) * (cls.options_of(case)["strategy"] in _ZERO)

@@ -78,7 +78,8 @@ def _another_gradient(evidence: Evidence) -> Iterator[str]:
     actual, unclipped = evidence.flat(evidence.used), evidence.flat(evidence.truth)
     expected = evidence.clip_factor * unclipped
     ratio = (actual.dot(expected) / expected.dot(expected)).item()
-    candidates = {"no gradient reached the optimizer": 0 * expected}
+    is_zero = norm(actual) <= math.hypot(*(evidence.bounds[name] for name in evidence.used))
+    candidates = {"no gradient reached the optimizer": 0 * expected} if is_zero else {}
     if evidence.clip_factor < 1:
         candidates[f"{1 / evidence.clip_factor:.2f}x the truth: not clipped"] = unclipped
     candidates[constant_factor(ratio)] = ratio * expected

@@ -33,7 +33,28 @@ _SWITCHES = {
     "dropout": "dropout",
     "resume_world_size": "a resume on another number of ranks",
 }
-_CHECKS = {"numerics": "plain training", "overflow": "an inf or NaN", "checkpoint": "a checkpoint"}
+_VALUES: dict[tuple[str, Any], str] = {
+    ("check", "numerics"): "plain training",
+    ("check", "overflow"): "an inf or NaN",
+    ("check", "checkpoint"): "a checkpoint",
+    ("check", "growth"): "a step that grows the loss scale",
+    ("resume", "new"): "a resume in a new engine",
+    ("resume", "used"): "a load into an engine that has run",
+    ("resume", "after_skip"): "a save just after a skipped step",
+    ("resume", "torch"): "a checkpoint that passes through plain torch",
+    ("resume", "weights"): "a load of the weights alone",
+    ("optimizer", "own"): "the model's own optimizer",
+    ("short_last_step", True): "an epoch whose last step has fewer micro-batches",
+    ("average_tokens", False): "average_tokens_across_devices off",
+    ("forward", "module"): "a loss that does not come from the engine's output",
+    ("forwards_first", True): "several forward passes before their backward passes",
+    ("tells_accumulation", False): "several backward passes to a configured step",
+    ("tells_accumulation", True): "gradient_accumulation_steps in the config",
+    ("backward", "engine"): "engine.backward",
+    ("backward", "tensor"): "Tensor.backward",
+    ("boundary", "counted"): "no boundary that is set by hand",
+    ("boundary", "coalesced"): "coalesce_grad_reduction",
+}
 
 
 class Meeting(NamedTuple):
@@ -64,7 +85,7 @@ def _implies(narrow: Condition, wide: Condition) -> bool:
 def in_words(tables: Sequence[Condition], situations: Sequence[str] = ()) -> str:
     """Only some of our checks run until the scale grows, and all real training does."""
     if [*situations] == ["scale grows"]:
-        tables = [{**table, "check": ("a step that grows the loss scale",)} for table in tables]
+        tables = [{**table, "check": ("growth",)} for table in tables]
     return "; or ".join(" and ".join(map(_phrase, t.items())) for t in tables if t)
 
 
@@ -74,8 +95,8 @@ def _phrase(setting: tuple[str, Sequence[Any]]) -> str:
         return f"a model {'with' if values[0] else 'without'} {_MODELS[key]}"
     if key in _SWITCHES:
         return "no " * (not values[0]) + _SWITCHES[key]
-    if key == "check":
-        return " or ".join(_CHECKS.get(value, value) for value in values)
+    if all((key, value) in _VALUES for value in values):
+        return " or ".join(_VALUES[key, value] for value in values)
     choices = " or ".join(
         spell(value).rpartition(".")[2] if key == "class_name" else spell(value) for value in values
     )
@@ -87,21 +108,44 @@ def _phrase(setting: tuple[str, Sequence[Any]]) -> str:
         "accumulate": f"accumulation {choices}",
         "optimizer": f"--optimizer {choices}",
         "device": f"ranks on {choices}",
+        "checkpoint_form": f"a {choices} checkpoint",
     }.get(key, f"{key} {choices}")
 
 
-def ways_round(bug: Bug, known: Facts, choices: Mapping[str, Sequence[Any]]) -> Iterator[str]:
-    """Each setting whose change alone would avoid it."""
+def as_in_the_matrix(settings: Facts) -> dict[str, Any]:
+    """Entries name the counts that the matrix has, and its largest stands for any larger."""
+    counts = {}
+    if settings.get("accumulate", 1) > 2:
+        counts["accumulate"] = 4
+    if settings.get("world_size", 1) > 8:
+        counts["world_size"] = 8
+    return counts
+
+
+def ways_round(
+    met: Meeting, known: Facts, choices: Mapping[str, Sequence[Any]], silent: Sequence[Bug]
+) -> Iterator[str]:
+    """Each setting whose change alone avoids it, and leads to no other of these in its place."""
+    new = [bug for bug in silent if not meeting(bug, known)]
+
+    def is_safe(changed: Facts) -> bool:
+        others = filter(None, (meeting(bug, changed) for bug in new))
+        needs = (table for other in others for table in other.needs)
+        return not meeting(met.bug, changed) and not any(
+            _implies(own, table) for table in needs for own in met.needs
+        )
+
     for key, values in choices.items():
-        if safe := [
-            value for value in values if key in known and not meeting(bug, {**known, key: value})
-        ]:
+        if safe := [value for value in values if key in known and is_safe({**known, key: value})]:
             yield _phrase((key, safe))
 
 
-def nearest_without(bugs: Sequence[Bug], library: str, release: Version) -> Version | None:
-    """Of the releases on which each of these was measured to be absent. A newer one wins a tie."""
+def nearest_with_fewest(
+    bugs: Sequence[Bug], library: str, release: Version
+) -> tuple[Version, list[Bug]]:
+    """With those of them that were not measured to be absent there. A newer release wins a tie."""
     releases = sorted({*releases_of(library), release})
-    clear = [r for r in releases if all(bug.on(str(r)) is Seen.NO_BUG for bug in bugs)]
+    left = {r: [bug for bug in bugs if bug.on(str(r)) is not Seen.NO_BUG] for r in releases}
     here = releases.index(release)
-    return min(reversed(clear), key=lambda r: abs(releases.index(r) - here), default=None)
+    best = min(reversed(releases), key=lambda r: (len(left[r]), abs(releases.index(r) - here)))
+    return best, left[best]

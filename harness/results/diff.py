@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -142,7 +143,7 @@ class Diff:
         if before.key in self._dropped and (after is None or after.left_over):
             self._others[DROPPED] += 1
             return
-        if after and not after.left_over and RAN_WITHOUT in before.message:
+        if after and not after.left_over and _both_lack_the_same(before, after):
             for words, kind in ((REST_AGREES, Kind.FIXED), (REST_IS_KNOWN, Kind.FAILS_LESS)):
                 if words in after.message:
                     was = f"before: {before.outcome.value}"
@@ -193,6 +194,15 @@ class Diff:
         # Without a good run of its own, any row in which it is sound gives a good end.
         own = [before] if before and before.is_sound else []
         return next_steps(after, own or self._sound[after.id], *flags)
+
+
+def _both_lack_the_same(failed: Record, skipped: Record) -> bool:
+    """Then the same rest of the case has run in both. Their reasons differ in the release alone."""
+    reasons = failed.message.partition(RAN_WITHOUT)[2], skipped.message.rpartition(";")[0]
+    before, after = (
+        re.sub(r"(?<= )\d\S*", "", text.strip().partition("\n")[0]) for text in reasons
+    )
+    return bool(before) and before == after
 
 
 def _is_no_worse(difference: Difference) -> bool:

@@ -37,7 +37,13 @@ def test_a_release_that_was_not_measured_is_not_called_clean(shardcheck):
 
 
 @pytest.mark.parametrize(
-    "words", ["--engine nope", "--engine deepspeed --release new", "--script nope"]
+    "words",
+    [
+        "--engine nope",
+        "--engine deepspeed --release new",
+        "--script nope",
+        "--engine ddp --accumulate 0",
+    ],
 )
 def test_wrong_usage(shardcheck, words):
     assert shardcheck(f"bugs {words}")[0] == 2
@@ -92,3 +98,44 @@ def test_check_names_a_known_crash(shardcheck):
 def test_a_bug_of_older_releases_is_listed_on_those_alone(shardcheck, release, is_listed):
     _, output = shardcheck(f"bugs --engine deepspeed --set stage=2 --release {release}")
     assert ("deepspeed-stage-2-keeps-last-micro-batch" in output) == is_listed
+
+
+def said(shardcheck, words):
+    return " ".join(shardcheck(f"bugs --engine {words}")[1].split())
+
+
+def test_how_the_loop_is_written_is_left_open_unless_it_is_set(shardcheck):
+    needs = "needs: an epoch whose last step has fewer micro-batches"
+    assert needs in said(shardcheck, "accelerate --release 1.16.0")
+    assert needs not in said(shardcheck, "accelerate --release 1.16.0 --set short_last_step=false")
+
+
+def test_the_advice_leads_to_no_bug_that_is_as_certain_nor_to_a_newer_option(shardcheck):
+    output = said(shardcheck, "deepspeed --set stage=2 --accumulate 8 --release 0.17.6")
+    advice = output.partition("deepspeed-stage-2-keeps-last-micro-batch")[2].split("releases:")[0]
+    assert "accumulation 1" in advice
+    assert "offload_optimizer true" not in advice
+    assert "torch_autocast true" not in output
+    output = said(shardcheck, "deepspeed --set stage=2 --precision bf16 --release 0.17.6")
+    assert "fp32" not in output.partition("deepspeed-bf16-steps-on-inf")[2].split("releases:")[0]
+
+
+def test_the_nearest_release_is_never_one_with_the_listed_bugs(shardcheck):
+    output = said(shardcheck, "lightning --set strategy=deepspeed --release 2.6.6")
+    assert "without any: none is known; the fault is in" in output
+    output = said(shardcheck, "deepspeed --set stage=2 --release 0.18.2")
+    assert "without any: none is known; 0.20.4 has the fewest" in output
+
+
+def test_more_ranks_than_the_matrix_has_meet_the_same_bugs(shardcheck):
+    output = said(shardcheck, "fsdp2 --set parallelism=tp --release 2.8.0 --world-size 16")
+    assert "fsdp2-gloo-average-is-a-sum" in output
+
+
+def test_check_names_a_known_bug_at_an_accumulation_that_the_matrix_lacks(shardcheck):
+    pytest.importorskip("deepspeed")
+    _, output = shardcheck(
+        "check alternating_branches --engine deepspeed --set stage=1 --set overlap_comm=true "
+        "--accumulate 6"
+    )
+    assert "fits the known bug deepspeed-overlap-leaves-a-layer-unreduced" in output

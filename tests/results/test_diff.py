@@ -23,8 +23,9 @@ AGREES = Record(
 DIVERGES = replace(AGREES, outcome=Standing.DIVERGES, findings=("gradient",))
 KNOWN = replace(DIVERGES, known="a bug")
 SKIPPED = replace(AGREES, outcome=Standing.SKIPPED, message="not installed")
-PARTLY_DIVERGES = replace(DIVERGES, message=f"{RAN_WITHOUT} not in these releases: an option")
-PARTLY_AGREES = replace(SKIPPED, message=f"not in these releases: an option; {REST_AGREES}")
+PARTLY_DIVERGES = replace(DIVERGES, message=f"{RAN_WITHOUT} not in these releases: it 1.0 lacks a")
+PARTLY_AGREES = replace(SKIPPED, message=f"not in these releases: it 1.1 lacks a; {REST_AGREES}")
+LESS_AGREES = replace(SKIPPED, message=PARTLY_AGREES.message.replace("lacks a", "lacks a, b"))
 
 
 @pytest.mark.parametrize(
@@ -45,6 +46,7 @@ PARTLY_AGREES = replace(SKIPPED, message=f"not in these releases: an option; {RE
         (DIVERGES, AGREES, "fixed", False),
         (PARTLY_DIVERGES, PARTLY_AGREES, "fixed", False),
         (DIVERGES, PARTLY_AGREES, "no longer runs", True),
+        (PARTLY_DIVERGES, LESS_AGREES, "no longer runs", True),
         (PARTLY_DIVERGES, SKIPPED, "no longer runs", True),
         (AGREES, replace(AGREES, measures=measures(0.4)), "drifted", False),
         (AGREES, replace(AGREES, measures=measures(0.12)), None, False),

@@ -33,6 +33,7 @@ class DeepSpeed(Declarations):
     )
     axes = AXES
     mode_axes = ("stage", "pipeline")
+    loop_axes = ("boundary", "backward", "tells_accumulation", "forwards_first", "forward")
     rules = (*RULES, Rule("zero.Init is for stage 3", unless=[{"init": "plain"}, {"stage": 3}]))
     tried_singly = tuple(BUILT_FROM_CONFIG)
     pinned = PINNED
