@@ -131,7 +131,7 @@ def test_dtensor(dist_env: DistEnv, layouts: LinearLayouts) -> None:
     except RuntimeError as error:
         if "Attempted to flatten" not in f"{error} {error.__cause__}":
             raise
-        pytest.skip("this torch's DTensor refuses a linear layer on a sharded sequence dimension")
+        pytest.skip("not in these releases: DTensor refuses a linear layer on a sharded sequence")
     assert isinstance(inferred, DTensor)
     # DTensor picks the layouts of results itself, and leaves sums pending until asked for one.
     placed = redistributed(inferred, layouts.output)

@@ -1,4 +1,4 @@
-"""The CPU's streams, for an FSDP2 that counts on CUDA's, as before torch 2.7."""
+"""The CPU's streams, for an FSDP2 that counts on CUDA's, as before torch 2.8."""
 
 import contextlib
 import importlib
@@ -11,10 +11,9 @@ import torch
 
 from harness.engines.standins import stand_in
 from harness.engines.standins.streams import InOrderStream, do_nothing
-from harness.engines.versions import has_name
+from harness.engines.versions import has_name, mentions
 
 _PACKAGES = ("torch.distributed._composable.fsdp", "torch.distributed.fsdp._fully_shard")
-_RECORD_EVENT = "torch.cpu:Stream.record_event"
 _MODULES = ("_fsdp_collectives", "_fsdp_param_group", "_fsdp_state")
 
 
@@ -43,9 +42,15 @@ class _TorchWithStreams:
         return getattr(torch, name)
 
 
-@stand_in("FSDP2's CUDA streams and copy kernel", needed=lambda: not has_name(_RECORD_EVENT))
+def _counts_on_cuda() -> bool:
+    """It asks a stream for an event, which the CPU's cannot give, or gives as None."""
+    insists = "is not None:\n                assert all_reduce_event is not None"
+    has_events = has_name("torch.cpu:Stream.record_event")
+    return not has_events or mentions("torch", "distributed/**/_fsdp_param_group.py", insists)
+
+
+@stand_in("FSDP2's CUDA streams and copy kernel", needed=_counts_on_cuda)
 def install() -> None:
-    """The release that gave the CPU's streams events also made FSDP2's copies fit for it."""
     importlib.import_module(_PACKAGES[0])  # which every release has
     stream: Any = torch.cpu.Stream
     stream.record_event, stream.wait_event = _Stream.record_event, do_nothing
