@@ -51,6 +51,7 @@ _VALUES: dict[tuple[str, Any], str] = {
     ("tells_accumulation", False): "several backward passes to a configured step",
     ("tells_accumulation", True): "gradient_accumulation_steps in the config",
     ("backward", "engine"): "engine.backward",
+    ("backward", "undivided"): "scale_wrt_gas=False",
     ("backward", "tensor"): "Tensor.backward",
     ("boundary", "counted"): "no boundary that is set by hand",
     ("boundary", "coalesced"): "coalesce_grad_reduction",
