@@ -144,6 +144,7 @@ def test_a_built_in_entry_has_its_releases_its_evidence_and_a_case(bug, cases_in
 )
 def test_a_crash_that_nccl_shows_otherwise_is_known_there_too(on_gloo, on_nccl):
     bugs = [b for b in read_ledgers(built_in_files()) if b.crash and on_gloo in b.crash.pattern]
+    bugs = [bug for bug in bugs if any(own.get("backend") != ("gloo",) for own in bug.when)]
     assert bugs
     assert [bug.id for bug in bugs if not bug.explains_crash(RuntimeError(on_nccl))] == []
 
