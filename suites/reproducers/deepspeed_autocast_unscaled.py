@@ -14,7 +14,8 @@ def bug_shows(rank: int) -> bool:
     if output.dtype != torch.float16:
         raise RuntimeError("this release has no autocast")
     engine.backward(output.float().sum() * 2**-30)  # which fp16 cannot hold
-    return differs("a gradient is left", True, bool(model.weight.grad.any()))
+    gradient = model.weight.grad
+    return differs("a gradient is left", True, gradient is not None and bool(gradient.any()))
 
 
 if __name__ == "__main__":

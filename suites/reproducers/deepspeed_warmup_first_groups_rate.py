@@ -9,7 +9,8 @@ from deepspeed_on_cpu import differs, engine_for, run, train_step
 
 def bug_shows(rank: int) -> bool:
     model = torch.nn.Linear(4, 1)
-    sgd = torch.optim.SGD([{"params": [model.weight]}, {"params": [model.bias], "lr": 0.5}], lr=1.0)
+    sgd = torch.optim.SGD([model.weight], lr=1.0)
+    sgd.add_param_group({"params": [model.bias], "lr": 0.5})
     schedule = {"type": "WarmupLR", "params": {"warmup_num_steps": 2}}
     engine = engine_for(model, sgd, scheduler=schedule)
     for _ in range(3):
