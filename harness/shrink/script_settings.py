@@ -13,7 +13,6 @@ from harness.workload.finding import find_model
 from harness.workload.probing import traits_of
 
 LOSS_SCALING = LossScaling(initial=2.0**9, growth_interval=1000)
-_LOOP = ("boundary", "backward", "forward", "forwards_first", "tells_accumulation")
 
 
 class Template(NamedTuple):
@@ -47,7 +46,7 @@ def _deepspeed(case: Case, options: dict[str, Any]) -> Template:
     lacking = {"pipeline", "leaf_module", "gradient_allreduce_op", "torch_autocast"}
     _require_defaults(case, options, engine.axes.keys() - lacking - {*engine.tried_singly})
     config = build_config(case, options, LOSS_SCALING, traits_of(*case.model_key).elements)
-    loop = {name: options[name] for name in _LOOP}
+    loop = {name: options[name] for name in engine.loop_axes}
     return Template("with_deepspeed", "train", {"config": config, "options": loop})
 
 

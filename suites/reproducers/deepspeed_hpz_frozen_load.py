@@ -1,14 +1,12 @@
 """With hpZ, the forward pass after load_checkpoint reads the frozen weights from before it."""
 
-import tempfile
 from typing import Any
 
 from verdict import conclude
 
 import torch
-import torch.distributed as dist
 
-from deepspeed_on_cpu import differs, engine_for, run
+from deepspeed_on_cpu import differs, engine_for, run, shared_folder
 
 
 def engine_with(frozen_value: float) -> Any:
@@ -23,12 +21,9 @@ def engine_with(frozen_value: float) -> Any:
 
 def bug_shows(rank: int) -> bool:
     saving, loading = engine_with(1.0), engine_with(5.0)
-    with tempfile.TemporaryDirectory() as own_folder:
-        folders = [own_folder]
-        dist.broadcast_object_list(folders)
-        saving.save_checkpoint(folders[0])
-        loading.load_checkpoint(folders[0])
-        dist.barrier()
+    with shared_folder() as folder:
+        saving.save_checkpoint(folder)
+        loading.load_checkpoint(folder)
     saved, loaded = (engine(torch.ones(4)).item() for engine in (saving, loading))
     return differs("output after loading", saved, loaded)
 

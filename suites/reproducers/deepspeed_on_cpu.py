@@ -1,10 +1,11 @@
 """Starts the CPU ranks of a DeepSpeed reproducer, and builds its engine."""
 
+import contextlib
 import importlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,13 +81,20 @@ def make_universal(engine: Any, folder: str) -> None:
     dist.barrier()
 
 
-def through_universal(saving: Any, loading: Any) -> None:
+@contextlib.contextmanager
+def shared_folder() -> Iterator[str]:
+    """Rank 0's, which stays until all ranks are done with it."""
     with tempfile.TemporaryDirectory() as own_folder:
         folders = [own_folder]
         dist.broadcast_object_list(folders)
-        make_universal(saving, folders[0])
-        loading.load_checkpoint(folders[0], "universal")
+        yield folders[0]
         dist.barrier()
+
+
+def through_universal(saving: Any, loading: Any) -> None:
+    with shared_folder() as folder:
+        make_universal(saving, folder)
+        loading.load_checkpoint(folder, "universal")
 
 
 def train_step(engine: Any) -> None:

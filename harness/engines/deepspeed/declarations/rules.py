@@ -66,7 +66,7 @@ _NEEDS: dict[str, tuple[_Need, ...]] = {
     **dict.fromkeys(("boundary", "backward"), (_NO_PIPELINE,)),
     "tells_accumulation": (
         *(_NO_PIPELINE, _ACCUMULATION),
-        ("boundary=counted or manual", {"boundary": ("counted", "manual")}),
+        _one_of("boundary", "counted", "manual"),
     ),
     "forwards_first": (_NO_PIPELINE, _ACCUMULATION),
     "forward": (

@@ -46,9 +46,10 @@ def read(
         return Checkpoint(get_fp32_state_dict_from_zero_checkpoint(str(directory), tag), None)
     # The file, which this run wrote, holds DeepSpeed's own objects beside the tensors.
     saved = torch.load(directory / tag / "mp_rank_00_model_states.pt", "cpu", weights_only=False)
+    if stage > 0 or order is None:
+        return Checkpoint(saved["module"], None)
     # Some releases partition the optimizer's state in bf16 without ZeRO too.
-    is_apart = saved["optimizer"] is None and any((directory / tag).glob("*optim_states.pt"))
-    if stage > 0 or is_apart or order is None:
+    if saved["optimizer"] is None and any((directory / tag).glob("*optim_states.pt")):
         return Checkpoint(saved["module"], None)
     optimizer = saved["optimizer"].get("optimizer_state_dict", saved["optimizer"])
     return Checkpoint(saved["module"], state_by_name(optimizer, order))

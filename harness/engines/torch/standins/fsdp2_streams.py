@@ -46,7 +46,8 @@ def _counts_on_cuda() -> bool:
     """It asks a stream for an event, which the CPU's cannot give, or gives as None."""
     insists = "is not None:\n                assert all_reduce_event is not None"
     has_events = has_name("torch.cpu:Stream.record_event")
-    return not has_events or mentions("torch", "distributed/**/_fsdp_param_group.py", insists)
+    file = "distributed/fsdp/_fully_shard/_fsdp_param_group.py"
+    return not has_events or mentions("torch", file, insists)
 
 
 @stand_in("FSDP2's CUDA streams and copy kernel", needed=_counts_on_cuda)
