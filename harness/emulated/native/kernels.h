@@ -2,6 +2,7 @@
 #pragma once
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "arguments.h"
 #include "tensors.h"
 
 namespace emulated {
@@ -33,13 +34,6 @@ inline Device first_gpu(ArrayRef<IValue> arguments) {
   return {kCUDA, current_device};
 }
 
-// CUDA takes a number that it only reads, and the indices of `t[indices]`, from the CPU.
-inline bool may_stay_on_cpu(const Tensor& t, const c10::Argument& argument) {
-  bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
-  bool indexes = argument.name() == "indices" && argument.type()->kind() == c10::ListType::Kind;
-  return t.is_cpu() && (indexes || (t.dim() == 0 && !is_written));
-}
-
 // While it lives, the CPU's generator draws for the device's, and its own stream is left alone.
 class DrawsForDevice {
   Generator cpu = at::detail::getDefaultCPUGenerator();
@@ -58,6 +52,7 @@ inline void through_host(const OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const size_t count = schema.arguments().size();
   const Device device = first_gpu(torch::jit::last(*stack, count));
+  check_arguments(op, torch::jit::last(*stack, count), device);
   c10::DeviceGuard there(device);
   c10::SmallVector<std::pair<Tensor, Tensor>, 8> twins;  // on the device, and on the host
   Maybe<Generator> generator;
@@ -72,11 +67,7 @@ inline void through_host(const OperatorHandle& op, Stack* stack) {
           generator->device().type(), "'");
     }
     change_tensors(value, [&](const Tensor& t) {
-      if (may_stay_on_cpu(t, schema.arguments()[position])) return t;
-      TORCH_CHECK(
-          t.device() == device,
-          "Expected all tensors to be on the same device, but found at least two devices, ", device,
-          " and ", t.device(), "! (in ", schema.name(), ")");
+      if (t.is_cpu()) return t;
       for (auto& [known, host] : twins)
         if (known.is_same(t)) return host;
       return twins.emplace_back(t, on_host(t)).second;
