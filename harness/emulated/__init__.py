@@ -29,7 +29,8 @@ def build() -> Path:
     """Raises `BuildError` where that is not possible."""
 
     def make(output: Path) -> None:
-        compile_against_torch(_TITLE, _NATIVE / "device.cpp", output, ["-O2"], _NEEDS)
+        flags = ["-O2", "-DNDEBUG"]  # as torch is built, or its headers describe other structs
+        compile_against_torch(_TITLE, _NATIVE / "device.cpp", output, flags, _NEEDS)
 
     sources = [file.read_bytes() for file in sorted(_NATIVE.iterdir())]
     return built("emulated_gpus", _TITLE, sources, make)

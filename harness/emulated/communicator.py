@@ -1,137 +1,211 @@
-"""A process group's collectives on emulated GPUs, carried by gloo. Each is done when it returns."""
+"""A process group's communicators and streams, kept as ProcessGroupNCCL keeps them.
 
+A group has one communicator for its collectives and its batched sends and receives. Unless it was
+made with a `device_id`, it has one more for each peer of an unbatched send or receive, and each
+connects at its first call, which blocks the CPU until all its ranks have made one.
+
+An `async_op` runs on its communicator's stream, after what the current stream has been given. Any
+other runs on the current stream. NCCL runs a communicator's calls one after another, whichever
+streams they are on.
+"""
+
+import collections
+import functools
+import itertools
 import os
 import socket
 import weakref
-import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.emulated.transfers import Transfer
+from harness.emulated import nccl_releases, race_reports, tasks, transport
+from harness.emulated.deadlocks import Meeting
+from harness.emulated.library import caller, ops
+from harness.emulated.operations import Operation
+from harness.emulated.tasks import Task
 
-Reduction: Any = dist.ReduceOp.RedOpType
-_CUDA = torch.device("cuda")
-_connected: weakref.WeakKeyDictionary[Any, set[torch.device]] = weakref.WeakKeyDictionary()
+CUDA = 1  # in torch's numbering of device types
+#: The latest calls, as torch's flight recorder has them.
+history: collections.deque[dict[str, Any]] = collections.deque(maxlen=20)
 
-
-def _as_bytes(tensors: Sequence[Tensor | None]) -> tuple[Tensor, list[int]]:
-    nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
-    parts = [nothing if t is None or not t.numel() else _flat(t).view(torch.uint8) for t in tensors]
-    return torch.cat(parts), [len(part) for part in parts]
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    """Its elements in a row, in the same memory if they lie so already."""
-    return torch.ops.emulated.on_host(tensor).contiguous().as_strided([tensor.numel()], [1])
+_stream_ids = itertools.count(-1, -1)
 
 
-def _fill(tensor: Tensor, elements: Tensor) -> None:
-    """Through the host, since no collective counts as a write for autograd."""
-    if tensor.numel():
-        torch.ops.emulated.on_host(tensor).copy_(elements.view(tensor.shape))
+class Request(NamedTuple):
+    """One call of torch's, or a batch of them."""
 
-
-def _identity(device: torch.device) -> int:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    card = visible.split(",")[device.index].strip() if visible else str(device.index)
-    return zlib.crc32(f"{os.environ.get('NCCL_HOSTID', socket.gethostname())} {card}".encode())
+    operations: list[Operation]
+    device: torch.device
+    results: Sequence[Tensor] = ()  # its future's value
+    kept: Sequence[Tensor] = ()  # from being freed, until it is waited for
+    blocks_host: bool = False  # when it is waited for
+    is_async: bool = True
 
 
 class Communicator:
-    def __init__(self, boxed_group: Any) -> None:
-        self._group = dist.ProcessGroup.unbox(boxed_group)
-        self._gloo: Any = self._group._get_backend(_CUDA)
-        self.is_nccl = self._group.name() == "nccl"  # gloo takes CUDA tensors too
-        self.rank, self.size = self._group.rank(), self._group.size()
+    def __init__(self, name: str, title: str, device: torch.device) -> None:
+        self.name = name
+        self.stream = torch.Stream(
+            stream_id=next(_stream_ids), device_index=device.index, device_type=CUDA
+        )
+        self.last_call = torch.Event("cuda")
+        self.last_tasks: list[int] = []
+        race_reports.nccl_streams[self.stream.stream_id] = title
+        weakref.finalize(self, race_reports.nccl_streams.pop, self.stream.stream_id).atexit = False
 
-    def admit(self, tensors: Sequence[Tensor], packed: Sequence[Tensor] = ()) -> None:
-        """Refuses what NCCL does. It copies the `tensors` as needed, but not the `packed` ones."""
-        devices = {tensor.device for tensor in (*tensors, *packed)}
-        if len(devices) > 1:
-            names = " and ".join(sorted(map(str, devices)))
-            raise ValueError(f"Tensors must be CUDA and dense, and on one device, not on {names}")
-        if not self.is_nccl:
-            return
-        layouts = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-        if not all(any(t.is_contiguous(memory_format=way) for way in layouts) for t in packed):
-            raise ValueError("Tensors must be contiguous")
-        for device in devices - _connected.setdefault(self._group, set()):
-            self._require_own(device)
-            _connected[self._group].add(device)
 
-    def _require_own(self, device: torch.device) -> None:
-        cards = torch.zeros(self.size, dtype=torch.int64, device="cpu")
-        cards[self.rank] = _identity(device)
-        self._gloo.allreduce([cards]).wait()
-        known = cards.tolist()
-        for rank, card in enumerate(known):
-            if (first := known.index(card)) != rank:
-                raise dist.DistBackendError(
-                    f"Duplicate GPU detected: rank {first} and rank {rank} are on one CUDA device"
-                )
+class Group:
+    """gloo takes CUDA tensors too, and is served here with `is_nccl` off."""
 
-    def reduced(self, tensors: Sequence[Tensor], op: Any) -> Tensor:
-        """These tensors end to end, reduced over the ranks, on the host."""
-        values = torch.cat([*map(_flat, tensors)])
-        kind = Reduction(torch.ops.emulated.reduction(op))
-        if self.is_nccl and kind in (Reduction.BAND, Reduction.BOR, Reduction.BXOR):
-            raise ValueError(f"Cannot use ReduceOp.{kind.name} with NCCL")
-        floats, averages = values.is_floating_point(), kind == Reduction.AVG
-        if kind == Reduction.PREMUL_SUM:
-            values *= torch.ops.emulated.premultiplier(op)
-        elif averages and floats:  # before the sum, which therefore does not overflow
-            values *= 1 / self.size
-        options = dist.AllreduceOptions()
-        options.reduceOp = Reduction.SUM if averages or kind == Reduction.PREMUL_SUM else kind
-        if values.dtype == torch.bool and kind == Reduction.SUM:
-            options.reduceOp = Reduction.MAX
-        as_numbers = values.view(torch.uint8) if values.dtype == torch.bool else values
-        self._gloo.allreduce([as_numbers], options).wait()
-        return values.div_(self.size, rounding_mode="trunc") if averages and not floats else values
+    def __init__(self, gloo: Any, name: str, ranks: Sequence[int], is_nccl: bool) -> None:
+        """`ranks` are the global ones, and empty for the default group."""
+        self._gloo, self.is_nccl = gloo, is_nccl
+        self.rank, self.size = gloo.rank(), gloo.size()
+        self.ranks = tuple(ranks or range(self.size))
+        members = ", ".join(map(str, self.ranks))
+        self.title = f"group {name} (ranks {members})" if ranks else "the default group"
+        self.bound_device: torch.device | None = None
+        self.batch: list[Request] | None = None
+        self._communicators: dict[tuple[torch.device, int | None], Communicator] = {}
+        self._issued: collections.Counter[str] = collections.Counter()
+        tasks.issued_by_group[self.title] = self._issued
 
-    def reduce_into(
-        self, output: Tensor | None, inputs: Sequence[Tensor], op: Any, at: int
-    ) -> None:
-        """`output` gets the reduced elements from `at` on."""
-        values = self.reduced(inputs, op)
-        if output is not None:
-            _fill(output, values[at : at + output.numel()])
+    def used_device(self) -> torch.device | None:
+        return next((device for device, _ in self._communicators), None)
 
-    def broadcast(self, tensor: Tensor, root: int) -> None:
-        options = dist.BroadcastOptions()
-        options.rootRank = root
-        data, _ = _as_bytes([tensor])
-        self._gloo.broadcast([data], options).wait()
-        _fill(tensor, data.view(tensor.dtype) if len(data) else data)
+    def connect_eagerly(self, device: torch.device) -> None:
+        self._communicator(device, None, Operation("the set-up"))
+        self.bound_device = device
 
-    def exchange(self, outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None]) -> None:
-        """Each rank gets its element of `inputs`, and what it sends fills its one of `outputs`."""
-        sent, sent_sizes = _as_bytes(inputs)
-        sizes = [0 if output is None else output.nbytes for output in outputs]
-        received = sent.new_empty(sum(sizes))
-        options = dist.distributed_c10d.AllToAllOptions()
-        self._gloo.alltoall_base(received, sent, sizes, sent_sizes, options).wait()
-        for output, part in zip(outputs, received.split(sizes), strict=True):
-            if output is not None and len(part):
-                _fill(output, part.view(output.dtype))
+    def finish(self) -> None:
+        for communicator in self._communicators.values():
+            tasks.wait_for(communicator.last_tasks)
+            communicator.last_call.synchronize()
 
-    def barrier(self) -> None:
-        self._gloo.barrier().wait()
+    def issue(self, request: Request, is_batch: bool = False) -> Any:
+        """Returns its boxed handle."""
+        current = torch.accelerator.current_stream(request.device)
+        first = request.operations[0]
+        peer = None if is_batch or self.batch is not None or self.bound_device else first.peer
+        communicator = self._communicator(request.device, peer, first)
+        if self.batch is not None:
+            self.batch.append(request)
+            return ops.new_work(current, [], request.results, [], False)
+        stream = communicator.stream if request.is_async or not self.is_nccl else current
+        if stream != current:
+            stream.wait_stream(current)
+        stream.wait_event(communicator.last_call)
+        ids = self._submit_all(request.operations, communicator, stream)
+        communicator.last_call.record(stream)
 
-    def send(self, tensor: Tensor, peer: int) -> Transfer:
-        self._require_transfers()
-        return Transfer(self._gloo.send([_as_bytes([tensor])[0]], peer, 0).wait)
+        kept = request.kept if stream != current else []
+        if first.peer is not None and nccl_releases.TRANSFERS_RECORD_STREAM:
+            for tensor in kept:
+                tensor.record_stream(stream)
+            kept = []
+        blocks = request.blocks_host or not self.is_nccl or _waits_block()
+        work = ops.new_work(stream, ids, request.results, kept, blocks)
+        if not self.is_nccl:  # the program's own CPU tensors go through the same gloo group
+            tasks.wait_for(ids)
+        elif blocks and not request.is_async:
+            dist.Work.unbox(work).wait()
+        return work
 
-    def receive(self, tensor: Tensor, peer: int) -> Transfer:
-        self._require_transfers()
-        arriving = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-        work = self._gloo.recv([arriving], peer, 0)  # NCCL has no tags
-        return Transfer(work.wait, lambda: _fill(tensor, arriving))
+    def _communicator(
+        self, device: torch.device, peer: int | None, first: Operation
+    ) -> Communicator:
+        if self.bound_device not in (None, device):
+            raise dist.DistBackendError(
+                "Attempt to perform collective on tensor not on device passed to init_process_group"
+            )
+        if known := self._communicators.get((device, peer)):
+            return known
+        name = self.title
+        if peer is not None:
+            name += f" between {min(self.rank, peer)} and {max(self.rank, peer)}"
+        communicator = Communicator(name, self.title, device)
+        if self.is_nccl and peer != self.rank:
+            connecting = Operation("connect", peer=peer, card=_card(device))
+            call = f"{self._described(first)} (a first call on {device}, which waits to connect)"
+            task = self._task(connecting, communicator, communicator.stream, call)
+            tasks.submit(task)
+            tasks.wait_for([task.id])
+        self._communicators[device, peer] = communicator
+        return communicator
 
-    def _require_transfers(self) -> None:
-        if not self.is_nccl:
-            raise RuntimeError("gloo does not send or receive CUDA tensors")
+    def _submit_all(
+        self, operations: Sequence[Operation], communicator: Communicator, stream: torch.Stream
+    ) -> list[int]:
+        """A batch's sends and receives run side by side, and its collectives in turn."""
+        transfers: list[int] = []
+        collectives: list[int] = []
+        for operation in operations:
+            task = self._task(operation, communicator, stream, self._described(operation))
+            task.after.difference_update(transfers)
+            task.after.update(communicator.last_tasks)
+            if operation.peer is None:
+                task.after.update(collectives[-1:])
+                collectives.append(task.id)
+            else:
+                task.after.difference_update(collectives)
+                transfers.append(task.id)
+            tasks.submit(task)
+        communicator.last_tasks = [*transfers, *collectives]
+        return communicator.last_tasks
+
+    def _described(self, operation: Operation) -> str:
+        words = f"{operation.name} of {operation.terms}" if operation.terms else operation.name
+        if operation.peer is not None:
+            words += f" {'to' if operation.inputs else 'from'} rank {self.ranks[operation.peer]}"
+        return f"{words} on {self.title}, at {caller()}"
+
+    def _task(
+        self, operation: Operation, communicator: Communicator, stream: torch.Stream, call: str
+    ) -> Task:
+        reads = [*{id(part): part for part in operation.inputs if part is not None}.values()]
+        writes = [part for part in operation.outputs if part is not None]
+        meeting = self._meeting(operation, communicator)
+        operation = operation.on_host()
+        if self.is_nccl:
+            run = functools.partial(operation.carry_out, self._gloo, self.ranks, meeting, call)
+        else:
+            run = functools.partial(
+                operation.carry, self._gloo, operation.inputs, operation.outputs
+            )
+        history.append(
+            {
+                "profiling_name": f"nccl:{operation.name}",
+                "input_sizes": [tuple(part.shape) for part in reads],
+                "collective_seq_id": meeting.number,
+            }
+        )
+        task, *after = ops.add_task(operation.name, stream, reads, writes)
+        abort = functools.partial(transport.abort, self._gloo)
+        return Task(task, set(after), run, call, meeting if self.is_nccl else None, abort)
+
+    def _meeting(self, operation: Operation, communicator: Communicator) -> Meeting:
+        channel, ranks, peer = communicator.name, self.ranks, operation.peer
+        if peer is not None:
+            ranks = (self.ranks[min(self.rank, peer)], self.ranks[max(self.rank, peer)])
+            if operation.inputs:
+                channel += f", from {self.rank} to {peer}"
+            elif operation.outputs:
+                channel += f", from {peer} to {self.rank}"
+        # A rank that sends to itself makes both halves of the call.
+        counted = channel + operation.name if peer == self.rank else channel
+        self._issued[counted] += 1
+        return Meeting(channel, self._issued[counted] - 1, ranks)
+
+
+def _card(device: torch.device) -> str:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    card = visible.split(",")[device.index].strip() if visible else str(device.index)
+    return f"{os.environ.get('NCCL_HOSTID', socket.gethostname())} {card}"[-100:]
+
+
+def _waits_block() -> bool:
+    return os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "").lower() in ("1", "y", "yes", "t", "true")

@@ -1,19 +1,16 @@
 """Answers `torch.cuda` from the emulated devices, where it would call into CUDA's runtime."""
 
-import ctypes
-import time
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from harness.emulated import transfers
+from harness.emulated.library import native, ops
 
 MEMORY_BYTES = 80 * 2**30
 MOST_DEVICES = 127
 CUDA = 1  # in torch's numbering of device types
 
-_native: Any = None
 _was_used = False
 
 
@@ -28,7 +25,7 @@ def _use() -> None:
 
 def _is_initialized() -> bool:
     """A device mesh picks each rank's device only while CUDA is still unused."""
-    return _was_used or any(map(_native.peak_bytes, range(_native.count_devices())))
+    return _was_used or any(map(native.peak_bytes, range(native.count_devices())))
 
 
 def _index(device: Any = None) -> int:
@@ -36,27 +33,24 @@ def _index(device: Any = None) -> int:
 
 
 class Event(torch.Event):
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Event":
-        return super().__new__(cls, device="cuda")
+    """Like the stream, it is torch's own for any device, which autograd's C++ uses too."""
+
+    def __new__(cls, enable_timing: bool = False, *args: Any, **kwargs: Any) -> "Event":
+        return super().__new__(cls, device="cuda", enable_timing=enable_timing)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.record()
+        pass
 
     def record(self, stream: Any = None) -> None:
-        self._recorded = time.perf_counter()
+        super().record(stream or torch.cuda.current_stream())
 
-    def elapsed_time(self, end: Any) -> float:
-        return 1000 * (end._recorded - self._recorded)
-
-    def query(self) -> bool:
-        return True
-
-    wait = synchronize = _nothing
+    def wait(self, stream: Any = None) -> None:
+        super().wait(stream or torch.cuda.current_stream())
 
 
 class Stream(torch.Stream):
     def __new__(cls, device: Any = None, priority: int = 0, **known: int) -> "Stream":
-        new = known or {"stream_id": _native.new_stream(), "device_index": _index(device)}
+        new = known or {"stream_id": native.new_stream(), "device_index": _index(device)}
         return super().__new__(cls, **new | {"device_type": CUDA})
 
     def __init__(self, device: Any = None, priority: int = 0, **known: int) -> None:
@@ -67,22 +61,27 @@ class Stream(torch.Stream):
         event.record(self)
         return event
 
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
     @staticmethod
     def priority_range() -> tuple[int, int]:
         return 0, -1
-
-    wait_event = wait_stream = synchronize = _nothing
 
 
 def _exchange_device(index: int) -> int:
     if index < 0:
         return -1
-    if index >= _native.count_devices():
+    if index >= native.count_devices():
         raise RuntimeError("CUDA error: invalid device ordinal")
     _use()
-    before = _native.get_device()
-    _native.set_device(index)
+    before = native.get_device()
+    native.set_device(index)
     return before
+
+
+def _synchronize() -> None:
+    ops.synchronize(native.get_device())
 
 
 def _properties(index: int) -> SimpleNamespace:
@@ -99,39 +98,40 @@ def _properties(index: int) -> SimpleNamespace:
 
 
 def _memory_statistics(index: int) -> dict[str, Any]:
-    use = {"all": {"current": _native.bytes_in_use(index), "peak": _native.peak_bytes(index)}}
+    use = {"all": {"current": native.bytes_in_use(index), "peak": native.peak_bytes(index)}}
     kinds = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
     return dict.fromkeys(kinds, use) | {"num_alloc_retries": 0, "num_ooms": 0}
 
 
 def _free_and_total_bytes(index: int) -> tuple[int, int]:
-    return MEMORY_BYTES - _native.bytes_in_use(index), MEMORY_BYTES
+    return MEMORY_BYTES - native.bytes_in_use(index), MEMORY_BYTES
 
 
 def _bindings() -> dict[str, Any]:
     """Those of `torch._C` that only a CUDA build has, or that would reach past the device."""
-    idle = ["init", "sleep", "emptyCache", "ipc_collect", "resetAccumulatedMemoryStats"]
+    idle = ["init", "sleep", "ipc_collect", "resetAccumulatedMemoryStats"]
     idle += ["clearCublasWorkspaces", "setMemoryFraction"]
     return {
         **{f"_cuda_{name}": _nothing for name in idle},
-        "_cuda_getDeviceCount": _native.count_devices,
-        "_cuda_getDevice": _native.get_device,
+        "_cuda_getDeviceCount": native.count_devices,
+        "_cuda_getDevice": native.get_device,
         "_cuda_setDevice": _exchange_device,
-        "_cuda_synchronize": transfers.finish_all,
-        "_cuda_getCurrentStream": lambda index: (_native.get_stream(index), index, CUDA),
+        "_cuda_synchronize": _synchronize,
+        "_cuda_emptyCache": _synchronize,  # as CUDA does when it frees memory
+        "_cuda_getCurrentStream": lambda index: (native.get_stream(index), index, CUDA),
         "_cuda_getDefaultStream": lambda index: (0, index, CUDA),
-        "_cuda_getCurrentRawStream": _native.get_stream,
+        "_cuda_getCurrentRawStream": native.get_stream,
         "_cuda_setStream": _set_stream,
         "_cuda_memoryStats": _memory_statistics,
-        "_cuda_resetPeakMemoryStats": _native.reset_peak,
+        "_cuda_resetPeakMemoryStats": native.reset_peak,
         "_cuda_getAllocatorBackend": lambda: "native",
         "_cuda_canDeviceAccessPeer": lambda one, other: one != other,
-        "_accelerator_synchronizeDevice": lambda index: transfers.finish_all(),
+        "_accelerator_synchronizeDevice": ops.synchronize,
         "_accelerator_isAllocatorInitialized": lambda: True,
-        "_accelerator_emptyCache": _nothing,
+        "_accelerator_emptyCache": _synchronize,
         "_accelerator_getDeviceStats": _memory_statistics,
         "_accelerator_getMemoryInfo": _free_and_total_bytes,
-        "_accelerator_resetPeakStats": _native.reset_peak,
+        "_accelerator_resetPeakStats": native.reset_peak,
         "_accelerator_resetAccumulatedStats": _nothing,
     }
 
@@ -143,7 +143,7 @@ def _own(function: Any) -> Any:
 
 def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
     _exchange_device(device_index)
-    _native.set_stream(device_index, stream_id)
+    native.set_stream(device_index, stream_id)
 
 
 def _names_of_cuda() -> dict[str, Any]:
@@ -164,7 +164,7 @@ def _names_of_cuda() -> dict[str, Any]:
                 ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _nothing
             )
         ),
-        "device_count": lambda: _native.count_devices(),
+        "device_count": lambda: native.count_devices(),
         "Stream": Stream,
         "Event": Event,
     }
@@ -185,7 +185,7 @@ def _serve_storages() -> None:
     def resize_anywhere(storage: Any, size: int) -> Any:
         if storage.device.type != "cuda":
             return resize(storage, size)
-        _native.resize_device_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size))
+        ops.resize_storage(storage._cdata, size)
         return storage
 
     torch.UntypedStorage.__new__ = staticmethod(new_anywhere)  # type: ignore[method-assign]
@@ -213,10 +213,7 @@ def _tensor_types() -> dict[str, type]:
     }
 
 
-def install(native: ctypes.CDLL) -> None:
-    global _native
-    _native = native
-    native.bytes_in_use.restype = native.peak_bytes.restype = ctypes.c_int64
+def install() -> None:
     cuda: Any = torch.cuda
     vars(torch._C).update({name: _own(function) for name, function in _bindings().items()})
     vars(torch._C).update(_has_cuda=True, _has_cudnn=False)

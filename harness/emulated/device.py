@@ -1,14 +1,15 @@
 """Importing this gives torch the emulated GPUs, for good."""
 
-import ctypes
 import warnings
 
-from harness.emulated import build, composites, cuda_api, nccl
+from harness.emulated import composites, cuda_api, nccl, race_reports, tasks
+from harness.emulated.library import native
 from harness.startup.imports import import_after
 
-_native = ctypes.CDLL(str(build()))
-_native.switch_on()
-cuda_api.install(_native)
+native.switch_on()
+cuda_api.install()
+race_reports.install()
+tasks.install()
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # that kernels are overridden
     composites.install()

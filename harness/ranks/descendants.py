@@ -1,24 +1,19 @@
 """Keeps track of the processes below this one. Linux only; elsewhere it finds none."""
 
-import ctypes
 import os
-import signal
 import sys
 from contextlib import suppress
 
 import psutil
 
-_PR_SET_PDEATHSIG = 1
+from harness.termination import prctl
+
 _PR_SET_CHILD_SUBREAPER = 36
-
-
-def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
-    _prctl(_PR_SET_PDEATHSIG, by)
 
 
 def adopt_orphans() -> None:
     """Become the parent of any descendant that loses its own, even one in a new session."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def running_children() -> dict[int, str]:
@@ -46,8 +41,3 @@ def kill_descendants() -> None:
                 process.kill()
         with suppress(ChildProcessError):
             os.wait()
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)

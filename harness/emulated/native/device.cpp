@@ -3,7 +3,9 @@
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 #include <torch/library.h>
 
+#include "copies.h"
 #include "kernels.h"
+#include "work.h"
 
 namespace emulated {
 using torch::CppFunction;
@@ -12,12 +14,6 @@ using Key = DispatchKey;
 template <c10::KernelFunction::BoxedKernelFunction* kernel>
 CppFunction boxed() {
   return CppFunction::makeFromBoxedFunction<kernel>();
-}
-
-bool only_lays_out(const c10::FunctionSchema& schema) {
-  const auto* alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
-  const std::string& name = schema.name();
-  return (alias && !alias->isWrite()) || name == "aten::set_" || name == "aten::is_set_to";
 }
 
 void replace_kernel(const OperatorHandle& op) {
@@ -54,7 +50,7 @@ void replace_kernels() {
   aten.impl("set_", set_empty);
   aten.impl("set_.source_Storage_storage_offset", set_storage);
   aten.impl("copy_", emulated::copy);
-  aten.impl("record_stream", [](Tensor&, Stream) {});
+  aten.impl("record_stream", [](Tensor& t, Stream user) { record_stream(t.storage().data(), user); });
   for (std::string name : {"_softmax", "_log_softmax"}) {
     aten.impl(name.c_str(), boxed<emulated::softmax>());
     aten.impl((name + "_backward_data").c_str(), boxed<softmax_backward>());
@@ -69,12 +65,33 @@ struct NoTimer : c10d::Timer {
   Maybe<int64_t> measureDifference(Event, Event) override { return {}; }
 };
 
-double premultiplier(c10::intrusive_ptr<c10d::ReduceOp> op) {
+Tensor premultiplier(c10::intrusive_ptr<c10d::ReduceOp> op) {
   auto& given = static_cast<c10d::NCCLPreMulSumSupplement&>(*op->supplement_);
-  return given.tensor_factor.defined() ? given.tensor_factor.item<double>() : given.double_factor;
+  return given.tensor_factor.defined() ? given.tensor_factor : scalar_tensor(given.double_factor, kDouble);
+}
+
+// Returns the new task, and then those that it must wait for.
+std::vector<int64_t> add_task(std::string op, Stream stream, TensorList reads, TensorList writes) {
+  Launch launch(op, StreamKey(stream));
+  for (const Tensor& t : reads) launch.add(t, false);
+  for (const Tensor& t : writes) launch.add(t, true);
+  launch.note();
+  return launch.as_task();
 }
 
 TORCH_LIBRARY(emulated, library) {
+  // tasks.py has the kernels of these two.
+  library.def("wait_for(int[] tasks, int patience, float seconds) -> bool");
+  library.def("run_later(str op, int[] task_and_earlier) -> ()");
+  // These may throw, which a plain function below cannot.
+  library.def("synchronize", [](int64_t device) { Runtime().synchronizeDevice(device); });
+  library.def("resize_storage", [](int64_t storage, int64_t bytes) {
+    resize_storage(*reinterpret_cast<c10::StorageImpl*>(storage), bytes);
+  });
+  library.def("add_task", add_task);
+  library.def("run_kernel", run_kernel);
+  library.def("new_work", new_work);
+  library.def("host_used", [](Tensor t, std::string op) { host_uses(t, op, false, true); });
   library.def("on_host", on_host);
   library.def("default_generator", [](int64_t index) { return default_generator(index); });
   library.def("reduction", [](c10::intrusive_ptr<c10d::ReduceOp> op) { return int64_t(op->op_); });
@@ -87,6 +104,7 @@ extern "C" {
 using namespace emulated;
 
 void switch_on() {
+  pthread_atfork([] { state_lock.lock(); }, [] { state_lock.unlock(); }, [] { state_lock.unlock(); });
   struct : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } deaf;
@@ -100,13 +118,23 @@ void switch_on() {
 int count_devices() { return device_count(); }
 int get_device() { return current_device; }
 void set_device(int index) { current_device = index; }
-int new_stream() { return ++newest_stream; }
+int new_stream() { return Runtime().getNewStream(kCUDA, 0).id(); }
 int get_stream(int index) { return current_streams[index]; }
 void set_stream(int index, int stream) { current_streams[index] = stream; }
 int64_t bytes_in_use(int index) { return usage[index].bytes; }
 int64_t peak_bytes(int index) { return usage[index].peak; }
 void reset_peak(int index) { usage[index].peak = usage[index].bytes.load(); }
-void resize_device_storage(c10::StorageImpl* storage, size_t bytes) {
-  resize_storage(*storage, bytes);
+void end_task(int64_t task) { forget_task(task); }
+void caller(Place* place) { *place = Call::here("").place; }
+const Place* origin_of_stream(int id) { return id <= PROGRAM_STREAMS ? &stream_origins[id] : nullptr; }
+void add_frame_rule(const char* part, bool is_passed_over) { frame_rules.emplace_back(part, is_passed_over); }
+void report_races_to(decltype(tell_python) callback) { tell_python = callback; }
+void detect_races(bool detects) { detects_races = detects; }
+bool watches() { return is_watched(); }
+bool watch_thread(bool watched) { return std::exchange(thread_is_watched, watched); }
+bool watch_process(bool watched) { return process_is_watched.exchange(watched); }
+void forget_reports() {
+  std::lock_guard held(state_lock);
+  reported.clear();
 }
 }

@@ -2,7 +2,7 @@
 #pragma once
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "arguments.h"
+#include "effects.h"
 #include "tensors.h"
 
 namespace emulated {
@@ -48,12 +48,10 @@ class DrawsForDevice {
   ~DrawsForDevice() { cpu.set_state(before); }
 };
 
-inline void through_host(const OperatorHandle& op, Stack* stack) {
+// It takes the arguments from the stack, and leaves the results there.
+inline void run_now(const OperatorHandle& op, Stack* stack, Device device) {
   const auto& schema = op.schema();
   const size_t count = schema.arguments().size();
-  const Device device = first_gpu(torch::jit::last(*stack, count));
-  check_arguments(op, torch::jit::last(*stack, count), device);
-  c10::DeviceGuard there(device);
   c10::SmallVector<std::pair<Tensor, Tensor>, 8> twins;  // on the device, and on the host
   Maybe<Generator> generator;
 
@@ -94,6 +92,91 @@ inline void through_host(const OperatorHandle& op, Stack* stack) {
       return from_host(result);
     });
   }
+}
+
+inline std::vector<Tensor> tensors_in(ArrayRef<IValue> values) {
+  std::vector<Tensor> all;
+  for (const IValue& value : values) for_tensors(value, [&](const Tensor& t) { all.push_back(t); });
+  return all;
+}
+
+// The op's results, without their values: a trial on zeros shows their shapes. If it has none, the
+// op cannot run on zeros, or would resize an argument.
+inline Maybe<Stack> unfilled_results(const OperatorHandle& op, Stack stack, Device device) {
+  std::vector<std::pair<Tensor, Tensor>> zeros;  // each with the argument that it stands for
+  for (IValue& value : stack) {
+    change_tensors(value, [&](const Tensor& t) {
+      if (t.is_cpu()) return t;
+      Tensor blank = laid_out_as(t, at::zeros(bytes_spanned(t), kByte).storage(), DispatchKey::CPU);
+      return zeros.emplace_back(blank, t).first;
+    });
+  }
+  try {
+    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
+  } catch (const c10::Error&) {
+    return {};
+  }
+  for (auto& [blank, t] : zeros)
+    if (blank.sizes() != t.sizes()) return {};
+  for (IValue& value : stack) {
+    change_tensors(value, [&](const Tensor& result) {
+      for (auto& [blank, t] : zeros)
+        if (blank.is_same(result)) return t;
+      return from_host(result);
+    });
+  }
+  return stack;
+}
+
+inline std::function<void()> kernel_for_later(const OperatorHandle& op, Stack arguments, const Stack& results) {
+  for (IValue& value : arguments)
+    change_tensors(value, [](const Tensor& t) { return t.is_cpu() ? t.clone() : on_host(t); });
+  std::vector<Tensor> outputs = tensors_in(results);
+  std::ranges::transform(outputs, outputs.begin(), on_host);
+  return [op, stack = std::move(arguments), outputs]() mutable {
+    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
+    const std::vector<Tensor> values = tensors_in(stack);
+    for (size_t i = 0; i < outputs.size(); ++i)
+      if (!outputs[i].is_set_to(values[i])) outputs[i].copy_(values[i]);
+  };
+}
+
+inline void through_host(const OperatorHandle& op, Stack* stack) {
+  const auto& schema = op.schema();
+  const size_t count = schema.arguments().size();
+  const ArrayRef<IValue> arguments = torch::jit::last(*stack, count);
+  const Device device = first_gpu(arguments);
+  check_arguments(op, arguments, device);
+  c10::DeviceGuard there(device);
+
+  Launch launch(schema.name(), device.index());
+  for (size_t position = 0; position < count; ++position) {
+    const bool writes = really_writes(schema, position, arguments);
+    for_tensors(arguments[position], [&](const Tensor& t) { if (t.is_cuda()) launch.add(t, writes); });
+  }
+  // The random numbers come from the CPU's one generator, which only this thread may borrow.
+  const bool host_needs_it = makes_host_wait(op, arguments);
+  const bool can_be_later = !host_needs_it && !op.hasTag(Tag::nondeterministic_seeded);
+  Maybe<Stack> unfilled;
+  if (!launch.wait_for_memory(can_be_later ? Patience::OF_A_KERNEL : Patience::TO_THE_END)) {
+    unfilled = unfilled_results(op, arguments.vec(), device);
+    if (!unfilled) launch.wait_for_memory(Patience::TO_THE_END);
+  }
+  // They must outlive the note: the stack may hold the last reference.
+  const std::vector<Tensor> inputs = tensors_in(arguments);
+  std::function<void()> kernel;
+  if (unfilled) {
+    kernel = kernel_for_later(op, arguments.vec(), *unfilled);
+    torch::jit::drop(*stack, count);
+    stack->insert(stack->end(), unfilled->begin(), unfilled->end());
+  } else {
+    run_now(op, stack, device);
+  }
+  for (const IValue& result : torch::jit::last(*stack, schema.returns().size()))
+    for_tensors(result, [&](const Tensor& t) { launch.add(t, true); });
+  launch.note();
+  if (kernel) launch.run_later(std::move(kernel));
+  if (host_needs_it) host_waits(outstanding(launch.stream()));
 }
 
 // For a kernel that works on any device, since it only lays out memory or calls other ops.

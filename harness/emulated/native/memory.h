@@ -1,86 +1,105 @@
 // The devices' memory and pinned memory, both of which lie in the host's.
 #pragma once
-#include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
-#include <array>
-#include <atomic>
-#include <mutex>
-#include <set>
+#include "races.h"
 
 namespace emulated {
-using namespace at;
-
-constexpr int MOST_DEVICES = 127;  // all that a DeviceIndex can name
-inline thread_local DeviceIndex current_device = 0;
 
 struct Usage {
   std::atomic<int64_t> bytes{0}, peak{0};
 };
 inline std::array<Usage, MOST_DEVICES> usage;
 
-// Makes host memory the current device's, without a copy.
-inline DataPtr on_device(DataPtr host, size_t bytes) {
-  struct Block {
-    DataPtr host;
-    int64_t bytes;
-    Usage& usage;
-  };
-  auto* block = new Block{std::move(host), int64_t(bytes), usage[current_device]};
-  block->usage.peak = std::max(block->usage.peak.load(), block->usage.bytes += block->bytes);
-  auto release = [](void* context) {
-    std::unique_ptr<Block> block(static_cast<Block*>(context));
-    block->usage.bytes -= block->bytes;
-  };
-  return {block->host.get(), block, release, Device(kCUDA, current_device)};
+// A copy from pinned memory to a device that the host has not waited for.
+struct Upload {
+  Access read;
+  size_t hash;  // of what it read
+};
+
+// One allocation. To the program it ends with this object, but a task may still hold the `memory`.
+struct Block {
+  std::shared_ptr<DataPtr> memory;
+  int64_t bytes;
+  Device device;  // the CPU, if it is pinned
+  History history;
+  std::map<Footprint, Upload> uploads;
+};
+
+inline auto& blocks = *new std::map<int64_t, Block*>;  // by address
+inline auto& pinned_in_use = *new std::set<Block*>;    // by a stream
+
+// Called under `state_lock`. A slice of a storage begins inside its block.
+inline Block* block_at(const void* address) {
+  auto next = blocks.upper_bound(int64_t(address));
+  if (next == blocks.begin()) return nullptr;
+  auto [begin, block] = *--next;
+  return int64_t(address) < begin + block->bytes ? block : nullptr;
 }
 
-struct DeviceMemory : Allocator {
+inline void free_block(void* context) {
+  std::unique_ptr<Block> block(static_cast<Block*>(context));
+  {
+    std::lock_guard held(state_lock);
+    blocks.erase(int64_t(block->memory->get()));
+    pinned_in_use.erase(block.get());
+  }
+  if (block->device.is_cpu()) return;  // torch reuses pinned memory only after its copies
+  usage[block->device.index()].bytes -= block->bytes;
+  if (notes_accesses()) note_free(block->history);
+}
+
+// Makes host memory the device's, without a copy.
+inline DataPtr as_block(DataPtr host, int64_t bytes, Device device, Call allocation = {}) {
+  if (!bytes) return {nullptr, device};
+  auto* block = new Block{std::make_shared<DataPtr>(std::move(host)), bytes, device};
+  std::lock_guard held(state_lock);
+  blocks[int64_t(block->memory->get())] = block;
+  if (device.is_cuda()) {
+    Usage& used = usage[device.index()];
+    used.peak = std::max(used.peak.load(), used.bytes += bytes);
+    block->history.allocation = {{current_stream(device.index())}, allocation};
+    if (notes_accesses()) note_allocation(block->history);
+  }
+  return {block->memory->get(), block, free_block, device};
+}
+
+struct Memory : Allocator {
+  const bool is_pinned;
+
+  explicit Memory(bool is_pinned) : is_pinned(is_pinned) {}
   DataPtr allocate(size_t bytes) override {
-    return on_device(c10::GetDefaultCPUAllocator()->allocate(bytes), bytes);
+    DataPtr host = c10::GetDefaultCPUAllocator()->allocate(bytes);
+    if (is_pinned) return as_block(std::move(host), bytes, kCPU);
+    Call call = notes_accesses() ? Call::here("allocation") : Call();
+    return as_block(std::move(host), bytes, Device(kCUDA, current_device), call);
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
 };
+inline auto& device_memory = *new Memory(false);
+inline auto& pinned_memory = *new Memory(true);
 
-struct PinnedMemory : Allocator {
-  std::mutex lock;
-  std::set<const void*> blocks;
-
-  DataPtr allocate(size_t bytes) override;
-  void copy_data(void* to, const void* from, size_t bytes) const override {
-    default_copy_data(to, from, bytes);
-  }
-  bool holds(const void* block) {
-    std::lock_guard held(lock);
-    return blocks.count(block);
-  }
-};
-
-// Never destroyed, here and elsewhere: tensors are still freed while the process exits.
-inline auto& device_memory = *new DeviceMemory;
-inline auto& pinned_memory = *new PinnedMemory;
-
-inline DataPtr PinnedMemory::allocate(size_t bytes) {
-  auto release = [](void* block) {
-    std::lock_guard held(pinned_memory.lock);
-    pinned_memory.blocks.erase(block);
-    c10::GetDefaultCPUAllocator()->raw_deallocate(block);
-  };
-  void* block = c10::GetDefaultCPUAllocator()->raw_allocate(bytes);
-  std::lock_guard held(lock);
-  if (block) blocks.insert(block);
-  return {block, block, release, kCPU};
+inline bool is_pinned_address(const void* address) {
+  std::lock_guard held(state_lock);
+  Block* block = block_at(address);
+  return block && block->device.is_cpu();
 }
 
-inline void resize_storage(c10::StorageImpl& storage, size_t bytes) {
-  c10::DeviceGuard there(storage.device());
-  DataPtr fresh = device_memory.allocate(bytes);
-  if (size_t kept = std::min(bytes, storage.nbytes())) memcpy(fresh.get(), storage.data(), kept);
-  storage.set_data_ptr_noswap(std::move(fresh));
-  storage.set_nbytes(bytes);
+inline bool is_pinned(const Tensor& t) {
+  return t.is_cpu() && t.has_storage() && t.storage().unsafeGetStorageImpl()->allocator() == &pinned_memory;
+}
+
+// Has the block outlast the work that `stream` has been given by the time it is freed.
+inline void protect(const void* address, StreamKey stream, std::set<StreamKey> History::*way) {
+  std::lock_guard held(state_lock);
+  if (Block* block = block_at(address)) (block->history.*way).insert(stream);
+}
+
+inline void record_stream(const void* address, StreamKey stream) {
+  if (notes_accesses()) protect(address, stream, &History::recorded);
 }
 
 }  // namespace emulated

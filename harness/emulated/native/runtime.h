@@ -4,7 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 
-#include "memory.h"
+#include "tasks.h"
 
 namespace emulated {
 
@@ -14,14 +14,22 @@ inline int device_count() {
   return std::min<int>(1 + std::count(visible, visible + strlen(visible), ','), MOST_DEVICES);
 }
 
-inline thread_local std::array<StreamId, MOST_DEVICES> current_streams{};
-inline std::atomic<StreamId> newest_stream{0};
+// As in torch, streams are handed out in turn from pools, so a clock's size has a limit. Those for
+// the program are far more than torch's 32, since two that coincide hide the races between them.
+// NCCL's streams have negative ids.
+constexpr int PROGRAM_STREAMS = 1024, CALLBACK_STREAMS = 32;
+inline std::array<Place, PROGRAM_STREAMS + 1> stream_origins;
 
 inline DeviceIndex index_of(Device device) {
   return device.has_index() ? device.index() : current_device;
 }
 
-// Streams can be told apart, but work is done when it is issued, so nothing is ever waited for.
+struct Event {
+  Clock awaited;
+  bool was_asked = false;
+  std::chrono::steady_clock::time_point recorded;
+};
+
 // No `override` here or in the hooks: torch's releases differ in which of these they ask for.
 struct Runtime : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
   Device getDevice() const { return {kCUDA, current_device}; }
@@ -45,17 +53,46 @@ struct Runtime : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
     return stream(device, current_streams[index_of(device)]);
   }
   Stream getDefaultStream(Device device) const { return stream(device, 0); }
-  Stream getNewStream(Device device, int) const { return stream(device, ++newest_stream); }
-  Stream getStreamFromGlobalPool(Device device, bool) const { return getNewStream(device, 0); }
+  Stream getNewStream(Device device, int) const {
+    static std::atomic<uint64_t> made{0};
+    const StreamId id = 1 + made++ % PROGRAM_STREAMS;
+    stream_origins[id] = Call::here("").place;
+    return stream(device, id);
+  }
+  Stream getStreamFromGlobalPool(Device device, bool) const {  // for a future's callback
+    static std::atomic<uint64_t> made{0};
+    return stream(device, 1 + PROGRAM_STREAMS + made++ % CALLBACK_STREAMS);
+  }
   Stream exchangeStream(Stream next) const noexcept {
     return stream(next.device(), std::exchange(current_streams[next.device_index()], next.id()));
   }
-  void record(void**, const Stream&, const DeviceIndex, const c10::EventFlag) const {}
-  void block(void*, const Stream&) const {}
-  bool queryEvent(void*) const { return true; }
-  void synchronizeEvent(void*) const {}
-  void synchronizeDevice(const DeviceIndex) const {}
-  double elapsedTime(void*, void*, const DeviceIndex) const { return 1; }
+  bool queryStream(const Stream& asked) const {
+    static std::array<bool, 1 + PROGRAM_STREAMS + CALLBACK_STREAMS> was_asked;
+    return has_finished(outstanding(asked), was_asked[asked.id()]);
+  }
+  void synchronizeStream(const Stream& awaited) const { host_waits(outstanding(awaited)); }
+  void synchronizeDevice(const DeviceIndex index) const {
+    host_waits(outstanding_on_device(index < 0 ? current_device : index));
+  }
+  void recordDataPtrOnStream(const DataPtr& memory, const Stream& user) const {
+    record_stream(memory.get(), user);
+  }
+
+  static Event& event_at(void* handle) { return *static_cast<Event*>(handle); }
+  void record(void** handle, const Stream& on, const DeviceIndex, const c10::EventFlag) const {
+    if (!*handle) *handle = new Event;
+    Event& event = event_at(*handle);
+    event.recorded = std::chrono::steady_clock::now();
+    if (is_watched()) event.awaited = outstanding(on), event.was_asked = false;
+  }
+  // This counts even if it is unwatched: a reader may use up an event that the engine would need.
+  void block(void* handle, const Stream& waiting) const { stream_waits(waiting, event_at(handle).awaited); }
+  bool queryEvent(void* handle) const { return has_finished(event_at(handle).awaited, event_at(handle).was_asked); }
+  void synchronizeEvent(void* handle) const { host_waits(event_at(handle).awaited); }
+  void destroyEvent(void* handle, const DeviceIndex) const noexcept { delete &event_at(handle); }
+  double elapsedTime(void* start, void* end, const DeviceIndex) const {
+    return std::chrono::duration<double, std::milli>(event_at(end).recorded - event_at(start).recorded).count();
+  }
 };
 
 // A seed and an offset, as CUDA's generator is: DTensor and checkpoints read and write the two.
@@ -110,7 +147,7 @@ struct Hooks : CUDAHooksInterface {
   DeviceIndex getCurrentDevice() const { return emulated::current_device; }
   DeviceIndex current_device() const { return emulated::current_device; }
   Device getDeviceFromPtr(void*) const { return {kCUDA, emulated::current_device}; }
-  void deviceSynchronize(DeviceIndex) const {}
+  void deviceSynchronize(DeviceIndex index) const { Runtime().synchronizeDevice(index); }
   std::string showConfig() const { return "  - emulated GPUs\n"; }
   const Generator& getDefaultGenerator(DeviceIndex index) const { return default_generator(index); }
   const Generator& getDefaultCUDAGenerator(DeviceIndex index) const {
@@ -121,7 +158,7 @@ struct Hooks : CUDAHooksInterface {
   }
   Allocator* getCUDADeviceAllocator() const { return &device_memory; }
   Allocator* getPinnedMemoryAllocator() const { return &pinned_memory; }
-  bool isPinnedPtr(const void* block) const { return pinned_memory.holds(block); }
+  bool isPinnedPtr(const void* block) const { return is_pinned_address(block); }
 };
 
 inline void replace_runtime() {

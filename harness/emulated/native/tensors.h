@@ -1,4 +1,4 @@
-// Making, resizing and copying tensors on a device, and seeing them as the CPU's.
+// Making and resizing tensors on a device, and seeing them as the CPU's.
 #pragma once
 #include <ATen/Context.h>
 #include <ATen/native/TensorFactories.h>
@@ -22,15 +22,17 @@ inline Tensor laid_out_as(const Tensor& t, Storage storage, DispatchKey key) {
   return twin;
 }
 
-// The same memory as a CPU tensor, which keeps it alive.
+// The same memory as a plain CPU tensor. It keeps the memory alive, but not the program's block.
 inline Tensor on_host(const Tensor& t) {
-  if (!t.is_cuda()) return t;
+  if (!t.is_cuda() && !is_pinned(t)) return t;
   const Storage& storage = t.storage();
   TORCH_CHECK(
       !t.numel() || bytes_spanned(t) <= storage.nbytes(),
       "CUDA error: an illegal memory access was encountered: the tensor's storage has been freed");
-  auto release = [](void* kept) { delete static_cast<Storage*>(kept); };
-  DataPtr memory(const_cast<void*>(storage.data()), new Storage(storage), release, kCPU);
+  auto* kept = new std::shared_ptr<DataPtr>;
+  if (std::lock_guard held(state_lock); Block* block = block_at(storage.data())) *kept = block->memory;
+  auto release = [](void* kept) { delete static_cast<std::shared_ptr<DataPtr>*>(kept); };
+  DataPtr memory(const_cast<void*>(storage.data()), kept, release, kCPU);
   auto* resizer = c10::GetDefaultCPUAllocator();
   Storage alias(Storage::use_byte_size_t(), storage.nbytes(), std::move(memory), resizer, true);
   return laid_out_as(t, std::move(alias), DispatchKey::CPU);
@@ -66,6 +68,22 @@ inline Tensor empty_strided(
       sizes, strides, &device_memory, keys, c10::dtype_or_default(dtype)));
 }
 
+inline void resize_storage(c10::StorageImpl& storage, size_t bytes) {
+  c10::DeviceGuard there(storage.device());
+  DataPtr fresh = device_memory.allocate(bytes);
+  if (size_t kept = std::min(bytes, storage.nbytes())) {
+    Launch launch("resize_", storage.device().index());
+    launch.add({int64_t(storage.data()), int64_t(kept)}, false, &storage);
+    launch.add({int64_t(fresh.get()), int64_t(kept)}, true, &storage);
+    launch.wait_for_memory(Patience::TO_THE_END);
+    launch.note();
+    memcpy(fresh.get(), storage.data(), kept);
+  }
+  if (std::lock_guard held(state_lock); Block* block = block_at(storage.data())) block->history.held_for.clear();
+  storage.set_data_ptr_noswap(std::move(fresh));
+  storage.set_nbytes(bytes);
+}
+
 inline void grow_to_fit(const Tensor& t) {
   if (t.numel() && bytes_spanned(t) > t.storage().nbytes())
     resize_storage(*t.storage().unsafeGetStorageImpl(), bytes_spanned(t));
@@ -96,22 +114,18 @@ inline Tensor& set_empty(Tensor& t) {
   return set_storage(t, Storage(Storage::use_byte_size_t(), 0, &device_memory, true), 0, {0}, {});
 }
 
-inline Tensor& copy(Tensor& to, const Tensor& from, bool /*non_blocking*/) {
-  on_host(to).copy_(on_host(from));
-  return to;
-}
-
 // A CPU kernel's result on the current device. It keeps its memory if nothing else can see that.
 inline Tensor from_host(const Tensor& host) {
   auto& storage = *host.storage().unsafeGetStorageImpl();
   if (host.storage().use_count() == 1 && storage.data_ptr().get_context() == storage.data()) {
     size_t bytes = storage.nbytes();
-    DataPtr memory = on_device(storage.set_data_ptr({nullptr, kCPU}), bytes);
+    DataPtr memory = as_block(storage.set_data_ptr({nullptr, kCPU}), bytes, {kCUDA, current_device});
     Storage moved(Storage::use_byte_size_t(), bytes, std::move(memory), &device_memory, true);
     return laid_out_as(host, std::move(moved), DispatchKey::CUDA);
   }
   Tensor t = emulated::empty(host.sizes(), host.scalar_type(), {}, {}, {}, {});
-  return copy(t, host, false);
+  on_host(t).copy_(host);
+  return t;
 }
 
 }  // namespace emulated

@@ -1,0 +1,111 @@
+"""A race between streams, and how it reads. This module needs no torch."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatchcase
+
+RACES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Access:
+    action: str  # such as "all_reduce writes it"
+    file: str
+    line: int
+    function: str
+    stream: str  # in words
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def is_at(self, place: str) -> bool:
+        """`place` is `FILE:LINE` or `FILE:FUNCTION`, and may leave out the file's folders."""
+        file, _, within = place.rpartition(":")
+        is_in_file = f"/{self.file}".endswith(f"/{file.lstrip('/')}")
+        return is_in_file and (within == str(self.line) or fnmatchcase(self.function, within))
+
+    def __str__(self) -> str:
+        return f"{self.action} at {self.place} in {self.function}, on {self.stream}"
+
+
+@dataclass(frozen=True)
+class Race:
+    """Two accesses to the same memory, which a GPU may make in either order or at once."""
+
+    first: Access  # the one that was issued first
+    second: Access
+    missing: str  # the call that would order them
+    reuse: str = ""  # where the allocator's reuse of memory is part of it, the third access
+    tensor: str = ""
+    ranks: tuple[int, ...] = ()
+
+    @property
+    def places(self) -> tuple[str, str]:
+        return self.first.place, self.second.place
+
+    @property
+    def summary(self) -> str:
+        """Without lines and streams, so that it stays the same as the code around it changes."""
+        first, second = (
+            f"{access.action} in {access.function} of {access.file.rpartition('/')[2]}"
+            for access in (self.first, self.second)
+        )
+        return f"{first}, and {second}, in no fixed order"
+
+    def is_between(self, places: Sequence[str]) -> bool:
+        one, other = places
+        return (self.first.is_at(one) and self.second.is_at(other)) or (
+            self.first.is_at(other) and self.second.is_at(one)
+        )
+
+    def details(self) -> list[str]:
+        return [
+            f"first access: {self.first}",
+            f"second access: {self.second}",
+            *([f"same memory: {self.reuse}"] if self.reuse else []),
+            f"missing: {self.missing}",
+        ]
+
+    def __str__(self) -> str:
+        ranks = ", ".join(map(str, self.ranks))
+        seen = f"seen on rank{'s' if len(self.ranks) > 1 else ''} {ranks}"
+        headline = f"race on {self.tensor}, {seen}" if self.tensor else f"race, {seen}"
+        return "\n  ".join([headline, *self.details()])
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Race":
+        fields = json.loads(text)
+        accesses = {name: Access(**fields[name]) for name in ("first", "second")}
+        return cls(**fields | accesses | {"ranks": tuple(fields["ranks"])})
+
+
+def merged(races: Iterable[Race]) -> list[Race]:
+    """One for each pair of places, with all the ranks that saw it."""
+    by_places: dict[tuple[str, str], Race] = {}
+    for race in races:
+        known = by_places.get(race.places, race)
+        ranks = tuple(sorted({*known.ranks, *race.ranks}))
+        by_places[race.places] = replace(known, ranks=ranks, tensor=known.tensor or race.tensor)
+    return list(by_places.values())
+
+
+def described(races: Sequence[Race]) -> str:
+    """One missing call can leave many accesses unordered, so the later ones get a line each."""
+    later = (f"race between {' and '.join(race.places)}" for race in races[RACES_SHOWN:])
+    return "\n".join([*map(str, races[:RACES_SHOWN]), *later])
+
+
+class RacesFound(AssertionError):
+    """Code that ran to its end on emulated GPUs would race on real ones."""
+
+    def __init__(self, races: Sequence[Race]) -> None:
+        super().__init__(races)
+        self.races = races
+
+    def __str__(self) -> str:
+        return described(self.races)
