@@ -1,19 +1,67 @@
-"""Where `ProcessGroupNCCL` differs between torch's releases. A CPU build has none to ask."""
+"""Where `ProcessGroupNCCL` differs between torch's releases. A CPU build has none to ask.
+
+Each fact was read from `libtorch_cuda.so` in the CUDA wheels of 2.11 to 2.16, in the function that
+its comment names. From 2.15, the backend "nccl" is a new class, `c10d::nccl2::ProcessGroupNCCL`.
+"""
 
 import torch
 from torch import Tensor
 
+_RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
+_IS_NCCL2 = _RELEASE >= (2, 15)
+
+#: The keys of `ncclDataType`, and the cases of nccl2's `getNcclDataTypeInternal`.
 DTYPES = frozenset(
     {
         *(torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool),
         *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
         *(torch.float8_e5m2, torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.float8_e4m3fnuz),
+        *([torch.float4_e2m1fn_x2] if _IS_NCCL2 else []),
     }
 )
-#: Whether a send or receive calls `record_stream`. If not, its handle keeps the tensor.
-TRANSFERS_RECORD_STREAM = False
+#: Whether a send or receive calls `record_stream`, as `pointToPoint` does. If not, its handle
+#: keeps the tensor, as in nccl2's `sendImpl` and `recvImpl`.
+TRANSFERS_RECORD_STREAM = not _IS_NCCL2
 
 
 def premultiplier(factor: Tensor, dtype: torch.dtype) -> float:
-    """What `PREMUL_SUM` multiplies by. A factor that was given as a number is on the CPU."""
-    return factor.item()
+    """What `PREMUL_SUM` really multiplies tensors of `dtype` by.
+
+    `factor` is on the CPU. A Python number comes as a float64 tensor without dimensions, and the
+    user's CUDA tensor as a copy of shape (1,) in its own dtype.
+    """
+    _check_premultiplied(dtype)
+    # Before 2.14, `getNcclReduceOp` hands NCCL the address of a float32 where it reads a bf16.
+    is_misread = dtype == torch.bfloat16 and _RELEASE < (2, 14)
+    stored = torch.float32 if is_misread else dtype
+    if factor.dim() > 0:
+        _check_tensor_factor(factor, stored)
+    # The first bf16 in a float32 is the end of its mantissa, which is zero for a power of two.
+    return factor.to(stored).reshape(1).view(dtype)[0].item()
+
+
+def _check_premultiplied(dtype: torch.dtype) -> None:
+    taken = [torch.float16, torch.float32, torch.float64]
+    names = "half, float, or double"
+    if _RELEASE >= (2, 9):  # The message names bf16 in the wheel of 2.9.1, and not in 2.8.0's.
+        taken.append(torch.bfloat16)
+        names = "half, float, bfloat16 or double"
+    if dtype not in taken:
+        error = RuntimeError if _IS_NCCL2 else TypeError
+        raise error(f"PreMulSum Data type must be {names}")
+
+
+def _check_tensor_factor(factor: Tensor, expected: torch.dtype) -> None:
+    if factor.dtype == expected:
+        return
+    if _IS_NCCL2:
+        raise RuntimeError("PreMulSum factor type must match input data type")
+    raise RuntimeError(
+        f"expected scalar type {_name_in_cpp(expected)} but found {_name_in_cpp(factor.dtype)}"
+    )
+
+
+def _name_in_cpp(dtype: torch.dtype) -> str:
+    """Such as "Half", from "torch.HalfTensor"."""
+    legacy_type = torch.empty(0, dtype=dtype, device="cpu").type()
+    return legacy_type.removeprefix("torch.").removesuffix("Tensor")
