@@ -1,6 +1,9 @@
 """What torch computes on a GPU with fused kernels that the CPU lacks, from torch's plain ops."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -46,6 +49,20 @@ def _gru_cell(
     return candidate + keep * (state - candidate), keep
 
 
+def _fused_adam(step: Callable[..., None], *lists: list[Tensor], **settings: Any) -> None:
+    """Only CUDA's kernel takes bf16 moments of fp32 parameters. It rounds them on storing."""
+    parameters, gradients, *moments, counts = lists
+    dtypes = {moment.dtype for kind in moments for moment in kind}
+    with torch._C._AutoDispatchBelowAutograd():
+        if dtypes != {torch.bfloat16} or parameters[0].dtype != torch.float32:
+            step(*lists, **settings)
+            return
+        widened = [[moment.float() for moment in kind] for kind in moments]
+        step(parameters, gradients, *widened, counts, **settings)
+        for stored, computed in zip(chain(*moments), chain(*widened), strict=True):
+            stored.copy_(computed)
+
+
 _KERNELS: dict[str, Any] = {
     "scaled_dot_product_attention": _attention,
     "_thnn_fused_lstm_cell": _lstm_cell,
@@ -60,3 +77,7 @@ def install() -> None:
     for name, kernel in _KERNELS.items():
         for key in ("AutogradCUDA", "CUDA"):
             _library.impl(name, kernel, key)
+    # Autograd's key leaves CUDA's kernel in place for the wrapper to call.
+    for adam in (torch.ops.aten._fused_adam_, torch.ops.aten._fused_adamw_):
+        for overload in (adam.default, adam.tensor_lr):
+            _library.impl(overload, partial(_fused_adam, overload), "AutogradCUDA")
