@@ -56,7 +56,10 @@ def _shrink(asked: argparse.Namespace, script: Path | None) -> int:
         )
     case = search.best.case(_beside(Path(getattr(asked, "engine_config", "config"))))
     if script:
-        print(_write_script(case, script, crashes=bool(search.outcome.crash)))
+        other_kind = (
+            "a crash" if search.outcome.crash else "a race" if search.first.is_a_race else ""
+        )
+        print(_write_script(case, script, other_kind))
         if script.exists() and (others := search.outcome.others_than(search.first)):
             print(f"  it compares weights, so it may show this case's other fault: {others}")
     print(f"smallest: {command_for(case)}")
@@ -81,11 +84,11 @@ def _beside(config: Path) -> Path:
     return next(itertools.filterfalse(Path.exists, map(Path, names)))
 
 
-def _write_script(case: Case, file: Path, crashes: bool) -> str:
+def _write_script(case: Case, file: Path, other_kind: str) -> str:
     from harness.shrink.script import run_script, script_of
 
-    if crashes:
-        return "no script: scripts are for wrong numbers, and this is a crash"
+    if other_kind:
+        return f"no script: scripts are for wrong numbers, and this is {other_kind}"
     try:
         text = script_of(case)
     except UsageError as error:

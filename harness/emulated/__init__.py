@@ -13,7 +13,16 @@ from harness.startup import python_path
 from harness.startup.imports import EMULATED as SWITCH
 from harness.startup.imports import switch_on
 
-__all__ = ["DEVICES", "NO_KERNEL", "SWITCH", "build", "is_on", "switch_on", "variables"]
+__all__ = [
+    "DEVICES",
+    "NO_KERNEL",
+    "SWITCH",
+    "build",
+    "has_aborted_a_group",
+    "is_on",
+    "switch_on",
+    "variables",
+]
 
 #: The end of the error of an op that only CUDA has. native/kernels.h raises it.
 NO_KERNEL = "is a compiled CUDA kernel, which emulated GPUs cannot run"
@@ -44,3 +53,8 @@ def variables(devices: int = DEVICES) -> dict[str, str]:
 def is_on() -> bool:
     """Whether this process's torch has the emulated GPUs."""
     return f"{__name__}.device" in sys.modules
+
+
+def has_aborted_a_group() -> bool:
+    """Whether one of this process's groups has lost its connections, as after a deadlock."""
+    return is_on() and sys.modules[f"{__name__}.tasks"].has_aborted

@@ -40,7 +40,9 @@ def main(command: list[str]) -> int:
 def _run(command: list[str]) -> int:
     """Its status, as a shell gives it."""
     environment = os.environ | emulated.variables()
-    process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=die_with_parent)
+    process = subprocess.Popen(
+        command, env=environment, close_fds=False, preexec_fn=die_with_parent
+    )
     awaited = {signal.SIGCHLD, *_PASSED_ON}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     while (status := process.poll()) is None:

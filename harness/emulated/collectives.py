@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from harness.emulated import nccl_checks as checks
-from harness.emulated import transport
+from harness.emulated import nccl_releases, transport
 from harness.emulated.communicator import Group, Request
 from harness.emulated.nccl_checks import contiguous, dense, only, raw
 from harness.emulated.operations import Operation, amount
@@ -40,6 +40,8 @@ def _reduction(
     at: int = 0,
 ) -> Operation:
     kind, how = checks.reduction(group, op, inputs[0].dtype)
+    if group.size == 1 and kind == "PREMUL_SUM" and output is not None:
+        output = output[: nccl_releases.scaled_by_one_rank(len(output), output.itemsize)]
     carry = partial(transport.reduce, how=how, at=at)
     return Operation(name, f"{terms}, {kind}", inputs, [output], carry)
 
@@ -235,6 +237,8 @@ def _transferred(group: Group, tensors: Tensors, peer: int) -> Tensor:
     if not group.is_nccl:
         raise RuntimeError("gloo does not send or receive CUDA tensors")
     checks.require_rank(group, peer)
+    if not nccl_releases.TRANSFERS_TAKE_ANY_ORDER:
+        return contiguous(group, only(tensors))
     return dense(group, only(tensors), "Tensors for P2P")
 
 

@@ -90,7 +90,9 @@ class Group:
         """Returns its boxed handle."""
         current = torch.accelerator.current_stream(request.device)
         first = request.operations[0]
-        peer = None if is_batch or self.batch is not None or self.bound_device else first.peer
+        is_alone = not is_batch and self.batch is None
+        has_pairs = nccl_releases.HAS_PAIR_COMMUNICATORS and not self.bound_device
+        peer = first.peer if is_alone and has_pairs else None
         communicator = self._communicator(request.device, peer, first)
         if self.batch is not None:
             self.batch.append(request)

@@ -4,6 +4,8 @@ Each fact was read from `libtorch_cuda.so` in the CUDA wheels of 2.11 to 2.16, i
 its comment names. From 2.15, the backend "nccl" is a new class, `c10d::nccl2::ProcessGroupNCCL`.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,22 @@ DTYPES = frozenset(
 #: Whether a send or receive calls `record_stream`, as `pointToPoint` does. If not, its handle
 #: keeps the tensor, as in nccl2's `sendImpl` and `recvImpl`.
 TRANSFERS_RECORD_STREAM = not _IS_NCCL2
+#: Whether a send or receive takes a transposed tensor, as `check_gpu_single_tensor` does.
+TRANSFERS_TAKE_ANY_ORDER = not _IS_NCCL2
+#: Whether an unbatched one has a communicator of two ranks. nccl2 has those only as "nccl-lazy".
+HAS_PAIR_COMMUNICATORS = not _IS_NCCL2
+
+
+def scaled_by_one_rank(count: int, itemsize: int) -> int:
+    """How many elements a group of one rank gets right under `PREMUL_SUM`.
+
+    Before NCCL 2.29.7, which torch has from 2.12, `oneRankReduce` rounds each block's share down
+    before it aligns that, and so may never reach the last elements.
+    """
+    if _RELEASE >= (2, 12) or not count:
+        return count
+    blocks, pack = min(32, math.ceil(count * itemsize / 2**14)), 16 // itemsize
+    return min(count, blocks * math.ceil(count // blocks / pack) * pack)
 
 
 def premultiplier(factor: Tensor, dtype: torch.dtype) -> float:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from fnmatch import fnmatchcase
 
 RACES_SHOWN = 5
 
@@ -24,7 +23,7 @@ class Access:
         """`place` is `FILE:LINE` or `FILE:FUNCTION`, and may leave out the file's folders."""
         file, _, within = place.rpartition(":")
         is_in_file = f"/{self.file}".endswith(f"/{file.lstrip('/')}")
-        return is_in_file and (within == str(self.line) or fnmatchcase(self.function, within))
+        return is_in_file and within in (str(self.line), self.function)
 
     def __str__(self) -> str:
         return f"{self.action} at {self.place} in {self.function}, on {self.stream}"
@@ -60,19 +59,25 @@ class Race:
             self.first.is_at(other) and self.second.is_at(one)
         )
 
-    def details(self) -> list[str]:
-        return [
-            f"first access: {self.first}",
-            f"second access: {self.second}",
-            *([f"same memory: {self.reuse}"] if self.reuse else []),
-            f"missing: {self.missing}",
-        ]
+    @property
+    def details(self) -> dict[str, str]:
+        """By their labels."""
+        details = {
+            "tensor": self.tensor,
+            "first access": str(self.first),
+            "second access": str(self.second),
+            "same memory": self.reuse,
+            "missing": self.missing,
+        }
+        return {label: text for label, text in details.items() if text}
+
+    def lines(self) -> list[str]:
+        return [f"{label}: {text}" for label, text in self.details.items()]
 
     def __str__(self) -> str:
         ranks = ", ".join(map(str, self.ranks))
-        seen = f"seen on rank{'s' if len(self.ranks) > 1 else ''} {ranks}"
-        headline = f"race on {self.tensor}, {seen}" if self.tensor else f"race, {seen}"
-        return "\n  ".join([headline, *self.details()])
+        headline = f"race, seen on rank{'s' if len(self.ranks) > 1 else ''} {ranks}"
+        return "\n  ".join([headline, *self.lines()])
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -3,9 +3,7 @@
 import ctypes
 import dataclasses
 import enum
-import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -121,20 +119,6 @@ def _report(kind: int, accesses: Any, storage: int | None, begin: int, end: int)
             tensor = name_of(storage, begin, end) if storage else ""
     finally:  # the search meets objects of every kind, and must not cost the race
         races.log(dataclasses.replace(race, tensor=tensor, ranks=(rank,)))
-
-
-def host_kernel(kernel: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """For a compiled CPU kernel, whose use of pinned memory torch does not see."""
-
-    @functools.wraps(kernel)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        result = kernel(*arguments, **keywords)
-        for argument in (*arguments, *keywords.values()):
-            if isinstance(argument, torch.Tensor):
-                ops.host_used(argument, name)
-        return result
-
-    return call
 
 
 def _note_save(storage: torch.UntypedStorage) -> None:

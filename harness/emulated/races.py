@@ -4,11 +4,12 @@ All of it may be called in any process, with or without emulated GPUs and torch.
 """
 
 import contextlib
+import inspect
 import os
 import secrets
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,18 @@ def are_sought() -> bool:
     return os.environ.get(SWITCH, "").strip().lower() not in ("0", "false", "no", "off")
 
 
+def notes(backend: str) -> list[str]:
+    """What a verdict must say, since agreement on emulated GPUs otherwise rules out races."""
+    is_off = backend == "emulated" and not are_sought()
+    return [f"races between streams were not looked for ({SWITCH}=0)"] if is_off else []
+
+
+def _library() -> Any:
+    return sys.modules.get("harness.emulated.library")
+
+
 def _native() -> Any:
-    return getattr(sys.modules.get("harness.emulated.library"), "native", None)
+    return getattr(_library(), "native", None)
 
 
 def start_afresh() -> None:
@@ -32,6 +43,10 @@ def start_afresh() -> None:
     if native := _native():
         native.detect_races(are_sought())
         native.forget_reports()
+
+
+def log_to(path: Path) -> None:
+    os.environ[LOG] = str(path)
 
 
 def log(race: Race) -> None:
@@ -56,11 +71,13 @@ def collected() -> Iterator[list[Race]]:
     """Fills the list, at its end, with the new races of this process and its children."""
     found: list[Race] = []
     path = Path(tempfile.gettempdir(), f"shardcheck-races-{secrets.token_hex(16)}")
-    outer, os.environ[LOG] = os.environ.get(LOG, ""), str(path)
+    outer = os.environ.get(LOG)
+    log_to(path)
     try:
         yield found
     finally:
-        os.environ[LOG] = outer
+        os.environ.pop(LOG, None)
+        os.environ.update({LOG: outer} if outer else {})
         found += read_log(path)
         path.unlink(missing_ok=True)
 
@@ -87,3 +104,34 @@ def watching(is_watched: bool) -> Iterator[None]:
     finally:
         if native:
             native.watch_process(before)
+
+
+@contextlib.contextmanager
+def as_one_kernel(name: str, reads: Sequence[Any], writes: Sequence[Any]) -> Iterator[None]:
+    """For what stands in for a CUDA kernel, and goes through the CPU where that would not."""
+    _library().ops.note_kernel(name, reads, writes)
+    with unwatched():
+        yield
+
+
+def watch_kernels(module: Any) -> Any:
+    """Returns this compiled module, whose use of pinned memory torch would not see."""
+    if _library() and not hasattr(module, "are_kernels_watched"):
+        classes = [value for value in vars(module).values() if isinstance(value, type)]
+        for owner in (module, *classes):
+            for name, value in list(vars(owner).items()):
+                if not name.startswith("_") and inspect.isroutine(value):
+                    setattr(owner, name, _watched_kernel(value, name))
+        module.are_kernels_watched = True
+    return module
+
+
+def _watched_kernel(kernel: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        result = kernel(*arguments, **keywords)
+        for argument in (*arguments, *keywords.values()):
+            if hasattr(argument, "untyped_storage"):
+                _library().ops.host_used(argument, name)
+        return result
+
+    return call

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from harness.case import Case
 from harness.engines.protocol import Engine, Job, evaluating
+from harness.engines.reader import number_of
 from harness.engines.recipe import Recipe
 from harness.engines.rules import Rule
 from harness.engines.traced_shards import Shard, TracedReader, number_elements, places_in
@@ -97,7 +98,7 @@ class OptimizerEngine(Engine):
         norm = self.clip(self.job.case.clip) if self.job.case.clip else None
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return None if norm is None else float(norm)
+        return number_of(norm)
 
     def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
         with evaluating(self.model):

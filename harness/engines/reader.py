@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.emulated import races
 from harness.judge.slices import Region, Slice
 
 Tensors = dict[str, Tensor]
@@ -119,6 +120,14 @@ def gradients_in(spans: Iterable[Span], optimizer: torch.optim.Optimizer) -> dic
 def local(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, and any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+@races.unwatched()
+def number_of(value: Any) -> float | None:
+    """For what a step reports. Reading it waits for the GPU, which must not hide a race."""
+    if value is None:
+        return None
+    return float(value.full_tensor() if hasattr(value, "full_tensor") else value)
 
 
 def plain_name(name: str) -> str:

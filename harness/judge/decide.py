@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from harness.emulated import race
 from harness.judge.marks import Mark, mark_of
 from harness.judge.merging import merged
 from harness.judge.trace import Figure, Figures, Moment, Trace
@@ -42,8 +43,8 @@ def decide(traces: Sequence[Trace]) -> Verdict:
     if not earlier:
         return verdict
     first = decide(earlier)
-    seen = {finding.headline for finding in first.findings}
-    further = tuple(finding for finding in verdict.findings if finding.headline not in seen)
+    seen = {finding.label for finding in first.findings}
+    further = tuple(finding for finding in verdict.findings if finding.label not in seen)
     note = "a second run went on as it should"
     return first.followed_by(dataclasses.replace(verdict, findings=further, notes=(note,)))
 
@@ -68,8 +69,9 @@ def _decide_one_run(traces: Sequence[Trace]) -> Verdict:
 
     shares = (item.figure.error / item.bound for item in judged if item.passes and item.bound > 0)
     everything = [*judged, *_disagreements(traces)]
+    findings = (*_findings(everything), *_race_findings(traces))
     return Verdict(
-        findings=_findings(everything),
+        findings=tuple(sorted(findings, key=lambda finding: finding.step)),
         measures=_measures(everything),
         doubts=tuple(doubts),
         comparisons=len(judged),
@@ -79,6 +81,14 @@ def _decide_one_run(traces: Sequence[Trace]) -> Verdict:
         first_module=traces[0].first_module if traces else None,
         notes=tuple(dict.fromkeys(note for trace in traces for note in trace.notes)),
     )
+
+
+def _race_findings(traces: Sequence[Trace]) -> Iterator[Finding]:
+    """One for each pair of places, at the first moment at which any rank saw it."""
+    seen = sorted((each for trace in traces for each in trace.races), key=lambda e: e[0].step)
+    moments = {found.places: moment for moment, found in reversed(seen)}
+    for found in race.merged(found for _, found in seen):
+        yield Finding.of_race(found, *moments[found.places])
 
 
 def _measures(items: Iterable[_Bounded]) -> tuple[Measure, ...]:

@@ -3,7 +3,7 @@
 _PARTS = ("working weights", "masters", "moments", "step", "buffers", "loss scale", "scheduler")
 QUANTITIES = (
     *("gradient", "gradient norm", "update", "first moment", "second moment", "loss"),
-    *("cast buffers", *_PARTS),
+    *("race", "cast buffers", *_PARTS),
     *("replicas", "frozen parameter", "unused parameter", "micro-batches"),
     *("initial weights", "initial buffers", "names and shapes", "dtype", "buffer dtype"),
     *("overflow", "skipped step", "exp_avg", "exp_avg_sq", "momentum_buffer"),

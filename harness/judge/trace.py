@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from harness.emulated.race import Race
+
 
 class Moment(NamedTuple):
     step: int  # from 1; 0 is before any training
@@ -45,6 +47,7 @@ class Trace:
     figures: Figures = field(default_factory=list)  # a failure here is the engine's
     baseline: Figures = field(default_factory=list)  # a failure here is DDP's
     premises: Figures = field(default_factory=list)  # a failure here leaves nothing to judge by
+    races: list[tuple[Moment, Race]] = field(default_factory=list)  # on emulated GPUs
     doubts: list[str] = field(default_factory=list)
     loose: Figures = field(default_factory=list)  # for benchmarks; it decides nothing
     # Of state that ranks must hold alike, by (quantity, tensor, the first of those ranks).

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from harness.emulated.race import Race
 from harness.judge.marks import Mark
 
 NAMES_SHOWN = 4
@@ -52,6 +53,22 @@ class Finding:
     bound: float
     cause: str
     marks: tuple[Mark, ...] = field(default=(), repr=False, compare=False)  # of each bad step
+    race: Race | None = None  # each pair of places is a finding of its own
+
+    @classmethod
+    def of_race(cls, race: Race, step: int, situation: str) -> "Finding":
+        return cls(
+            step=step,
+            situation=situation,
+            quantity="race",
+            tensors=(race.tensor,),
+            ranks=race.ranks,
+            error=1.0,
+            bound=0.0,
+            cause=race.summary,
+            marks=(Mark(step, (race.tensor,)),),
+            race=race,
+        )
 
     def is_in(self, situations: Collection[str]) -> bool:
         """In any, if none is named. The step after an evaluation pass is training too."""
@@ -63,19 +80,29 @@ class Finding:
         return f"{self.quantity} at step {self.step} ({self.situation})"
 
     @property
+    def label(self) -> str:
+        """What tells it from the other findings of its run."""
+        if self.race:
+            return f"race between {' and '.join(self.race.places)}"
+        return self.headline
+
+    @property
     def _is_a_yes_or_no(self) -> bool:
         has_no_size = all(mark.size is None for mark in self.marks)
         return bool(self.cause) and (self.error, self.bound) == (1, 0) and has_no_size
 
     def lines(self) -> list[str]:
         ranks = ", ".join(map(str, self.ranks))
+        opening = f"first bad: {self.headline}, seen on rank{'s' * (len(self.ranks) > 1)} {ranks}"
+        if self.race:
+            return [opening, *self.race.lines()]
         if self.bound > 0:
             size = f"{self.error:.3g} against a bound of {self.bound:.3g}"
             size += f" ({self.error / self.bound:.3g} times)"
         else:
             size = f"{self.error:.3g} where it must be exact"
         return [
-            f"first bad: {self.headline}, seen on rank{'s' * (len(self.ranks) > 1)} {ranks}",
+            opening,
             *([f"tensors: {shortlist(self.tensors)}"] if any(self.tensors) else []),
             *([] if self._is_a_yes_or_no else [f"error: {size}"]),
             *([f"likely cause: {self.cause}"] if self.cause else []),
@@ -110,8 +137,9 @@ class Verdict:
 
     def followed_by(self, later: "Verdict") -> "Verdict":
         """Of two runs that must both agree."""
+        raced = {finding.label for finding in self.findings if finding.race}
         return Verdict(
-            findings=self.findings + later.findings,
+            findings=(*self.findings, *(f for f in later.findings if f.label not in raced)),
             doubts=tuple(dict.fromkeys(self.doubts + later.doubts)),
             comparisons=self.comparisons + later.comparisons,
             closest=max(self.closest, later.closest),
@@ -125,16 +153,20 @@ class Verdict:
         if self.findings:
             first, *others = self.findings
             lines = first.lines()
-            if self.first_module:
+            if self.first_module and not first.race:
                 name, fault = self.first_module
                 lines[1:1] = [f"first module: {name or 'the model itself'}", f"  {fault}"]
             # What was wrong before an evaluation pass is no second fault after it.
             wrong = {f.quantity for f in self.findings if (f.step, f.situation) == (1, "training")}
+            wrong.discard("race")
             others = [
                 o for o in others if o.situation != "after evaluating" or o.quantity not in wrong
             ]
             if others:
-                lines.append(f"also: {shortlist(tuple(other.headline for other in others))}")
+                lines.append(f"also: {shortlist(tuple(other.label for other in others))}")
+            raced = next((finding for finding in self.findings if finding.race), first)
+            if raced.race and raced is not first:  # the numbers say nothing of it
+                lines += [f"{raced.headline}:", *(f"  {line}" for line in raced.race.lines())]
         elif self.doubts:
             lines = [f"because: {doubt}" for doubt in self.doubts[:NAMES_SHOWN]]
         else:

@@ -10,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from harness.case import Case
+from harness.emulated import races
 from harness.engines.catalog import declarations_of
 from harness.engines.rules import Condition, Facts, any_holds
 from harness.engines.trainers import TRAINERS
@@ -26,7 +27,7 @@ SWITCHED_AXES = ("clip", "resume_world_size")
 @dataclass(frozen=True, kw_only=True)
 class Bug:
     id: str
-    engines: tuple[str, ...]
+    engines: tuple[str, ...]  # none for a race that is waived wherever it shows
     library: str | None  # that `versions` speaks of, if not the engine's own
     versions: SpecifierSet
     title: str
@@ -48,14 +49,21 @@ class Bug:
         """Whether the case meets the bug's conditions, whichever release is installed."""
         return bool(concerning([self], case, backend))
 
+    @property
+    def is_a_race(self) -> bool:
+        """And nothing else, so that it shows only where races are looked for."""
+        return self.quantities == ("race",)
+
     def must_show(self, case: Case, backend: str) -> bool:
+        if self.is_a_race and not (self.engines and backend == "emulated" and races.are_sought()):
+            return False
         return self.concerns(case, backend) and not any_holds(
             self.sometimes, facts_of(case, backend)
         )
 
     @property
     def its_library(self) -> str:
-        return self.library or declarations_of(self.engines[0]).library
+        return self.library or (declarations_of(self.engines[0]).library if self.engines else "")
 
     def on(self, release: str) -> Seen:
         """By the entry's own `versions`, or else by where its reproducer was run."""
@@ -79,6 +87,8 @@ class Bug:
         return self.concerns(case, backend) and self.on(self.release_in(case)) is Seen.BUG
 
     def names(self, finding: Finding) -> bool:
+        if finding.race and not any(each.speaks_of(finding) for each in self.signatures):
+            return False
         return finding.quantity in self.quantities and finding.is_in(self.situations)
 
     def explains(self, finding: Finding, mark: Mark, facts: Facts) -> bool:
@@ -91,7 +101,7 @@ class Bug:
 
 
 def concerning(bugs: Iterable[Bug], case: Case, backend: str) -> list[Bug]:
-    own = [bug for bug in bugs if case.engine in bug.engines]
+    own = [bug for bug in bugs if case.engine in bug.engines or not bug.engines]
     try:
         facts = facts_of(case, backend) if own else {}
     except CannotJudge:  # a model that does not train alone meets no engine

@@ -105,14 +105,21 @@ def _bug_of(entry: Any) -> Bug:
         if not all(isinstance(item, LIST_KEYS.get(key, str)) for item in items):
             kind = "a table" if LIST_KEYS.get(key) is dict else "text in quotes"
             raise UsageError(f"{key} must be {kind}, not {value!r}")
-    for key in ("id", "engine", "cause"):
+    quantities = _names("quantity", entry, QUANTITIES)
+    # A race may be in a user's own test, which has no engine.
+    for key in ("id", "cause") if quantities == ("race",) else ("id", "engine", "cause"):
         if not entry.get(key):
             raise UsageError(f"{key} is missing")
     if bool(entry.get("quantity")) == bool(entry.get("crash")):
         raise UsageError("name the kind of failure with either `quantity` or `crash`")
 
-    engines = _listed(entry["engine"])
-    valid, quantities = _valid_conditions(engines), _names("quantity", entry, QUANTITIES)
+    engines = _listed(entry.get("engine", []))
+    valid = _valid_conditions(engines)
+    signatures = tuple(
+        _signature(t, quantities, valid) for t in _listed(entry.get("signature", []))
+    )
+    if ("race" in quantities) != any(signature.places for signature in signatures):
+        raise UsageError('quantity "race" goes with a signature that names the two `places`')
     return Bug(
         id=entry["id"],
         engines=engines,
@@ -127,9 +134,7 @@ def _bug_of(entry: Any) -> Bug:
         sometimes=_conditions(entry.get("sometimes", []), valid),
         quantities=quantities,
         situations=_names("situation", entry, SITUATIONS),
-        signatures=tuple(
-            _signature(t, quantities, valid) for t in _listed(entry.get("signature", []))
-        ),
+        signatures=signatures,
         doubts=_listed(entry.get("doubts", [])),
         crash=re.compile(entry["crash"]) if entry.get("crash") else None,
         timeout=timeout,

@@ -1,10 +1,10 @@
 """Says which known bugs a divergence looks like. That excuses nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from harness.case import Case
-from harness.judge.verdict import Verdict
+from harness.judge.verdict import Finding, Verdict
 from harness.ledger.asking import as_in_the_matrix
 from harness.ledger.bugs import Bug, concerning, facts_of
 from harness.ledger.releases import Seen
@@ -21,6 +21,12 @@ def fitting(bugs: Iterable[Bug], case: Case, backend: str, verdict: Verdict) -> 
         if fits and (line := named(bug, bug.release_in(case))):
             lines.append(line)
     return tuple(lines)
+
+
+def fitting_races(bugs: Iterable[Bug], findings: Sequence[Finding]) -> list[str]:
+    """Two places identify a race, even where nothing is known of the settings."""
+    raced = [finding for finding in findings if finding.race]
+    return [f"{bug.id}: {bug.title}" for bug in bugs if any(map(bug.names, raced))]
 
 
 def fitting_crash(bugs: Iterable[Bug], case: Case, backend: str, error: BaseException) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -12,7 +13,7 @@ from harness.judge.marks import Mark
 from harness.judge.verdict import Finding
 
 Range = tuple[float, float]
-KEYS = ("when", "unless", "quantity", "situation", "factor", "size", "tensors", "steps")
+KEYS = ("when", "unless", "quantity", "situation", "factor", "size", "tensors", "steps", "places")
 TENSORS_LISTED = 8
 
 
@@ -28,8 +29,11 @@ class Signature:
     size: Range | None = None
     tensors: tuple[str, ...] = ()  # patterns, as for files
     steps: tuple[int, ...] = ()
+    places: tuple[str, ...] = ()  # the two of a race
 
     def speaks_of(self, finding: Finding) -> bool:
+        if finding.race or self.places:
+            return bool(finding.race and self.places and finding.race.is_between(self.places))
         return not self.quantities or finding.quantity in self.quantities
 
     def fits(self, finding: Finding, mark: Mark) -> bool:
@@ -62,7 +66,15 @@ def measures_of(table: dict[str, Any]) -> dict[str, Any]:
         "size": (0.0, *size)[-2:] if size else None,
         "tensors": tensors,
         "steps": steps,
+        "places": _places(table["places"]) if "places" in table else (),
     }
+
+
+def _places(value: Any) -> tuple[str, ...]:
+    places = tuple(str(place).strip().replace("\\", "/") for place in _listed(value))
+    if len(places) != 2 or not all(re.fullmatch(r".*[^/]:[\w<>]+", place) for place in places):
+        raise UsageError(f"places must be two of FILE:LINE or FILE:FUNCTION, not {value!r}")
+    return places
 
 
 def _listed(value: Any) -> tuple[Any, ...]:
@@ -88,6 +100,8 @@ def to_paste(findings: Sequence[Finding]) -> str:
 
 
 def _table(finding: Finding) -> dict[str, str]:
+    if finding.race:
+        return {"places": json.dumps(finding.race.places, ensure_ascii=False)}
     marks = finding.marks
     table = {"quantity": json.dumps(finding.quantity), "situation": json.dumps(finding.situation)}
     factors = [mark.factor for mark in marks if mark.factor is not None]

@@ -12,6 +12,7 @@ pytest_plugins = [
     "harness.plugin.many_nodes",
     "harness.plugin.running",
     "harness.plugin.cases",
+    "harness.plugin.races",
     "harness.plugin.results",
     "harness.plugin.backend",  # last, so that it is configured before a user's models are read
 ]

@@ -127,7 +127,9 @@ class CaseTest:
         if unexplained:
             self._tell("summary", _LABELS[Outcome.DIVERGES])
             for finding in unexplained:
-                self._tell("unexplained", f"{finding.quantity} ({finding.situation})")
+                self._tell(
+                    "unexplained", f"{finding.quantity} ({finding.situation}): {finding.cause}"
+                )
             if isinstance(result, Result) and verdict.first_in_a_pass in unexplained:
                 result = located(result)
             unmeasured = [bug for bug in self._ledger if bug not in bugs]

@@ -13,6 +13,7 @@ from harness import ranks
 from harness.case import Case
 from harness.judge.verdict import CannotJudge, Divergence
 from harness.plugin.cases import ledger_of, matrix_case
+from harness.plugin.races import RACES
 from harness.plugin.repeating import command_of, releases_imported_by
 from harness.plugin.stored_run import StoredRun
 from harness.ranks import notes
@@ -56,6 +57,8 @@ class _Test:
         own = self._verdicts.pop((started.id, started.backend), started)
         has_diverged = any(assertion.diverges for assertion in self._assertions)
         concluded = _concluded(own, self.reports, self._item, has_diverged)
+        if raced := self._item.stash.get(RACES, None):
+            concluded = replace(concluded.with_findings(raced), outcome=Standing.DIVERGES)
         concluded = _with_the_ledger(concluded, self._item)
         self._put(assertions.with_assertions(concluded, self._assertions))
         for record in self._verdicts.values():  # of `harness.check`, maybe expected to diverge
@@ -152,7 +155,9 @@ def _with_the_ledger(record: Record, item: pytest.Item) -> Record:
         record = replace(record, bugs=tuple(map(KnownBug.of, bugs)))
     if new := _told(item, "unexplained"):
         faults = (
-            fault._replace(is_known=f"{fault.quantity} ({fault.situation})" not in new)
+            fault._replace(
+                is_known=f"{fault.quantity} ({fault.situation}): {fault.cause}" not in new
+            )
             for fault in record.faults
         )
         record = replace(record, faults=tuple(faults))

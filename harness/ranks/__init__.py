@@ -7,6 +7,7 @@ pytest run without dist tests does not wait for them.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from harness.emulated.race import RacesFound
 from harness.ranks.config import settings
 from harness.ranks.errors import (
     BackendUnavailable,
@@ -33,6 +34,7 @@ __all__ = [
     "NodesParted",
     "NotEnoughDevices",
     "PreloadFailed",
+    "RacesFound",
     "RankDied",
     "RankMisbehaved",
     "RanksError",

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from harness.emulated.race import RacesFound, merged
 from harness.ranks import diagnosis, pickling, plain_data, rank_main
 from harness.ranks.config import settings
 from harness.ranks.devices import resolve_backend
@@ -65,6 +66,7 @@ def run_on_ranks(
             _pools.give_back(key, group)
         else:
             group.stop(timeout)
+    _require_no_race(replies)
     return _values(returned)
 
 
@@ -82,11 +84,12 @@ def spawn(func: Callable[..., T], nprocs: int = 1, **kwargs: Any) -> list[T]:
             work = _pack(func, (), {"world_size": nprocs, "port": group.port, **kwargs})
             server = _pools.server(settings.spawn_preload, placement.backend)
             group.start(server, placement, joined=False)
-            group.call(work, settings.timeout)
+            replies = group.call(work, settings.timeout)
             returned = group.returned()
             group.stop(settings.timeout)
         finally:
             group.kill()
+    _require_no_race(replies)
     return _values(returned)
 
 
@@ -98,6 +101,11 @@ def prestart(preload: Sequence[str] = ()) -> None:
 def shut_down() -> None:
     """End all warm ranks and forkservers now, not at exit. A later call starts new ones."""
     _pools.close()
+
+
+def _require_no_race(replies: Sequence[Reply]) -> None:
+    if found := merged(race for reply in replies for race in reply.races):
+        raise RacesFound(found)
 
 
 def _require_in_step(group: RankGroup, replies: Sequence[Reply]) -> None:

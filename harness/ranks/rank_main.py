@@ -12,6 +12,8 @@ import threading
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from harness import emulated
+from harness.emulated import races
 from harness.ranks import (
     debugging,
     descendants,
@@ -102,17 +104,19 @@ class _Rank:
 
         rank_state.inherit(call.context, self._variables)
         earlier = self._operations()
-        with line_coverage.measured(call.context.coverage):
+        races.start_afresh()
+        with line_coverage.measured(call.context.coverage), races.collected() as found:
             function, args, kwargs = call.work.open()
             # After the imports above, which run once and may draw numbers. Seeds differ by rank,
             # so that a missing broadcast shows.
             rank_state.seed_generators(self._start.rank)
             with debugging.debugger(self._start.rank, call.context.parent), stores_on_loopback():
                 value = function(self._dist_env or self._start.rank, *args, **kwargs)
+            if torch.cuda.is_initialized():
+                # A kernel's error or hang belongs to this call, not the next.
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()  # an idle rank holds no lease
 
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # a kernel's error or hang belongs to this call, not the next
-            torch.cuda.empty_cache()  # an idle rank holds no lease
         if torch.distributed.is_initialized():
             notes.add("backend", str(torch.distributed.get_backend()))
         try:
@@ -126,7 +130,7 @@ class _Rank:
         reusable = self._dist_env is not None and self._reset()
         count = self._operations()
         operations = None if count is None or earlier is None else count - earlier
-        return Reply(pickled, reusable=reusable, operations=operations)
+        return Reply(pickled, reusable=reusable, races=found, operations=operations)
 
     def _operations(self) -> int | None:
         """On NCCL, a collective that nobody joins hangs the call at its end."""
@@ -153,6 +157,8 @@ class _Rank:
         try:
             self._flags.restore()
         except RuntimeError:  # torch will not read its old TF32 switches once the new were set
+            return False
+        if emulated.has_aborted_a_group():
             return False
         footprint = leaks.Footprint.measure()
         # The first call pays for imports and caches, which are not a leak.

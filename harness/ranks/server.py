@@ -23,6 +23,7 @@ from typing import NoReturn
 
 from harness.ranks import descendants, preloading, rank_main, rank_state, wire
 from harness.ranks.errors import PreloadFailed
+from harness.termination import die_with_parent
 
 COMMAND = [sys.executable, os.path.join(os.path.dirname(__file__), "server_script.py")]
 RANK, BRANCH = b"r", b"b"
@@ -163,7 +164,7 @@ class _Server:
 
     def _shed_server_state(self) -> None:
         os.setsid()
-        descendants.die_with_parent()
+        die_with_parent()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for each in (self._control, self._signals, self._signal_writer, *self._lifelines.values()):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Literal
 
+from harness.emulated.race import Race
 from harness.ranks.config import Settings
 from harness.ranks.flight_recorder import Record
 from harness.ranks.notes import Note
@@ -85,6 +86,7 @@ class Reply:
     reusable: bool = True
     notes: list[Note] = field(default_factory=list)
     warnings: list[RankWarning] = field(default_factory=list)
+    races: list[Race] = field(default_factory=list)
     #: How many collectives, sends and receives this call made on gloo's default group.
     operations: int | None = None
 

@@ -1,11 +1,14 @@
 """What a check works with on one rank."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.case import Case
+from harness.emulated import races
 from harness.engines.protocol import Engine
-from harness.judge.trace import Trace
+from harness.judge.trace import Moment, Trace
 from harness.judge.verdict import Finding
 from harness.ranks import DistEnv
 from harness.workload.freeing import give_back_memory
@@ -26,6 +29,13 @@ class RankContext:
     evaluation_crash: str | None = None  # of an earlier attempt, so that this one does not evaluate
     sought: Finding | None = None  # of an earlier attempt, whose first wrong module this one finds
     loose_beside: bool = False  # for benchmarks: also hold it to a free-running DDP
+
+    @contextlib.contextmanager
+    def engine_at_work(self, moment: Moment) -> Iterator[None]:
+        """Only in here are races looked for. All else on a rank is the check's own work."""
+        with races.collected() as found, races.watching(True):
+            yield
+        self.trace.races += [(moment, race) for race in found]
 
     def tidy(self) -> None:
         """Between the phases of a step, so that what one has freed does not count in the next."""

@@ -32,7 +32,7 @@ def faults_of(record: Record) -> list[Fault]:
     own = (
         f
         for f in faults
-        if f.situation != "after evaluating" or (f.quantity, f.is_known) not in wrong
+        if f.details or f.situation != "after evaluating" or (f.quantity, f.is_known) not in wrong
     )
     return sorted(own, key=lambda fault: fault.is_known)
 

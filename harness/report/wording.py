@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from harness.case import Case, spell, typed_path
 from harness.report.faults import faults_of
 from harness.report.items import Item, is_a_run
-from harness.results.faults import Fault
+from harness.results.faults import IN_A_TEST, Fault
 from harness.results.record import Record, Standing
 
 SUMMARY_LENGTH = 300
@@ -47,6 +47,7 @@ _SITUATIONS = {
     "after the transfer": "after loading the checkpoint in another setup",
 }
 _SUBJECTS = {
+    "race": "A race between streams",
     "replicas": "Ranks disagree",
     "overflow": "Wrong handling of overflow",
     "skipped step": "Wrong skipping of a step",
@@ -98,6 +99,8 @@ def _settings(record: Record) -> Iterator[str]:
 def headline_of(fault: Fault) -> str:
     if fault.situation == "assert_agrees":
         return f"Wrong {fault.quantity} in call {fault.step} of assert_agrees"
+    if fault.situation == IN_A_TEST:
+        return "A race between streams"
     *first, last = fault.quantity.split(" ")
     plain = " ".join(["Wrong", *first, _LAST_WORDS.get(last, last)])
     when = _SITUATIONS.get(fault.situation, fault.situation)

@@ -6,12 +6,12 @@ import functools
 import math
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
 
-from harness.judge.verdict import Measure
+from harness.judge.verdict import Finding, Measure
 from harness.results.faults import Fault
 from harness.results.known_bugs import KnownBug
 from harness.results.run import Run
@@ -122,6 +122,14 @@ class Record:
     @property
     def severity(self) -> tuple[bool, int]:
         return not (self.is_sound or self.known), -list(Standing).index(self.outcome)
+
+    def with_findings(self, findings: Sequence[Finding]) -> "Record":
+        return dataclasses.replace(
+            self,
+            findings=tuple(dict.fromkeys(finding.quantity for finding in findings)),
+            symptoms=tuple(Symptom(f.quantity, f.situation, f.cause) for f in findings),
+            faults=tuple(map(Fault.of, findings)),
+        )
 
     def to_json(self) -> dict[str, Any]:
         measures = [[*m[:3], _number(m.error), _number(m.bound)] for m in self.measures]

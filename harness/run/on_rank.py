@@ -14,6 +14,7 @@ import torch
 from components_to_test.registry import ComponentsFunction
 from harness.case import CHECKS, OWN, Case
 from harness.collectives.messages import on_any_rank
+from harness.emulated import races
 from harness.engines import standins
 from harness.engines.protocol import Engine
 from harness.judge.trace import Trace
@@ -71,7 +72,7 @@ def run_check(
         *(reshards, evaluation_crash, sought, loose_beside),
     )
     check = check_transfer if saved_by else _CHECKS[case.check]
-    with context.model.running():
+    with context.model.running(), races.watching(False):
         if env.device.type == "cuda" and CHECKS[case.check].bit_for_bit:
             _run_bit_for_bit(check, context)
         elif env.device.type == "cuda" and case.check == "numerics" and not env.emulated:

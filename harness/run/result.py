@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from harness.case import Case
 from harness.judge.verdict import CannotJudge, Divergence, Outcome, Verdict
 from harness.ranks.devices import EMULATED_GPUS, stand_ins_title
-from harness.results.faults import Fault
-from harness.results.record import Record, Standing, Symptom
+from harness.results.record import Record, Standing
 from harness.status import Status
 
 _VERBS = {
@@ -75,14 +74,10 @@ class Judged:
             raise CannotJudge(str(self))
 
     def filled_in(self, outline: Record) -> Record:
-        findings = self.verdict.findings
         return dataclasses.replace(
-            outline,
+            outline.with_findings(self.verdict.findings),
             outcome=Standing(self.verdict.outcome.value),
             message=str(self),
-            findings=tuple(dict.fromkeys(finding.quantity for finding in findings)),
-            symptoms=tuple(Symptom(f.quantity, f.situation, f.cause) for f in findings),
-            faults=tuple(map(Fault.of, findings)),
             first_module=self.verdict.first_module or (),
             fits=self.known,
             doubts=self.verdict.doubts,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness.building import BuildError
 from harness.case import Case, UsageError, spell
+from harness.emulated import races
 from harness.engines.catalog import engine_class, why_unavailable
 from harness.engines.declarations import refusal_of
 from harness.engines.protocol import Engine
@@ -124,6 +125,8 @@ def run_case(
         verdict = _noting(verdict, "the model draws random numbers, if to no effect that was seen")
     for given in engine.help(case, traits):
         verdict = _noting(verdict, f"we helped the engine: {given}")
+    for note in races.notes(backend):
+        verdict = _noting(verdict, note)
     versions = versions_of(engine, case)
     if is_transformer:
         versions["transformers"] = library_version("transformers")

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from harness.emulated.race import Race
+from harness.emulated.races import read_log
+
 if TYPE_CHECKING:
     from harness.scripts.records import Part, Record
 
@@ -74,6 +77,14 @@ class RunFolder:
     def is_finished(self) -> bool:
         finished = self._named("finished")
         return bool(finished) and len(finished) >= max(int(words[2]) for words in finished)
+
+    def race_log(self, step: int) -> Path:
+        return self.path / f"races-{step}"
+
+    def races(self) -> list[tuple[int, Race]]:
+        """Each with the step that was under way."""
+        steps = sorted(int(words[1]) for words in self._named("races"))
+        return [(step, race) for step in steps for race in read_log(self.race_log(step))]
 
     def tell(self, kind: str, text: str) -> None:
         self._write(kind, text)

@@ -8,7 +8,7 @@ from harness.engines.trainers import TRAINERS
 from harness.judge.verdict import Finding
 from harness.ledger import asking
 from harness.ledger.bugs import Bug
-from harness.ledger.fitting import named
+from harness.ledger.fitting import fitting_races, named
 from harness.ledger.signature import Signature
 from harness.scripts.result import ScriptResult
 
@@ -27,7 +27,7 @@ _ENGINES = {
 
 
 def fitting_script(bugs: Iterable[Bug], result: ScriptResult) -> tuple[str, ...]:
-    lines: dict[str, str | None] = {}
+    bugs, lines = list(bugs), dict[str, str | None]()
     for bug in bugs:
         for engine, known in _candidates(result):
             meeting = asking.meeting(bug, known) if engine in bug.engines else None
@@ -41,7 +41,7 @@ def fitting_script(bugs: Iterable[Bug], result: ScriptResult) -> tuple[str, ...]
                 needs = asking.in_words(meeting.needs, bug.situations)
                 line = named(bug, result.versions[bug.its_library])
                 lines[bug.id] = line and line + f" (it needs {needs})" * bool(needs)
-    return tuple(filter(None, lines.values()))
+    return (*filter(None, lines.values()), *fitting_races(bugs, result.verdict.findings))
 
 
 def _candidates(result: ScriptResult) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from harness import startup
+from harness.emulated import races
 from harness.judge.verdict import CannotJudge
 from harness.ranks.descendants import kill_descendants
 from harness.scripts.folder import Plan, RunFolder, for_the_owner
@@ -32,22 +33,26 @@ _NO_GPU = ("not compiled with CUDA", "NCCL built in", "no NVIDIA driver", "No CU
 
 class Launcher:
     def __init__(self, home: Path, variables: Mapping[str, str], timeout: float) -> None:
-        self._home, self._timeout, self._runs = home, timeout, 0
+        self._home, self._timeout = home, timeout
+        self.folders: list[RunFolder] = []  # of its runs so far
         self.progress = Progress()
         path = f"{_shims(home / 'bin')}:{variables.get('PATH', '')}"
         self._variables = {**variables, "PYTHONPATH": startup.python_path(), "PATH": path}
 
     def run(self, line: str, plan: Plan, who: str, purpose: str = "") -> RunFolder:
         """Raises `CannotJudge` unless it took a step, and then ended well or was ended."""
-        self._runs += 1
-        folder = RunFolder(self._home / f"run-{self._runs}")
+        folder = RunFolder(self._home / f"run-{len(self.folders) + 1}")
         folder.create(plan)
+        self.folders.append(folder)
         output = folder.path / "output"
+        variables = self._variables | {WATCHED: str(folder.path), "PYTHONUNBUFFERED": "1"}
+        if plan.forced:  # a baseline's races do not change what it computes here
+            variables[races.SWITCH] = "0"
         with open(output, "wb", opener=for_the_owner) as file:
             process = subprocess.Popen(
                 line,
                 shell=True,
-                env=self._variables | {WATCHED: str(folder.path), "PYTHONUNBUFFERED": "1"},
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,

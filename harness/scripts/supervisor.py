@@ -10,13 +10,14 @@ import traceback
 import warnings
 from pathlib import Path
 
+from harness.emulated.race import described, merged
 from harness.judge.verdict import CannotJudge
-from harness.ranks.descendants import adopt_orphans, die_with_parent, kill_descendants
+from harness.ranks.descendants import adopt_orphans, kill_descendants
 from harness.scripts.comparison import Comparison
 from harness.scripts.folder import Plan, for_the_owner
 from harness.scripts.launching import Launcher
 from harness.scripts.result import ScriptResult
-from harness.termination import sigterm_interrupts
+from harness.termination import die_with_parent, sigterm_interrupts
 
 # A loss scale that starts at 2**32 halves about this often before a step fits.
 MOST_SKIPPED = 40
@@ -57,7 +58,8 @@ def _outcome(comparison: Comparison, home: Path) -> ScriptResult | str:
         importing.join()
         return importlib.import_module(_JUDGE).judge(comparison, folder, launcher)
     except CannotJudge as error:
-        return str(error)
+        found = merged(race for folder in launcher.folders for _, race in folder.races())
+        return f"{error}\nEven so, it has a {described(found)}" if found else str(error)
     except Exception:
         return f"shardcheck itself failed:\n{traceback.format_exc()}"
 

@@ -20,11 +20,15 @@ class Outcome(NamedTuple):
         return bool(self.crash or (self.verdict and self.verdict.findings))
 
     @property
+    def is_a_race(self) -> bool:
+        return bool(self.verdict and self.verdict.findings and self.verdict.findings[0].race)
+
+    @property
     def step(self) -> int:
         return self.verdict.findings[0].step if self.verdict else 0
 
     def __str__(self) -> str:
-        return self.verdict.findings[0].headline if self.verdict else f"a crash: {self.crash}"
+        return self.verdict.findings[0].label if self.verdict else f"a crash: {self.crash}"
 
     def others_than(self, first: "Outcome") -> str:
         """A wrong gradient shows in a script's weights, whatever else was followed."""
@@ -36,6 +40,8 @@ class Outcome(NamedTuple):
         if first.verdict is None or self.verdict is None:
             return self.crash == first.crash != ""
         sought = first.verdict.findings[0]
+        if sought.race:
+            return any(found.label == sought.label for found in self.verdict.findings)
         situations = [sought.situation.replace("after evaluating", "training")]
         own = (found for found in self.verdict.findings if found.quantity == sought.quantity)
         return any(found.is_in(situations) for found in own)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from harness.collectives.messages import from_all_ranks
+from harness.emulated import races
 from harness.engines.protocol import Engine
 from harness.engines.reader import local
 from harness.judge.masks import Draw, RankDraws, mask_figures, rate_figure
@@ -32,6 +33,7 @@ def seed_as_a_user_would(seed: int, data_rank: int) -> None:
 def _recorded() -> Iterator[list[Draw]]:
     draws: list[Draw] = []
 
+    @races.unwatched()
     def record(rate: float, given: Tensor, draw: Callable[[], Tensor]) -> None:
         with torch.no_grad():
             values = local(draw()).cpu()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from harness.case import OWN
+from harness.emulated import races
 from harness.engines import compiling
 from harness.engines.protocol import Engine, Job, LossScaling
 from harness.judge.snapshot import Layout, Snapshot, dtype_figures
@@ -92,7 +93,8 @@ def _build_engine(context: RankContext, job: Job, seed: int) -> Engine:
         first = context.engine(dataclasses.replace(job, modules={}))
         first.close()
         seed_as_a_user_would(seed, first.placement.data_rank)
-    with unwritten_memory_as_nan():
+    races.start_afresh()  # an earlier engine's trace may be thrown away
+    with context.engine_at_work(Moment(0, "start")), unwritten_memory_as_nan():
         return context.engine(job)
 
 
@@ -130,10 +132,17 @@ class EngineRun:
         self.objective.weight = loss_weight
         batches = self.setup.batches(step)
         self.context.tidy()
-        with self._masks_judged(Moment(step, "training")), unwritten_memory_as_nan():
+        moment = Moment(step, "training")
+        with self._masks_judged(moment), self.at_work(moment):
             norm = self.engine.step(batches)
         losses, masks = self.objective.take_losses(), self.masks.last if self.masks else ()
         return StepReport(losses, None if norm is None else float(norm), masks)
+
+    @contextlib.contextmanager
+    def at_work(self, moment: Moment) -> Iterator[None]:
+        """Around each call of the engine."""
+        with self.context.engine_at_work(moment), unwritten_memory_as_nan():
+            yield
 
     def _masks_judged(self, moment: Moment) -> contextlib.AbstractContextManager[None]:
         if not self.masks:
@@ -148,8 +157,9 @@ class EngineRun:
                 f"only training was judged. EVALUATION CRASHES: {crash}"
             )
             return False
+        moment = Moment(step - 1, "evaluating")
         try:
-            with self._masks_judged(Moment(step - 1, "evaluating")), unwritten_memory_as_nan():
+            with self._masks_judged(moment), self.at_work(moment):
                 evaluated = self.context.traits.evaluates and self.engine.evaluate(batches)
         except Exception as error:
             raise EvaluationCrashed(described(error)) from error
@@ -259,6 +269,13 @@ def training(
     try:
         yield run
     except NothingMoreToLearn:
-        run.engine.close()
+        _close(run)
         raise
+    _close(run)
+
+
+def _close(run: EngineRun) -> None:
     run.engine.close()
+    if run.context.env.device.type == "cuda":  # the next engine inherits no work from this one
+        with races.watching(True):
+            torch.cuda.synchronize()

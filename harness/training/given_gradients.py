@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from harness.emulated import races
 from harness.engines.reader import StateReader
 from harness.judge.slices import Region
 
@@ -31,6 +32,7 @@ def given_gradients(
     """Of these regions. A tensor's first counts, since one optimizer's step may call another's."""
     given = GivenGradients()
 
+    @races.unwatched()
     def copy(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
         divisor = divisor_of(optimizer, kwargs)
         if divisor != 1 and recoverable:  # only the momentum shows what its kernel makes of that

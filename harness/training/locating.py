@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from harness.collectives.messages import from_all_ranks
+from harness.emulated import races
 from harness.engines.reader import local
 from harness.judge import activations
 from harness.judge.activations import Call
@@ -76,6 +77,7 @@ class Flows:
                     functools.partial(self._store, flow, f"{side} gradient {number}")
                 )
 
+    @races.unwatched()
     def _store(self, flow: dict[str, Tensor], key: str, tensor: Tensor | None) -> None:
         if tensor is not None and self._elements < MOST_ELEMENTS:
             self._elements += tensor.numel()

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from harness.collectives.messages import from_all_ranks, on_any_rank
+from harness.emulated import races
 from harness.engines.reader import ShardEnds
 from harness.reference.casts import cast_as_the_engine_does
 from harness.training.engine_run import EngineRun
@@ -93,6 +94,7 @@ class Trap:
         clones = (getattr(module, attribute).clone() for attribute in attributes)
         return _Tap.apply(output, self._spoil, *clones)
 
+    @races.unwatched()
     def _spoil(self, local: Tensor) -> None:
         self._calls_to_go -= 1
         if self._calls_to_go != 0:

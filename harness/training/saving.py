@@ -22,7 +22,6 @@ from harness.training.engine_run import INITIAL_LOSS_SCALE, EngineRun, training
 from harness.training.live_state import sort_state
 from harness.training.plain_torch import save_as_plain_torch
 from harness.training.surprises import missing_part
-from harness.training.unwritten_memory import unwritten_memory_as_nan
 from harness.workload.user_files import described
 
 SAVED_AFTER = 2
@@ -64,7 +63,7 @@ def save(run: EngineRun, state: Snapshot, replayed: Any) -> Save:
     folder.mkdir(parents=True, exist_ok=True)
     kept = engine.reader.set_aside()
     scheduler = None if engine.scheduler is None else engine.scheduler.state_dict()
-    with unwritten_memory_as_nan():
+    with run.at_work(Moment(SAVED_AFTER, "saving")):
         engine.save(folder)
     buffers_by_rank = list(map(copied, from_all_ranks(state.buffers)))  # after every rank's files
     whole = _whole_on_rank_0(state)
@@ -149,8 +148,9 @@ def _saved_state_figures(run: EngineRun, state: OptimizerState, live: Snapshot) 
 
 
 def load(run: EngineRun, saved: Save) -> None:
+    moment, hands_over = Moment(SAVED_AFTER, "loading"), run.context.case.transferred
     try:
-        with unwritten_memory_as_nan():
+        with run.at_work(moment):
             run.engine.load(run.context.scratch / CHECKPOINT)
     except Exception as error:
         if not saved.missing:
@@ -159,7 +159,6 @@ def load(run: EngineRun, saved: Save) -> None:
             f"{run.context.case.engine} saved a checkpoint that lacks a part ({saved.missing}), "
             f"and cannot load it: {described(error)}"
         ) from None
-    moment, hands_over = Moment(SAVED_AFTER, "loading"), run.context.case.transferred
     loaded = run.snapshot(moment) if hands_over else run.view(moment)
     _restore_what_was_lost(run, moment, loaded, saved)
     # Not before: a load that leaves no way to go on would leave the second leg none either.

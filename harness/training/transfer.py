@@ -17,7 +17,6 @@ from harness.reference.context import NothingMoreToLearn, RankContext
 from harness.training import saving
 from harness.training.engine_run import EngineRun
 from harness.training.judged_steps import JudgedSteps, Loaded
-from harness.training.unwritten_memory import unwritten_memory_as_nan
 
 # The second step reads weights that this engine has stepped itself.
 STEPS = 2
@@ -38,7 +37,8 @@ def check_transfer(context: RankContext) -> None:
             for name in run.layout.trainable
             if run.layout.shapes[name].numel()
         }
-        _load(run)
+        with run.at_work(moment):
+            _load(run)
         state = run.snapshot(moment)
         figures = _transferred_figures(run, state, handover)
         context.trace.figures.append((moment, figures))
@@ -55,7 +55,6 @@ def check_transfer(context: RankContext) -> None:
         judged.finish()
 
 
-@unwritten_memory_as_nan()
 def _load(run: EngineRun) -> None:
     resume, folder = run.context.case.resume, run.context.scratch
     if resume == "torch":

@@ -6,6 +6,8 @@ from unittest import mock
 
 import torch
 
+from harness.emulated import races
+
 # In every floating-point dtype, an element of these bytes is a NaN.
 NAN_BYTE = 0xFF
 
@@ -21,7 +23,8 @@ def unwritten_memory_as_nan() -> Iterator[None]:
         written = storage.nbytes()
         resize(storage, size)
         if size > written:
-            storage[written:size].fill_(NAN_BYTE)
+            with races.unwatched():
+                storage[written:size].fill_(NAN_BYTE)
         return storage
 
     try:

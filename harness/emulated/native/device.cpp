@@ -50,6 +50,7 @@ void replace_kernels() {
   aten.impl("set_", set_empty);
   aten.impl("set_.source_Storage_storage_offset", set_storage);
   aten.impl("copy_", emulated::copy);
+  aten.impl("fill_.Tensor", boxed<fill_from_tensor>());
   aten.impl("record_stream", [](Tensor& t, Stream user) { record_stream(t.storage().data(), user); });
   for (std::string name : {"_softmax", "_log_softmax"}) {
     aten.impl(name.c_str(), boxed<emulated::softmax>());
@@ -70,13 +71,12 @@ Tensor premultiplier(c10::intrusive_ptr<c10d::ReduceOp> op) {
   return given.tensor_factor.defined() ? given.tensor_factor : scalar_tensor(given.double_factor, kDouble);
 }
 
-// Returns the new task, and then those that it must wait for.
-std::vector<int64_t> add_task(std::string op, Stream stream, TensorList reads, TensorList writes) {
-  Launch launch(op, StreamKey(stream));
+Launch noted_launch(std::string op, StreamKey stream, TensorList reads, TensorList writes) {
+  Launch launch(op, stream);
   for (const Tensor& t : reads) launch.add(t, false);
   for (const Tensor& t : writes) launch.add(t, true);
   launch.note();
-  return launch.as_task();
+  return launch;
 }
 
 TORCH_LIBRARY(emulated, library) {
@@ -88,7 +88,12 @@ TORCH_LIBRARY(emulated, library) {
   library.def("resize_storage", [](int64_t storage, int64_t bytes) {
     resize_storage(*reinterpret_cast<c10::StorageImpl*>(storage), bytes);
   });
-  library.def("add_task", add_task);
+  library.def("add_task", [](std::string op, Stream stream, TensorList reads, TensorList writes) {
+    return noted_launch(op, stream, reads, writes).as_task();
+  });
+  library.def("note_kernel", [](std::string op, TensorList reads, TensorList writes) {
+    noted_launch(op, current_stream(current_device), reads, writes);
+  });
   library.def("run_kernel", run_kernel);
   library.def("new_work", new_work);
   library.def("host_used", [](Tensor t, std::string op) { host_uses(t, op, false, true); });

@@ -200,6 +200,13 @@ inline void softmax_backward(const OperatorHandle& op, Stack* stack) {
   through_host(op, stack);
 }
 
+// A number on another device is fetched from there.
+inline void fill_from_tensor(const OperatorHandle& op, Stack* stack) {
+  Tensor filled = torch::jit::peek(*stack, 0, 2).toTensor(), number = stack->back().toTensor();
+  if (number.is_cpu() || number.device() == filled.device()) return through_host(op, stack);
+  filled.fill_(torch::jit::pop(*stack).toTensor().item());
+}
+
 inline void cannot_run(const OperatorHandle& op, Stack*) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       false, op.schema().name(), " is a compiled CUDA kernel, which emulated GPUs cannot run");

@@ -8,6 +8,7 @@ import sysconfig
 from pathlib import Path
 
 from harness.building import BuildError, built, compile_python_module, imported, package_folder
+from harness.emulated import races
 from harness.engines.standins import stand_in
 
 TITLE = "ColossalAI's CPU Adam kernel"
@@ -51,7 +52,7 @@ def is_needed() -> bool:
 def install() -> None:
     from colossalai.kernel.kernel_loader import CPUAdamLoader
 
-    kernel = imported(build())
+    kernel = races.watch_kernels(imported(build()))
     CPUAdamLoader.load = lambda self, ext_name=None: kernel
 
 

@@ -31,7 +31,8 @@ function firstFault(fault, { measures, faults, module }) {
   return [
     html("p", { class: "finding" }, fault.headline),
     facts([
-      ["Likely cause", fault.cause],
+      ["Likely cause", !fault.details.length && fault.cause],
+      ...fault.details.map(([label, text]) => [label[0].toUpperCase() + label.slice(1), breakable(text)]),
       ["First module", module.length && [html("code", {}, breakable(module[0] || "the model itself")), `: ${module[1] ?? ""}`]],
       ["How large", size && (wrong.length > 1 ? `at worst ${size}` : size)],
       ["Tensors", names.length && [names.slice(0, MOST_NAMED).map((name) => html("div", {}, html("code", {}, breakable(name)))), more]],

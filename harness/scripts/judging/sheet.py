@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 
+from harness.emulated.race import Race
 from harness.judge.decide import NOISE_MARGIN, decide
 from harness.judge.trace import Figure, Moment, Trace
 from harness.judge.verdict import Verdict
@@ -12,7 +13,7 @@ from harness.scripts.recording import Step
 # Within a step, a fault in one of these may bring about those after it.
 ORDER = (
     *("weights", "optimizer state", "replicas", "samples", "working weights"),
-    *("gradient", "gradient norm", "learning rate", "hyperparameters", "update"),
+    *("gradient", "gradient norm", "learning rate", "hyperparameters", "update", "race"),
 )
 
 
@@ -28,6 +29,9 @@ class Sheet:
         for rank in list(ranks) or [0]:
             self._traces += map(Trace, range(len(self._traces), rank + 1))
             self._traces[rank].figures.append((Moment(step.number, step.situation), [figure]))
+
+    def add_race(self, step: Step, race: Race) -> None:
+        self._traces[0].races.append((Moment(step.number, step.situation), race))
 
     def require(self, quantity: str, names: Iterable[str]) -> None:
         self._traces[0].required |= {(quantity, name.removeprefix(self._prefix)) for name in names}

@@ -6,6 +6,7 @@ import os
 import torch
 
 from harness import emulated
+from harness.emulated import races
 from harness.judge.verdict import CannotJudge, shortlist
 from harness.scripts.comparison import Comparison
 from harness.scripts.folder import Forced, Plan, RunFolder
@@ -55,6 +56,10 @@ def judge(comparison: Comparison, folder: RunFolder, launcher: Launcher) -> Scri
     judge_updates(run, baseline, judge_optimizer_state(run, baseline, sheet), sheet)
     launcher.progress.end_line()
     _add_notes(run, baseline, sheet)
+    for number, race in folder.races():  # one after the last step counts as that step's
+        sheet.add_race(run.steps[min(number, len(run.steps)) - 1], race)
+    for note in races.notes(comparison.backend):
+        sheet.note(note)
 
     first, processes = run.steps[0].process, run.processes
     dtypes = {dtype for process in processes for dtype in process.dtypes}

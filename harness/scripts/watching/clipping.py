@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from harness.emulated import races
 from harness.engines.reader import local
 from harness.judge.slices import plain
 
@@ -39,6 +40,7 @@ class Clipping:
             self.add(_size(parameters) / before)
 
 
+@races.unwatched()
 def _size(parameters: Sequence[Tensor]) -> float:
     gradients = (plain(local(p.grad)) for p in parameters if p.grad is not None)
     dense = (gradient for gradient in gradients if not gradient.is_sparse)

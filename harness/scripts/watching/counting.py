@@ -4,6 +4,7 @@ import contextlib
 import os
 from typing import Any
 
+from harness.emulated import races
 from harness.scripts.folder import Plan, RunFolder
 from harness.scripts.records import Record
 from harness.scripts.watching import environment
@@ -23,6 +24,7 @@ class StepCount:
         with contextlib.suppress(OSError):
             self.step, self._taken = self._folder.progress()
         self.first_step, self.is_new_launch = self.step + 1, True
+        races.log_to(self._folder.race_log(self.step + 1))
 
     def resume_in_process(self) -> None:
         self.first_step, self.is_new_launch, self._optimizers = self.step + 1, False, []
@@ -42,6 +44,7 @@ class StepCount:
     def end_turn(self, record: Record) -> None:
         self._folder.add(record, self.records)
         self.records += 1
+        races.log_to(self._folder.race_log(self.step + 1))
         if not record.is_skipped and not self._is_taken:
             self._taken, self._is_taken = self._taken + 1, True
         if len(self._optimizers) == self._usual_turns:

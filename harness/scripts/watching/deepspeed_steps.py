@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from harness.engines.reader import number_of
 from harness.judge.calibrated import clip_factor
 from harness.scripts.watching.patching import around
 from harness.scripts.watching.start import watcher
@@ -13,7 +14,7 @@ from harness.scripts.watching.start import watcher
 def _step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     with watcher.steps.of_an_engine(engine.optimizer, engine):
         result = original(engine, *args, **kwargs)
-        norm = getattr(engine.optimizer, "_global_grad_norm", None)
+        norm = number_of(getattr(engine.optimizer, "_global_grad_norm", None))
         if norm and engine.gradient_clipping() > 0:
-            watcher.clipping.add(clip_factor(float(norm), engine.gradient_clipping()))
+            watcher.clipping.add(clip_factor(norm, engine.gradient_clipping()))
     return result

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from harness.emulated import races
 from harness.scripts.blobs import digest_of
 from harness.scripts.records import Draw
 from harness.scripts.watching.inputs import data_in
@@ -52,7 +53,8 @@ class Loaders:
             if drawn:
                 number, indices = drawn.popleft()
                 facts = self._latest_epoch, _has_ended(iterator), _never_repeats(iterator)
-                digests = {digest_of(tensor) for _, tensor in data_in(batch)}
+                with races.unwatched():
+                    digests = {digest_of(tensor) for _, tensor in data_in(batch)}
                 self._waiting.append(_Waiting(Draw(number, _plain(indices), *facts), digests))
             return batch
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from harness.emulated import races
 from harness.scripts.folder import RunFolder
 from harness.startup.imports import WATCHED
 
@@ -38,12 +39,13 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def guarded(function: F) -> F:
-    """It is never compiled, and an error in it ends the run with the reason."""
+    """It is neither compiled nor watched for races. An error in it ends the run, with why."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            return function(*args, **kwargs)
+            with races.unwatched():
+                return function(*args, **kwargs)
         except Unreadable as error:
             reason = str(error)
         except OSError as error:

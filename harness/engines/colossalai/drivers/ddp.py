@@ -6,7 +6,7 @@ from harness.engines.colossalai.declarations import ddp as declared
 from harness.engines.colossalai.drivers.booster import BoosterEngine
 from harness.engines.colossalai.standins import amp
 from harness.engines.protocol import Job
-from harness.engines.reader import ModelReader
+from harness.engines.reader import ModelReader, number_of
 from harness.engines.recipe import Recipe
 from harness.workload.objective import DTYPES
 
@@ -46,4 +46,4 @@ class ColossalDDP(declared.ColossalDDP, BoosterEngine):
         if self.job.case.clip is not None:
             norm = self.optimizer.clip_grad_by_norm(self.job.case.clip)  # None in fp16
         self.optimizer.step()
-        return None if norm is None else norm.item()
+        return number_of(norm)

@@ -9,6 +9,7 @@ from harness.engines.colossalai.declarations import fsdp as declared
 from harness.engines.colossalai.drivers.booster import BoosterEngine
 from harness.engines.colossalai.standins import fsdp_device
 from harness.engines.protocol import Job
+from harness.engines.reader import number_of
 from harness.engines.recipe import Recipe
 from harness.engines.torch.drivers import fsdp_precision
 from harness.engines.torch.readers.flat_parameters import FlatParameterReader
@@ -70,8 +71,8 @@ class ColossalFSDP(declared.ColossalFSDP, BoosterEngine):
     def update(self) -> float | None:
         norm, max_norm = None, self.job.case.clip
         if max_norm is not None and self.options["clip_with"] == "fsdp":
-            norm = self._fsdp.clip_grad_norm_(max_norm).item()
+            norm = self._fsdp.clip_grad_norm_(max_norm)
         elif max_norm is not None:
-            norm = self.optimizer.clip_grad_by_norm(max_norm).item()
+            norm = self.optimizer.clip_grad_by_norm(max_norm)
         self.optimizer.step()
-        return norm
+        return number_of(norm)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from harness.emulated import NO_KERNEL
+from harness.emulated import NO_KERNEL, races
 from harness.engines.standins import stand_in
 
 
@@ -29,13 +29,14 @@ class _Kernels:
         )
         for tensors in zip(*lists, strict=True):
             _require_as_cuda_does(tensors, lists[0][0].device)
-            # The CUDA kernel too computes in fp32, whatever it reads and writes.
-            gradient, *stepped = (t.to("cpu", torch.float32).contiguous() for t in tensors)
-            weight, *moments = stepped
-            rates = lr, beta1, beta2, eps, decay
-            adam.step(step, *rates, bool(corrects_bias), weight, gradient, *moments, div_scale)
-            for tensor, values in zip(tensors[1:], stepped, strict=True):
-                tensor.data.copy_(values)
+            with races.as_one_kernel("multi_tensor_adam", tensors[:1], tensors[1:]):
+                # The CUDA kernel too computes in fp32, whatever it reads and writes.
+                gradient, *stepped = (t.to("cpu", torch.float32).contiguous() for t in tensors)
+                weight, *moments = stepped
+                rates = lr, beta1, beta2, eps, decay
+                adam.step(step, *rates, bool(corrects_bias), weight, gradient, *moments, div_scale)
+                for tensor, values in zip(tensors[1:], stepped, strict=True):
+                    tensor.data.copy_(values)
 
 
 def _require_as_cuda_does(tensors: Sequence[Tensor], device: torch.device) -> None:

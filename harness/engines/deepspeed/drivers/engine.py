@@ -34,6 +34,7 @@ from harness.engines.protocol import (
     Job,
     evaluating,
 )
+from harness.engines.reader import number_of
 from harness.judge.snapshot import Layout
 from harness.ranks import resolve_backend
 from harness.workload.objective import Batch
@@ -171,8 +172,7 @@ class DeepSpeed(declared.DeepSpeed, Engine):
             else:
                 case = self.job.case
                 train_step(self.engine, case, self.options, self._loss_of_batch, micro_batches)
-        norm = self.engine.get_global_grad_norm()
-        return None if norm is None else float(norm)
+        return number_of(self.engine.get_global_grad_norm())
 
     def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
         with self._process_state.in_place(), evaluating(self.engine):

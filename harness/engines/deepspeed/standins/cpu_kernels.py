@@ -23,6 +23,7 @@ from harness.building import (
     imported,
     package_folder,
 )
+from harness.emulated import races
 from harness.engines.cuda_toolkit import cuda_tools
 from harness.engines.standins import backend_of, stand_in
 
@@ -60,7 +61,7 @@ def build(name: str) -> Path:
 
 @functools.cache
 def _kernel(name: str) -> ModuleType:
-    return imported(build(name))
+    return races.watch_kernels(imported(build(name)))
 
 
 @stand_in("the loader of DeepSpeed's CPU optimizer kernels", on=["gloo", "emulated", "nccl"])
@@ -83,11 +84,13 @@ def _adam_on_the_host(
     """The CUDA kernel too computes in fp32, whatever it reads and writes."""
     if not all(tensor.is_cuda for tensors in lists for tensor in tensors):
         raise RuntimeError("expected input to be on cuda")
-    copies = [[t.detach().to("cpu", torch.float32).contiguous() for t in own] for own in lists]
-    _kernel("fused_adam").multi_tensor_adam(chunk_size, overflow.cpu(), copies, *settings)
-    for tensors, stepped in zip(lists[1:], copies[1:], strict=True):
-        for tensor, values in zip(tensors, stepped, strict=True):
-            tensor.data.copy_(values)
+    gradients, *state = lists
+    with races.as_one_kernel("multi_tensor_adam", gradients, [t for own in state for t in own]):
+        copies = [[t.detach().to("cpu", torch.float32).contiguous() for t in own] for own in lists]
+        _kernel("fused_adam").multi_tensor_adam(chunk_size, overflow.cpu(), copies, *settings)
+        for tensors, stepped in zip(state, copies[1:], strict=True):
+            for tensor, values in zip(tensors, stepped, strict=True):
+                tensor.data.copy_(values)
 
 
 @stand_in("DeepSpeed's fused CUDA Adam kernel, by its CPU kernel", on=["emulated"])

@@ -4,7 +4,7 @@ from typing import Any
 
 from deepspeed.ops.op_builder.builder import OpBuilder
 
-from harness.emulated import NO_KERNEL
+from harness.emulated import NO_KERNEL, races
 
 _load = OpBuilder.load
 
@@ -12,7 +12,7 @@ _load = OpBuilder.load
 def _load_unless_cuda(builder: Any, *args: Any, **kwargs: Any) -> Any:
     if any(source.endswith(".cu") for source in builder.sources()):
         raise NotImplementedError(f"{builder.name} {NO_KERNEL}")
-    return _load(builder, *args, **kwargs)
+    return races.watch_kernels(_load(builder, *args, **kwargs))
 
 
 OpBuilder.load = _load_unless_cuda

@@ -9,7 +9,7 @@ import torch
 from harness.case import Case, Options
 from harness.engines.optimizer_names import optimizer_order, state_by_name
 from harness.engines.protocol import Checkpoint, Job
-from harness.engines.reader import ModelReader, StateReader
+from harness.engines.reader import ModelReader, StateReader, number_of
 from harness.engines.recipe import Placement, Recipe
 from harness.ranks import DistEnv
 from harness.workload.objective import DTYPES
@@ -75,9 +75,7 @@ class Setup:
                 model, optimizer, max_norm=self.job.case.clip, error_if_nonfinite=False
             )
         optimizer.step()
-        if norm is None:
-            return None
-        return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+        return number_of(norm)
 
     def read_checkpoint(self, path: Path) -> Checkpoint:
         saved = torch.load(path, "cpu", weights_only=True)

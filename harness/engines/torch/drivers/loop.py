@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from harness.engines import compiling
 from harness.engines.protocol import Engine, Job, evaluating
-from harness.engines.reader import ModelReader
+from harness.engines.reader import ModelReader, number_of
 from harness.workload.objective import Batch
 
 
@@ -76,13 +76,13 @@ class TorchLoop(Engine):
         norm = None
         if self.job.case.clip is not None:
             self.scaler.unscale_(self.optimizer)
-            norm = self.clip(self.job.case.clip).item()
+            norm = self.clip(self.job.case.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.zero_grad()
         if self.scheduler is not None:
             self.scheduler.step()
-        return norm
+        return number_of(norm)
 
     def evaluate(self, micro_batches: Sequence[Batch]) -> bool:
         with evaluating(self.model), self.autocast():
