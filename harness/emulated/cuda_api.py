@@ -1,5 +1,6 @@
 """Answers `torch.cuda` from the emulated devices, where it would call into CUDA's runtime."""
 
+import time
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,14 +36,23 @@ def _index(device: Any = None) -> int:
 class Event(torch.Event):
     """Like the stream, it is torch's own for any device, which autograd's C++ uses too."""
 
-    def __new__(cls, enable_timing: bool = False, *args: Any, **kwargs: Any) -> "Event":
-        return super().__new__(cls, device="cuda", enable_timing=enable_timing)
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Event":
+        return super().__new__(cls, device="cuda")
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
+        self._is_timed, self._recorded = enable_timing, 0.0
 
     def record(self, stream: Any = None) -> None:
         super().record(stream or torch.cuda.current_stream())
+        self._recorded = time.perf_counter()
+
+    def elapsed_time(self, end: Any) -> float:
+        """torch's own takes no subclass."""
+        if not (self._is_timed and end._is_timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if not (self._recorded and end._recorded):
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return 1000 * (end._recorded - self._recorded)
 
     def wait(self, stream: Any = None) -> None:
         super().wait(stream or torch.cuda.current_stream())

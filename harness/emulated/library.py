@@ -1,6 +1,7 @@
 """The compiled part of the emulated GPUs. Importing this loads it, and needs torch."""
 
 import ctypes
+import functools
 import os
 import sys
 from pathlib import Path
@@ -15,9 +16,15 @@ native: Any = ctypes.CDLL(str(build()))
 ops: Any = torch.ops.emulated
 
 # A place is the innermost frame that does more than pass a call on. The first rule that fits a
-# frame's path decides whether it is passed over.
+# frame's "path:function" decides whether it is passed over.
 _TORCH, _HARNESS = Path(torch.__file__).parent, Path(__file__).parents[1]
 _FRAME_RULES = {
+    ":<listcomp>": True,  # which newer Pythons count as part of their function
+    ":<dictcomp>": True,
+    ":<genexpr>": True,
+    ":__torch_function__": True,
+    ":__torch_dispatch__": True,
+    "/typing_extensions.py:": True,
     f"{_TORCH}/distributed/distributed_c10d.py": True,
     f"{_TORCH}/distributed/c10d_logger.py": True,
     f"{_TORCH}/distributed/_functional_collectives": True,
@@ -47,19 +54,20 @@ class Place(ctypes.Structure):
 
     @property
     def file(self) -> str:
-        """A library's path from its package on, and any other from the current folder."""
-        path = Path(os.path.abspath(os.fsdecode(self.path)))
-        roots = [root for root in map(Path, sys.path) if path.is_relative_to(root)]
-        if "site-packages" not in path.parts and path.is_relative_to(Path.cwd()):
-            roots = [Path.cwd()]
-        return str(min((path.relative_to(root) for root in roots), key=_depth, default=path))
+        return short_path(os.fsdecode(self.path))
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
 
 
-def _depth(path: Path) -> int:
-    return len(path.parts)
+@functools.cache
+def short_path(file: str) -> str:
+    """A library's path from its package on, and any other from the current folder."""
+    path = Path(os.path.abspath(file))
+    roots = [root for root in map(Path, sys.path) if path.is_relative_to(root)]
+    if "site-packages" not in path.parts and path.is_relative_to(Path.cwd()):
+        roots = [Path.cwd()]
+    return min((str(path.relative_to(root)) for root in roots), key=len, default=str(path))
 
 
 def caller() -> Place:

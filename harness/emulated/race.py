@@ -4,8 +4,6 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 
-RACES_SHOWN = 5
-
 
 @dataclass(frozen=True)
 class Access:
@@ -14,6 +12,7 @@ class Access:
     line: int
     function: str
     stream: str  # in words
+    callers: tuple[str, ...] = ()  # as FILE:FUNCTION, where they are known
 
     @property
     def place(self) -> str:
@@ -21,9 +20,8 @@ class Access:
 
     def is_at(self, place: str) -> bool:
         """`place` is `FILE:LINE` or `FILE:FUNCTION`, and may leave out the file's folders."""
-        file, _, within = place.rpartition(":")
-        is_in_file = f"/{self.file}".endswith(f"/{file.lstrip('/')}")
-        return is_in_file and within in (str(self.line), self.function)
+        own = (self.place, f"{self.file}:{self.function}", *self.callers)
+        return any(f"/{name}".endswith(f"/{place.lstrip('/')}") for name in own)
 
     def __str__(self) -> str:
         return f"{self.action} at {self.place} in {self.function}, on {self.stream}"
@@ -85,8 +83,9 @@ class Race:
     @classmethod
     def from_json(cls, text: str) -> "Race":
         fields = json.loads(text)
-        accesses = {name: Access(**fields[name]) for name in ("first", "second")}
-        return cls(**fields | accesses | {"ranks": tuple(fields["ranks"])})
+        for name in ("first", "second"):
+            fields[name] = Access(**fields[name] | {"callers": tuple(fields[name]["callers"])})
+        return cls(**fields | {"ranks": tuple(fields["ranks"])})
 
 
 def merged(races: Iterable[Race]) -> list[Race]:
@@ -100,9 +99,14 @@ def merged(races: Iterable[Race]) -> list[Race]:
 
 
 def described(races: Sequence[Race]) -> str:
-    """One missing call can leave many accesses unordered, so the later ones get a line each."""
-    later = (f"race between {' and '.join(race.places)}" for race in races[RACES_SHOWN:])
-    return "\n".join([*map(str, races[:RACES_SHOWN]), *later])
+    """One missing call can leave an access unordered with many, so those get only a line each."""
+    by_first_place: dict[str, list[Race]] = {}
+    for race in races:
+        by_first_place.setdefault(race.first.place, []).append(race)
+    lines = []
+    for first, *others in by_first_place.values():
+        lines += [str(first), *(f"  also unordered with the first: {o.second}" for o in others)]
+    return "\n".join(lines)
 
 
 class RacesFound(AssertionError):

@@ -1,16 +1,19 @@
 """Puts into words each race that native/races.h finds, while its frames and tensors are there."""
 
 import ctypes
-import dataclasses
 import enum
 import os
+import sys
+import threading
+import traceback
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from harness.emulated import races
-from harness.emulated.library import Place, native, ops
+from harness.emulated.library import Place, native, ops, short_path
 from harness.emulated.race import Access, Race
 from harness.emulated.tensor_names import name_of
 
@@ -103,6 +106,13 @@ def _written_too_early(allocation: _Access, write: _Access, use: _Access) -> Rac
     return Race(allocation.described("it is allocated"), write.described(), missing, reuse)
 
 
+def _callers() -> tuple[str, ...]:
+    """With the main thread's, which waits for the backward pass that autograd's thread runs."""
+    innermost = (sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0))
+    codes = (frame.f_code for start in innermost for frame, _ in traceback.walk_stack(start))
+    return tuple(dict.fromkeys(f"{short_path(code.co_filename)}:{code.co_name}" for code in codes))
+
+
 @torch._disable_dynamo
 def _report(kind: int, accesses: Any, storage: int | None, begin: int, end: int) -> None:
     first, second, third = accesses[:3]
@@ -112,13 +122,15 @@ def _report(kind: int, accesses: Any, storage: int | None, begin: int, end: int)
         race = _freed_in_use(first, second, third)
     else:
         race = _written_too_early(first, second, third)
+    if kind != Kind.FREED_IN_USE:  # whose second access lies in the past
+        race = replace(race, second=replace(race.second, callers=_callers()))
     rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK") or 0)
     tensor = ""
     try:
         with races.unwatched():
             tensor = name_of(storage, begin, end) if storage else ""
     finally:  # the search meets objects of every kind, and must not cost the race
-        races.log(dataclasses.replace(race, tensor=tensor, ranks=(rank,)))
+        races.log(replace(race, tensor=tensor, ranks=(rank,)))
 
 
 def _note_save(storage: torch.UntypedStorage) -> None:
