@@ -80,7 +80,7 @@ def _unordered(first: _Access, second: _Access) -> Race:
     else:
         missing = "wait_stream(the first access's stream) on the second access's stream"
     # A hash shows that it was written, but not where.
-    unseen = "" if second.name else "code outside torch has written it by the wait or copy"
+    unseen = "" if second.name else "code outside torch has written it, as was noticed"
     return Race(first.described(), second.described(unseen), missing)
 
 

@@ -148,6 +148,7 @@ def wait_for(ids: Sequence[int], patience: int = Patience.TO_THE_END, seconds: f
             rank, ranks = _exchange(_own_state(ids, can_run_ahead or bool(seconds)))
             if text := deadlocks.diagnosis(rank, ranks):
                 _tell("deadlock", text)
+                time.sleep(3 * POLL_SECONDS)  # the store may end with this process
                 _give_up(text)
             if can_run_ahead and (
                 waited > SILENT_SECONDS or deadlocks.should_run_ahead(rank, ranks)
@@ -155,7 +156,7 @@ def wait_for(ids: Sequence[int], patience: int = Patience.TO_THE_END, seconds: f
                 _overtake()
                 return False
     finally:
-        if has_told:
+        if has_told and not has_aborted:
             _tell(str(_rank()), "")
 
 

@@ -73,8 +73,8 @@ Tensor premultiplier(c10::intrusive_ptr<c10d::ReduceOp> op) {
 
 Launch noted_launch(std::string op, StreamKey stream, TensorList reads, TensorList writes) {
   Launch launch(op, stream);
+  for (const Tensor& t : writes) launch.add(t, true);  // first, as a race is told once
   for (const Tensor& t : reads) launch.add(t, false);
-  for (const Tensor& t : writes) launch.add(t, true);
   launch.note();
   return launch;
 }

@@ -38,6 +38,8 @@ inline Block* block_at(const void* address) {
   return int64_t(address) < begin + block->bytes ? block : nullptr;
 }
 
+inline void note_pinned_free(Block& block);  // in pinned.h
+
 inline void free_block(void* context) {
   std::unique_ptr<Block> block(static_cast<Block*>(context));
   {
@@ -45,7 +47,7 @@ inline void free_block(void* context) {
     blocks.erase(int64_t(block->memory->get()));
     pinned_in_use.erase(block.get());
   }
-  if (block->device.is_cpu()) return;  // torch reuses pinned memory only after its copies
+  if (block->device.is_cpu()) return note_pinned_free(*block);
   usage[block->device.index()].bytes -= block->bytes;
   if (notes_accesses()) note_free(block->history);
 }

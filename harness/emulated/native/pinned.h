@@ -106,13 +106,24 @@ inline void note_upload(const Tensor& pinned, const Access& read) {
   report(races);
 }
 
+// A tensor may be freed while Python has an exception pending, so these wait for the host's next wait.
+inline auto& found_at_a_free = *new Races;
+
+// It is no race to free it: torch reuses pinned memory only after its copies.
+inline void note_pinned_free(Block& block) {
+  if (block.uploads.empty()) return;
+  const Access write = unseen_write(Call::here(""));
+  std::lock_guard held(state_lock);
+  find_changed_uploads(block, write, found_at_a_free, [](auto&, auto&) { return true; });
+}
+
 // The host has now waited for this work.
 inline void note_host_wait(const Clock& awaited) {
   bool has_pinned;
   {
     std::lock_guard held(state_lock);
     join(host_clock, awaited);
-    has_pinned = !pinned_in_use.empty();
+    has_pinned = !pinned_in_use.empty() || !found_at_a_free.empty();
     watch_the_cpu_if_needed();
   }
   if (!has_pinned) return;
@@ -120,6 +131,7 @@ inline void note_host_wait(const Clock& awaited) {
   Races races;
   {
     std::lock_guard held(state_lock);
+    races.swap(found_at_a_free);
     std::erase_if(pinned_in_use, [&](Block* block) {
       find_changed_uploads(*block, write, races, [](auto&, auto& upload) { return host_clock.covers(upload.read.stamp); });
       drop_finished(block->history);
