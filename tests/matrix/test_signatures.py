@@ -136,7 +136,9 @@ def test_a_built_in_entry_has_a_signature_and_excuses_no_gradient_of_any_size(bu
     assert bug.signatures
     own = [s for s in bug.signatures if "gradient" in (s.quantities or bug.quantities)]
     assert "gradient" not in bug.quantities or (own and all(s.factor or s.size for s in own))
-    for factor, situation in itertools.product((0, -1, -500), ("training", "scale grows")):
+    # This one is a gradient of zero, on any model.
+    factors = (-1, -500) if bug.id == "fsdp2-bf16-premul-sum-is-zero" else (0, -1, -500)
+    for factor, situation in itertools.product(factors, ("training", "scale grows")):
         mark = Mark(3, ("any.weight", "any.bias"), abs(factor - 1), factor, 1e-6, True)
         finding = Finding(3, situation, "gradient", mark.tensors, (0,), 2.0, 1.0, "")
         assert not any(signature.fits(finding, mark) for signature in own)

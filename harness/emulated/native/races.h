@@ -93,7 +93,8 @@ inline bool find_unordered(History& history, const Footprint& bytes, const Acces
     const Footprint* earlier_bytes = nullptr;
     for (const auto& [view, access] : trail.by_view) {
       bool matters = (access.writes || now.writes) && !is_before(access.stamp, now.stamp.stream);
-      if (matters && (!earlier || access.stamp.time > earlier->stamp.time) && overlap(view.first, bytes))
+      bool is_later = !earlier || std::pair(access.stamp.time, access.writes) > std::pair(earlier->stamp.time, earlier->writes);
+      if (matters && is_later && overlap(view.first, bytes))
         earlier = &access, earlier_bytes = &view.first;
     }
     if (!earlier) continue;

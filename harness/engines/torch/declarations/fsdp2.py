@@ -60,12 +60,33 @@ class FSDP2(Torch):
         "tp_style": ("colwise", "rowwise"),
         "pp_schedule": ("GPipe", "1F1B", "InterleavedZeroBubble"),
         "scale_grads": (True, False),
+        "premul_sum": (False, True),
     }
+    tried_singly = ("premul_sum",)
+    pinned = (
+        Case(
+            model="simple_net",
+            engine="fsdp2",
+            options={"parallelism": "hsdp", "premul_sum": True},
+            precision="bf16",
+            world_size=4,
+        ),
+    )
     mode_axes = ("parallelism",)
     inits = ("lazy", "lazy_loaded")
     smoke_variants = ({"parallelism": "fsdp", "reshard_after_forward": False},)
     rules = (
         *needs(("replicate_only", "defer_all_reduce"), "parallelism=hsdp", {"parallelism": "hsdp"}),
+        Rule(
+            "FSDP2 takes PREMUL_SUM only for a factor that is not the number of shards",
+            {"shards_and_replicates": False},
+            option="premul_sum",
+        ),
+        Rule(
+            "a forced sum takes the place of PREMUL_SUM",
+            {"gradient_division": ["sum", "factor"]},
+            option="premul_sum",
+        ),
         *needs("tp_style", "parallelism=tp", {"parallelism": "tp"}),
         *needs(("pp_schedule", "scale_grads"), "parallelism=pp", _PIPELINE),
         *(
@@ -134,13 +155,15 @@ class FSDP2(Torch):
         facts = super().facts(case, traits)
         shape = mesh_shape(facts, case.world_size)
         facts["shards_pair_up"] = shape["shard"] > 2 and shape["shard"] % 2 == 0
+        facts["shards_and_replicates"] = shape["shard"] > 1 and shape.get("replicate", 1) > 1
         facts["blocks_fill_stages"] = traits.blocks >= shape.get("pp", 0)
         facts["micro_batches_fill_stages"] = case.accumulate >= shape.get("pp", 0)
         return facts
 
     @classmethod
     def needs_gpu(cls, case: Case) -> bool:
-        return case.init == "lazy"  # DTensor's docs promise its random numbers on GPUs alone
+        # DTensor's docs promise its random numbers on GPUs alone, and gloo has no PREMUL_SUM.
+        return case.init == "lazy" or bool(cls.options_of(case)["premul_sum"])
 
     @classmethod
     def checkpoint_offer(cls, case: Case, traits: ModelTraits) -> CheckpointOffer:

@@ -102,5 +102,5 @@ def shard(model: Any, mesh: DeviceMesh, options: Options, recipe: Recipe) -> Non
     for unit in itertools.chain(units, [model]):
         if options["gradient_division"] != "avg":
             unit.set_force_sum_reduction_for_comms(True)
-        if options["gradient_division"] == "factor":
+        if options["gradient_division"] == "factor" or options["premul_sum"]:
             unit.set_gradient_divide_factor(mesh.size())

@@ -22,7 +22,7 @@ def _methods_called(case: Case, options: Options) -> Iterator[str]:
         yield "set_reduce_scatter_unused_params"
     if options["gradient_division"] != "avg":
         yield "set_force_sum_reduction_for_comms"
-    if options["gradient_division"] == "factor":
+    if options["gradient_division"] == "factor" or options["premul_sum"]:
         yield "set_gradient_divide_factor"
 
 
