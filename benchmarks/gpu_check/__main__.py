@@ -55,6 +55,7 @@ class Run:
 
 
 def check(run: Run) -> None:
+    run.pytest("emulation-is-true", ["tests/like_a_gpu"], 150)
     launcher, together = "tests/ranks/test_on_gpus.py", "test_ranks_reduce_on_gpus"
     several_ranks = run.pytest("collectives", [launcher, "-k", together], 90)
     run.pytest("launcher", [launcher, "-k", f"not {together}"], 90 if several_ranks else 30)

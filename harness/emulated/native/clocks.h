@@ -81,7 +81,8 @@ inline void join(Clock& clock, const Clock& awaited) {
 inline Clock outstanding(StreamKey stream) {
   std::lock_guard held(state_lock);
   Clock& clock = clock_of(stream);
-  std::erase_if(clock.times, [](auto entry) { return host_clock.covers({entry.first, entry.second}); });
+  std::erase_if(
+      clock.times, [](auto entry) { return host_clock.covers({entry.first, entry.second}); });
   return clock;
 }
 

@@ -20,15 +20,19 @@ inline void make_wait(StreamKey waiting, StreamKey awaited) {
 // Returns whether it has run already.
 inline bool launch_copy(Launch& launch, const Tensor& to, const Tensor& from, bool host_needs_it) {
   const Tensor target = on_host(to), source = on_host(from);
-  const bool can_run = launch.wait_for_memory(host_needs_it ? Patience::TO_THE_END : Patience::OF_A_KERNEL);
+  const bool can_run =
+      launch.wait_for_memory(host_needs_it ? Patience::TO_THE_END : Patience::OF_A_KERNEL);
   if (can_run) target.copy_(source);
   launch.note();
   const bool may_change = from.is_cpu() && !is_pinned(from);
-  if (!can_run) launch.run_later([target, source = may_change ? source.clone() : source] { target.copy_(source); });
+  if (!can_run)
+    launch.run_later(
+        [target, source = may_change ? source.clone() : source] { target.copy_(source); });
   return can_run;
 }
 
-// Between two devices it runs on the source's stream, and the two current streams wait for each other.
+// Between two devices it runs on the source's stream, and the two current streams wait for each
+// other.
 inline void copy_on_devices(const Tensor& to, const Tensor& from) {
   Launch launch("copy_", from.device().index());
   const StreamKey other = current_stream(to.device().index());
@@ -46,14 +50,17 @@ inline void copy_to_device(const Tensor& to, const Tensor& from, bool non_blocki
   is_direct ? launch.add(from, false) : host_uses(from, "copy_", false);
   launch.add(to, true);
   const bool has_run = launch_copy(launch, to, from, !non_blocking);
-  if (!non_blocking) host_waits(outstanding(launch.stream()));
-  else if (is_direct && has_run && notes_accesses()) note_upload(from, launch.noted());
+  if (!non_blocking)
+    host_waits(outstanding(launch.stream()));
+  else if (is_direct && has_run && notes_accesses())
+    note_upload(from, launch.noted());
 }
 
 // To pageable memory it always blocks.
 inline void copy_to_host(const Tensor& to, const Tensor& from, bool non_blocking) {
   Launch launch("copy_", from.device().index());
-  const bool is_direct = is_used_directly(to, from, non_blocking), blocks = !is_direct || !non_blocking;
+  const bool is_direct = is_used_directly(to, from, non_blocking),
+             blocks = !is_direct || !non_blocking;
   launch.add(from, false);
   if (is_direct) launch.add(to, true);
   launch_copy(launch, to, from, blocks);
@@ -63,12 +70,16 @@ inline void copy_to_host(const Tensor& to, const Tensor& from, bool non_blocking
 
 inline Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   // CUDA does nothing then, and does not wait either.
-  if (!to.numel() || (to.device() == from.device() && to.dtype() == from.dtype() && to.is_set_to(from) &&
-                      to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg()))
+  if (!to.numel() ||
+      (to.device() == from.device() && to.dtype() == from.dtype() && to.is_set_to(from) &&
+       to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg()))
     on_host(to).copy_(on_host(from));
-  else if (to.is_cuda() && from.is_cuda()) copy_on_devices(to, from);
-  else if (to.is_cuda()) copy_to_device(to, from, non_blocking);
-  else copy_to_host(to, from, non_blocking);
+  else if (to.is_cuda() && from.is_cuda())
+    copy_on_devices(to, from);
+  else if (to.is_cuda())
+    copy_to_device(to, from, non_blocking);
+  else
+    copy_to_host(to, from, non_blocking);
   return to;
 }
 

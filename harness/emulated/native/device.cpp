@@ -1,7 +1,7 @@
 // Puts the emulated devices in CUDA's place, in a CPU or a CUDA build of torch.
+#include <torch/library.h>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
-#include <torch/library.h>
 
 #include "copies.h"
 #include "kernels.h"
@@ -51,7 +51,8 @@ void replace_kernels() {
   aten.impl("set_.source_Storage_storage_offset", set_storage);
   aten.impl("copy_", emulated::copy);
   aten.impl("fill_.Tensor", boxed<fill_from_tensor>());
-  aten.impl("record_stream", [](Tensor& t, Stream user) { record_stream(t.storage().data(), user); });
+  aten.impl(
+      "record_stream", [](Tensor& t, Stream user) { record_stream(t.storage().data(), user); });
   for (std::string name : {"_softmax", "_log_softmax"}) {
     aten.impl(name.c_str(), boxed<emulated::softmax>());
     aten.impl((name + "_backward_data").c_str(), boxed<softmax_backward>());
@@ -68,7 +69,8 @@ struct NoTimer : c10d::Timer {
 
 Tensor premultiplier(c10::intrusive_ptr<c10d::ReduceOp> op) {
   auto& given = static_cast<c10d::NCCLPreMulSumSupplement&>(*op->supplement_);
-  return given.tensor_factor.defined() ? given.tensor_factor : scalar_tensor(given.double_factor, kDouble);
+  return given.tensor_factor.defined() ? given.tensor_factor
+                                       : scalar_tensor(given.double_factor, kDouble);
 }
 
 Launch noted_launch(std::string op, StreamKey stream, TensorList reads, TensorList writes) {
@@ -109,7 +111,8 @@ extern "C" {
 using namespace emulated;
 
 void switch_on() {
-  pthread_atfork([] { state_lock.lock(); }, [] { state_lock.unlock(); }, [] { state_lock.unlock(); });
+  pthread_atfork(
+      [] { state_lock.lock(); }, [] { state_lock.unlock(); }, [] { state_lock.unlock(); });
   struct : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } deaf;
@@ -131,8 +134,12 @@ int64_t peak_bytes(int index) { return usage[index].peak; }
 void reset_peak(int index) { usage[index].peak = usage[index].bytes.load(); }
 void end_task(int64_t task) { forget_task(task); }
 void caller(Place* place) { *place = Call::here("").place; }
-const Place* origin_of_stream(int id) { return id <= PROGRAM_STREAMS ? &stream_origins[id] : nullptr; }
-void add_frame_rule(const char* part, bool is_passed_over) { frame_rules.emplace_back(part, is_passed_over); }
+const Place* origin_of_stream(int id) {
+  return id <= PROGRAM_STREAMS ? &stream_origins[id] : nullptr;
+}
+void add_frame_rule(const char* part, bool is_passed_over) {
+  frame_rules.emplace_back(part, is_passed_over);
+}
 void report_races_to(decltype(tell_python) callback) { tell_python = callback; }
 void detect_races(bool detects) { detects_races = detects; }
 bool watches() { return is_watched(); }

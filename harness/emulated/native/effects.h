@@ -6,13 +6,15 @@
 
 namespace emulated {
 
-inline const IValue& argument_named(const char* name, const c10::FunctionSchema& schema, ArrayRef<IValue> values) {
+inline const IValue& argument_named(
+    const char* name, const c10::FunctionSchema& schema, ArrayRef<IValue> values) {
   static const IValue none;
   auto position = schema.argumentIndexWithName(name);
   return position ? values[*position] : none;
 }
 
-inline bool really_writes(const c10::FunctionSchema& schema, size_t position, ArrayRef<IValue> values) {
+inline bool really_writes(
+    const c10::FunctionSchema& schema, size_t position, ArrayRef<IValue> values) {
   const c10::Argument& argument = schema.arguments()[position];
   if (argument.name().starts_with("running_") && schema.name() == "aten::native_batch_norm")
     return argument_named("training", schema, values).toBool();
@@ -31,19 +33,23 @@ inline bool indexing_makes_host_wait(const c10::FunctionSchema& schema, ArrayRef
   const IValue& put = argument_named("values", schema, values);
   const bool puts_a_number = put.isTensor() && put.toTensor().is_cpu();
   const bool is_a_masked_fill = puts_a_number && indices == 1 && masks == 1 && !on_cpu &&
-      !argument_named("accumulate", schema, values).toBool();
+                                !argument_named("accumulate", schema, values).toBool();
   return !is_a_masked_fill && (masks || on_cpu || puts_a_number);
 }
 
 // Whether the kernel brings something back to the host, and so waits for its stream.
 inline bool makes_host_wait(const c10::OperatorHandle& op, ArrayRef<IValue> values) {
   static const std::set<std::string> untagged = {
-      "aten::_unique", "aten::_linalg_svd", "aten::_linalg_eigh", "aten::linalg_eig", "aten::embedding_renorm_"};
+      "aten::_unique", "aten::_linalg_svd", "aten::_linalg_eigh", "aten::linalg_eig",
+      "aten::embedding_renorm_"};
   const auto& schema = op.schema();
   const std::string& name = schema.name();
-  if (name == "aten::index" || name == "aten::_index_put_impl_") return indexing_makes_host_wait(schema, values);
-  if (name == "aten::repeat_interleave") return argument_named("output_size", schema, values).isNone();
-  return op.hasTag(Tag::data_dependent_output) || op.hasTag(Tag::dynamic_output_shape) || untagged.contains(name);
+  if (name == "aten::index" || name == "aten::_index_put_impl_")
+    return indexing_makes_host_wait(schema, values);
+  if (name == "aten::repeat_interleave")
+    return argument_named("output_size", schema, values).isNone();
+  return op.hasTag(Tag::data_dependent_output) || op.hasTag(Tag::dynamic_output_shape) ||
+         untagged.contains(name);
 }
 
 }  // namespace emulated

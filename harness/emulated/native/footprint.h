@@ -29,7 +29,8 @@ struct Footprint {
 };
 
 inline Footprint footprint_of(const Tensor& t) {
-  const int64_t item = t.itemsize(), begin = int64_t(t.storage().data()) + t.storage_offset() * item;
+  const int64_t item = t.itemsize(),
+                begin = int64_t(t.storage().data()) + t.storage_offset() * item;
   if (t.is_non_overlapping_and_dense()) return {begin, t.numel() * item};
   std::vector<Footprint::Dim> dims;
   for (int64_t i = 0; i < t.dim(); ++i)
@@ -37,8 +38,10 @@ inline Footprint footprint_of(const Tensor& t) {
   std::sort(dims.begin(), dims.end());
   Footprint bytes{begin, item};
   for (auto [stride, count] : dims) {
-    if (bytes.dims.empty() && stride <= bytes.run) bytes.run += stride * (count - 1);
-    else bytes.dims.push_back({stride, count});
+    if (bytes.dims.empty() && stride <= bytes.run)
+      bytes.run += stride * (count - 1);
+    else
+      bytes.dims.push_back({stride, count});
   }
   return bytes;
 }

@@ -41,7 +41,8 @@ class DrawsForDevice {
 
  public:
   explicit DrawsForDevice(Generator gpu) {
-    uint64_t mixed = (gpu.current_seed() * 0x9E3779B97F4A7C15 + gpu.get_offset()) * 0xBF58476D1CE4E5B9;
+    uint64_t mixed =
+        (gpu.current_seed() * 0x9E3779B97F4A7C15 + gpu.get_offset()) * 0xBF58476D1CE4E5B9;
     cpu.set_current_seed(mixed >> 32);  // it takes 32 bits
     gpu.set_offset(gpu.get_offset() + 4);
   }
@@ -128,7 +129,8 @@ inline Maybe<Stack> unfilled_results(const OperatorHandle& op, Stack stack, Devi
   return stack;
 }
 
-inline std::function<void()> kernel_for_later(const OperatorHandle& op, Stack arguments, const Stack& results) {
+inline std::function<void()> kernel_for_later(
+    const OperatorHandle& op, Stack arguments, const Stack& results) {
   for (IValue& value : arguments)
     change_tensors(value, [](const Tensor& t) { return t.is_cpu() ? t.clone() : on_host(t); });
   std::vector<Tensor> outputs = tensors_in(results);
@@ -152,7 +154,9 @@ inline void through_host(const OperatorHandle& op, Stack* stack) {
   Launch launch(schema.name(), device.index());
   for (size_t position = 0; position < count; ++position) {
     const bool writes = really_writes(schema, position, arguments);
-    for_tensors(arguments[position], [&](const Tensor& t) { if (t.is_cuda()) launch.add(t, writes); });
+    for_tensors(arguments[position], [&](const Tensor& t) {
+      if (t.is_cuda()) launch.add(t, writes);
+    });
   }
   // The random numbers come from the CPU's one generator, which only this thread may borrow.
   const bool host_needs_it = makes_host_wait(op, arguments);

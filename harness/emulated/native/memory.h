@@ -91,11 +91,12 @@ inline bool is_pinned_address(const void* address) {
 }
 
 inline bool is_pinned(const Tensor& t) {
-  return t.is_cpu() && t.has_storage() && t.storage().unsafeGetStorageImpl()->allocator() == &pinned_memory;
+  return t.is_cpu() && t.has_storage() &&
+         t.storage().unsafeGetStorageImpl()->allocator() == &pinned_memory;
 }
 
 // Has the block outlast the work that `stream` has been given by the time it is freed.
-inline void protect(const void* address, StreamKey stream, std::set<StreamKey> History::*way) {
+inline void protect(const void* address, StreamKey stream, std::set<StreamKey> History::* way) {
   std::lock_guard held(state_lock);
   if (Block* block = block_at(address)) (block->history.*way).insert(stream);
 }

@@ -12,7 +12,8 @@ namespace emulated {
 
 // The hash covers the gaps of a view too, but only a view without gaps is copied in the background.
 inline size_t hash_of(const Footprint& bytes) {
-  return std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.begin), size_t(bytes.run)});
+  return std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(bytes.begin), size_t(bytes.run)});
 }
 
 // Called under `state_lock`.
@@ -28,18 +29,19 @@ void find_changed_uploads(Block& block, const Access& write, Races& races, const
     if (!is_due(bytes, upload)) return false;
     const bool has_changed = hash_of(bytes) != upload.hash;
     if (has_changed)
-      add_once(races, {Race::UNORDERED, {upload.read, write}, block.history.storage, bytes.begin, bytes.end()});
+      add_once(
+          races,
+          {Race::UNORDERED, {upload.read, write}, block.history.storage, bytes.begin, bytes.end()});
     return has_changed || host_clock.covers(upload.read.stamp);
   });
 }
 
 // It has no op, and the place at which it was noticed.
-inline Access unseen_write(const Call& noticed) {
-  return {{HOST}, {"", noticed.place}, true};
-}
+inline Access unseen_write(const Call& noticed) { return {{HOST}, {"", noticed.place}, true}; }
 
 // With `may_have_written`, it was code outside torch, and the hashes tell whether it wrote.
-inline void host_uses(const Tensor& t, const std::string& op, bool writes, bool may_have_written = false) {
+inline void host_uses(
+    const Tensor& t, const std::string& op, bool writes, bool may_have_written = false) {
   if (!is_pinned(t) || !t.numel()) return;
   const Footprint bytes = footprint_of(t);
   const Call call = notes_accesses() ? Call::here(op) : Call();
@@ -50,7 +52,9 @@ inline void host_uses(const Tensor& t, const std::string& op, bool writes, bool 
     if (!block) return;
     if (notes_accesses()) note_access(block->history, bytes, false, {{HOST}, call, writes}, races);
     if (notes_accesses() && may_have_written)
-      find_changed_uploads(*block, {{HOST}, call, true}, races, [&](auto& read, auto&) { return overlap(read, bytes); });
+      find_changed_uploads(*block, {{HOST}, call, true}, races, [&](auto& read, auto&) {
+        return overlap(read, bytes);
+      });
     if (writes) forget_uploads(*block, bytes);
   }
   report(races);
@@ -66,7 +70,8 @@ inline std::unique_ptr<ObserverContext> before_any_op(const RecordFunction& call
   const auto values = call.inputs();
   bool has_pinned = false, has_gpu = false;
   for (const IValue& value : values)
-    for_tensors(value, [&](const Tensor& t) { has_pinned |= is_pinned(t), has_gpu |= t.is_cuda(); });
+    for_tensors(
+        value, [&](const Tensor& t) { has_pinned |= is_pinned(t), has_gpu |= t.is_cuda(); });
   if (!has_pinned || !call.operator_name()) return nullptr;
   const auto op = c10::Dispatcher::singleton().findOp(*call.operator_name());
   const auto& schema = op->schema();
@@ -90,7 +95,8 @@ inline void watch_the_cpu_if_needed() {
   static const CallbackHandle hook = addGlobalCallback(
       RecordFunctionCallback(before_any_op).needsInputs(true).scopes({RecordScope::FUNCTION}));
   static bool is_on = true;
-  if (std::exchange(is_on, !pinned_in_use.empty()) != is_on) is_on ? reenableCallback(hook) : disableCallback(hook);
+  if (std::exchange(is_on, !pinned_in_use.empty()) != is_on)
+    is_on ? reenableCallback(hook) : disableCallback(hook);
 }
 
 // The same bytes may be copied again before anything has waited for their last copy.
@@ -100,13 +106,16 @@ inline void note_upload(const Tensor& pinned, const Access& read) {
   {
     std::lock_guard held(state_lock);
     Block& block = *block_at(pinned.storage().data());
-    find_changed_uploads(block, unseen_write(read.call), races, [&](auto& earlier, auto&) { return earlier == bytes; });
+    find_changed_uploads(block, unseen_write(read.call), races, [&](auto& earlier, auto&) {
+      return earlier == bytes;
+    });
     block.uploads[bytes] = {read, hash_of(bytes)};
   }
   report(races);
 }
 
-// A tensor may be freed while Python has an exception pending, so these wait for the host's next wait.
+// A tensor may be freed while Python has an exception pending, so these wait for the host's next
+// wait.
 inline auto& found_at_a_free = *new Races;
 
 // It is no race to free it: torch reuses pinned memory only after its copies.
@@ -133,7 +142,9 @@ inline void note_host_wait(const Clock& awaited) {
     std::lock_guard held(state_lock);
     races.swap(found_at_a_free);
     std::erase_if(pinned_in_use, [&](Block* block) {
-      find_changed_uploads(*block, write, races, [](auto&, auto& upload) { return host_clock.covers(upload.read.stamp); });
+      find_changed_uploads(*block, write, races, [](auto&, auto& upload) {
+        return host_clock.covers(upload.read.stamp);
+      });
       drop_finished(block->history);
       return block->history.trails.empty();
     });

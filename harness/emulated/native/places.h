@@ -33,7 +33,8 @@ struct Place {
   bool in_backward = false;  // in autograd's C++, on behalf of that line
 };
 
-// Parts of "path:function", and whether such frames only pass a call on. The first that fits decides.
+// Parts of "path:function", and whether such frames only pass a call on. The first that fits
+// decides.
 inline auto& frame_rules = *new std::vector<std::pair<std::string, bool>>;
 
 // Needs the GIL, which guards the table.
@@ -58,8 +59,7 @@ inline Place place_of_code(void* code) {
   Place place{text_of(code, "co_filename"), text_of(code, "co_name")};
   const std::string name = std::string(place.file) + ":" + place.function;
   for (const auto& [part, is_passed_over] : frame_rules)
-    if (name.find(part) != std::string::npos)
-      return known[code] = is_passed_over ? Place() : place;
+    if (name.find(part) != std::string::npos) return known[code] = is_passed_over ? Place() : place;
   return known[code] = place;
 }
 

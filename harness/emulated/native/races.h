@@ -81,11 +81,13 @@ inline void report(const Races& races) {
 }
 
 inline void drop_finished(History& history) {
-  std::erase_if(history.trails, [](auto& entry) { return host_clock.covers(entry.second.latest.stamp); });
+  std::erase_if(
+      history.trails, [](auto& entry) { return host_clock.covers(entry.second.latest.stamp); });
 }
 
 // Of each stream it takes the latest conflict only: to wait for that is to wait for them all.
-inline bool find_unordered(History& history, const Footprint& bytes, const Access& now, Races& races) {
+inline bool find_unordered(
+    History& history, const Footprint& bytes, const Access& now, Races& races) {
   bool found = false;
   for (const auto& [stream, trail] : history.trails) {
     if (is_before(trail.latest.stamp, now.stamp.stream)) continue;
@@ -93,7 +95,8 @@ inline bool find_unordered(History& history, const Footprint& bytes, const Acces
     const Footprint* earlier_bytes = nullptr;
     for (const auto& [view, access] : trail.by_view) {
       bool matters = (access.writes || now.writes) && !is_before(access.stamp, now.stamp.stream);
-      bool is_later = !earlier || std::pair(access.stamp.time, access.writes) > std::pair(earlier->stamp.time, earlier->writes);
+      bool is_later = !earlier || std::pair(access.stamp.time, access.writes) >
+                                      std::pair(earlier->stamp.time, earlier->writes);
       if (matters && is_later && overlap(view.first, bytes))
         earlier = &access, earlier_bytes = &view.first;
     }
@@ -116,7 +119,8 @@ inline void find_reuse(const History& history, const Access& write, Races& races
   }
 }
 
-inline void note_access(History& history, const Footprint& bytes, bool is_whole, const Access& now, Races& races) {
+inline void note_access(
+    History& history, const Footprint& bytes, bool is_whole, const Access& now, Races& races) {
   drop_finished(history);
   if (!find_unordered(history, bytes, now, races) && now.writes) find_reuse(history, now, races);
   if (now.stamp.stream == HOST) return;  // which has finished before it issues anything else
@@ -128,12 +132,15 @@ inline void note_access(History& history, const Footprint& bytes, bool is_whole,
 // Keeps the pool small: a stream's later use stands for its earlier ones of the same kind.
 inline void add_to_pool(std::vector<Leftover>& pool, Leftover left) {
   auto kind = [](const Leftover& each) {
-    Place use = each.free ? each.use.call.place : Place(), free = each.free ? each.free->call.place : Place();
+    Place use = each.free ? each.use.call.place : Place(),
+          free = each.free ? each.free->call.place : Place();
     return std::tuple(each.use.stamp.stream, use.file, use.line, free.file, free.line);
   };
   auto known = std::ranges::find(pool, kind(left), kind);
-  if (known == pool.end()) pool.push_back(std::move(left));
-  else if (known->use.stamp.time < left.use.stamp.time) *known = std::move(left);
+  if (known == pool.end())
+    pool.push_back(std::move(left));
+  else if (known->use.stamp.time < left.use.stamp.time)
+    *known = std::move(left);
 }
 
 inline void note_allocation(History& history) {

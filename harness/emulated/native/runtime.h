@@ -86,12 +86,18 @@ struct Runtime : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
     if (is_watched()) event.awaited = outstanding(on), event.was_asked = false;
   }
   // This counts even if it is unwatched: a reader may use up an event that the engine would need.
-  void block(void* handle, const Stream& waiting) const { stream_waits(waiting, event_at(handle).awaited); }
-  bool queryEvent(void* handle) const { return has_finished(event_at(handle).awaited, event_at(handle).was_asked); }
+  void block(void* handle, const Stream& waiting) const {
+    stream_waits(waiting, event_at(handle).awaited);
+  }
+  bool queryEvent(void* handle) const {
+    return has_finished(event_at(handle).awaited, event_at(handle).was_asked);
+  }
   void synchronizeEvent(void* handle) const { host_waits(event_at(handle).awaited); }
   void destroyEvent(void* handle, const DeviceIndex) const noexcept { delete &event_at(handle); }
   double elapsedTime(void* start, void* end, const DeviceIndex) const {
-    return std::chrono::duration<double, std::milli>(event_at(end).recorded - event_at(start).recorded).count();
+    return std::chrono::duration<double, std::milli>(
+               event_at(end).recorded - event_at(start).recorded)
+        .count();
   }
 };
 

@@ -59,7 +59,8 @@ inline bool has_finished(Clock awaited, bool& was_asked) {
   if (notes_accesses()) {
     std::lock_guard held(state_lock);
     auto is_known = [](auto entry) { return host_clock.covers({entry.first, entry.second}); };
-    if (!std::ranges::all_of(awaited.times, is_known) && !std::exchange(was_asked, true)) return false;
+    if (!std::ranges::all_of(awaited.times, is_known) && !std::exchange(was_asked, true))
+      return false;
   }
   was_asked = false;
   host_waits(awaited);
@@ -103,7 +104,8 @@ class Launch {
     uses.push_back({std::move(bytes), writes, storage});
   }
   void add(const Tensor& t, bool writes) {
-    if (t.numel() && t.has_storage()) add(footprint_of(t), writes, t.storage().unsafeGetStorageImpl());
+    if (t.numel() && t.has_storage())
+      add(footprint_of(t), writes, t.storage().unsafeGetStorageImpl());
   }
 
   // Whether it can run now.
@@ -131,7 +133,8 @@ class Launch {
         if (block && use.writes) forget_uploads(*block, use.bytes);
         if (!block || !notes) continue;
         History& history = block->history;
-        if (!history.storage) history.storage.emplace(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(use.storage));
+        if (!history.storage)
+          history.storage.emplace(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(use.storage));
         const bool is_whole = use.bytes.dims.empty() && use.bytes.run == block->bytes;
         note_access(history, use.bytes, is_whole, {access.stamp, access.call, use.writes}, races);
         if (block->device.is_cpu()) pinned_in_use.insert(block), watch_the_cpu_if_needed();

@@ -15,7 +15,8 @@ inline size_t bytes_spanned(const Tensor& t) {
 }
 
 inline Tensor laid_out_as(const Tensor& t, Storage storage, DispatchKey key) {
-  auto twin = at::detail::make_tensor<TensorImpl>(std::move(storage), DispatchKeySet(key), t.dtype());
+  auto twin =
+      at::detail::make_tensor<TensorImpl>(std::move(storage), DispatchKeySet(key), t.dtype());
   twin.unsafeGetTensorImpl()->set_sizes_and_strides(t.sizes(), t.strides(), t.storage_offset());
   twin._set_conj(t.is_conj());
   twin._set_neg(t.is_neg());
@@ -30,7 +31,8 @@ inline Tensor on_host(const Tensor& t) {
       !t.numel() || bytes_spanned(t) <= storage.nbytes(),
       "CUDA error: an illegal memory access was encountered: the tensor's storage has been freed");
   auto* kept = new std::shared_ptr<DataPtr>;
-  if (std::lock_guard held(state_lock); Block* block = block_at(storage.data())) *kept = block->memory;
+  if (std::lock_guard held(state_lock); Block* block = block_at(storage.data()))
+    *kept = block->memory;
   auto release = [](void* kept) { delete static_cast<std::shared_ptr<DataPtr>*>(kept); };
   DataPtr memory(const_cast<void*>(storage.data()), kept, release, kCPU);
   auto* resizer = c10::GetDefaultCPUAllocator();
@@ -64,8 +66,9 @@ inline Tensor empty_strided(
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   c10::DeviceGuard there(device.value_or(kCUDA));
   DispatchKeySet keys(DispatchKey::CUDA);
-  return unwritten(at::detail::empty_strided_generic(
-      sizes, strides, &device_memory, keys, c10::dtype_or_default(dtype)));
+  return unwritten(
+      at::detail::empty_strided_generic(
+          sizes, strides, &device_memory, keys, c10::dtype_or_default(dtype)));
 }
 
 inline void resize_storage(c10::StorageImpl& storage, size_t bytes) {
@@ -79,7 +82,8 @@ inline void resize_storage(c10::StorageImpl& storage, size_t bytes) {
     launch.note();
     memcpy(fresh.get(), storage.data(), kept);
   }
-  if (std::lock_guard held(state_lock); Block* block = block_at(storage.data())) block->history.held_for.clear();
+  if (std::lock_guard held(state_lock); Block* block = block_at(storage.data()))
+    block->history.held_for.clear();
   storage.set_data_ptr_noswap(std::move(fresh));
   storage.set_nbytes(bytes);
 }
@@ -119,7 +123,8 @@ inline Tensor from_host(const Tensor& host) {
   auto& storage = *host.storage().unsafeGetStorageImpl();
   if (host.storage().use_count() == 1 && storage.data_ptr().get_context() == storage.data()) {
     size_t bytes = storage.nbytes();
-    DataPtr memory = as_block(storage.set_data_ptr({nullptr, kCPU}), bytes, {kCUDA, current_device});
+    DataPtr memory =
+        as_block(storage.set_data_ptr({nullptr, kCPU}), bytes, {kCUDA, current_device});
     Storage moved(Storage::use_byte_size_t(), bytes, std::move(memory), &device_memory, true);
     return laid_out_as(host, std::move(moved), DispatchKey::CUDA);
   }

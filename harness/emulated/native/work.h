@@ -18,7 +18,9 @@ class Work : public c10d::Work {
 
  public:
   // For what has just been given to `stream`. It keeps the `kept` tensors until it is waited for.
-  Work(Stream stream, std::vector<int64_t> own_tasks, TensorList outputs, TensorList kept, bool blocks_host)
+  Work(
+      Stream stream, std::vector<int64_t> own_tasks, TensorList outputs, TensorList kept,
+      bool blocks_host)
       : stream(stream),
         ended(is_watched() ? outstanding(stream) : Clock()),
         own_tasks(std::move(own_tasks)),
@@ -27,7 +29,8 @@ class Work : public c10d::Work {
         kept(kept.vec()) {
     // A future with devices makes whoever uses it wait for the stream that it was completed on.
     c10::StreamGuard there(stream);
-    future = c10::make_intrusive<c10::ivalue::Future>(ListType::ofTensors(), std::vector{stream.device()});
+    future = c10::make_intrusive<c10::ivalue::Future>(
+        ListType::ofTensors(), std::vector{stream.device()});
     future->markCompleted(this->outputs);
   }
 
@@ -55,7 +58,8 @@ class Work : public c10d::Work {
 };
 
 inline c10::intrusive_ptr<c10d::Work> new_work(
-    Stream stream, std::vector<int64_t> own_tasks, TensorList outputs, TensorList kept, bool blocks_host) {
+    Stream stream, std::vector<int64_t> own_tasks, TensorList outputs, TensorList kept,
+    bool blocks_host) {
   return c10::make_intrusive<Work>(stream, std::move(own_tasks), outputs, kept, blocks_host);
 }
 
