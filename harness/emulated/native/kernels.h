@@ -2,25 +2,10 @@
 #pragma once
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "deferred.h"
 #include "effects.h"
-#include "tensors.h"
 
 namespace emulated {
-using c10::OperatorHandle;
-
-template <class Change>
-void change_tensors(IValue& value, const Change& change) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    value = change(value.toTensor());
-  } else if (value.isList() && !value.isIntList()) {
-    c10::impl::GenericList changed(value.toList().elementType());
-    for (IValue item : value.toListRef()) {
-      change_tensors(item, change);
-      changed.push_back(std::move(item));
-    }
-    value = std::move(changed);
-  }
-}
 
 inline Device first_gpu(ArrayRef<IValue> arguments) {
   auto is_on_gpu = [](const IValue& v) { return v.isTensor() && v.toTensor().is_cuda(); };
@@ -93,54 +78,6 @@ inline void run_now(const OperatorHandle& op, Stack* stack, Device device) {
       return from_host(result);
     });
   }
-}
-
-inline std::vector<Tensor> tensors_in(ArrayRef<IValue> values) {
-  std::vector<Tensor> all;
-  for (const IValue& value : values) for_tensors(value, [&](const Tensor& t) { all.push_back(t); });
-  return all;
-}
-
-// The op's results, without their values: a trial on zeros shows their shapes. If it has none, the
-// op cannot run on zeros, or would resize an argument.
-inline Maybe<Stack> unfilled_results(const OperatorHandle& op, Stack stack, Device device) {
-  std::vector<std::pair<Tensor, Tensor>> zeros;  // each with the argument that it stands for
-  for (IValue& value : stack) {
-    change_tensors(value, [&](const Tensor& t) {
-      if (t.is_cpu()) return t;
-      Tensor blank = laid_out_as(t, at::zeros(bytes_spanned(t), kByte).storage(), DispatchKey::CPU);
-      return zeros.emplace_back(blank, t).first;
-    });
-  }
-  try {
-    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
-  } catch (const c10::Error&) {
-    return {};
-  }
-  for (auto& [blank, t] : zeros)
-    if (blank.sizes() != t.sizes()) return {};
-  for (IValue& value : stack) {
-    change_tensors(value, [&](const Tensor& result) {
-      for (auto& [blank, t] : zeros)
-        if (blank.is_same(result)) return t;
-      return from_host(result);
-    });
-  }
-  return stack;
-}
-
-inline std::function<void()> kernel_for_later(
-    const OperatorHandle& op, Stack arguments, const Stack& results) {
-  for (IValue& value : arguments)
-    change_tensors(value, [](const Tensor& t) { return t.is_cpu() ? t.clone() : on_host(t); });
-  std::vector<Tensor> outputs = tensors_in(results);
-  std::ranges::transform(outputs, outputs.begin(), on_host);
-  return [op, stack = std::move(arguments), outputs]() mutable {
-    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
-    const std::vector<Tensor> values = tensors_in(stack);
-    for (size_t i = 0; i < outputs.size(); ++i)
-      if (!outputs[i].is_set_to(values[i])) outputs[i].copy_(values[i]);
-  };
 }
 
 inline void through_host(const OperatorHandle& op, Stack* stack) {

@@ -10,6 +10,20 @@ namespace emulated {
 template <class T>
 using Maybe = std::optional<T>;
 
+template <class Change>
+void change_tensors(IValue& value, const Change& change) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    value = change(value.toTensor());
+  } else if (value.isList() && !value.isIntList()) {
+    c10::impl::GenericList changed(value.toList().elementType());
+    for (IValue item : value.toListRef()) {
+      change_tensors(item, change);
+      changed.push_back(std::move(item));
+    }
+    value = std::move(changed);
+  }
+}
+
 inline size_t bytes_spanned(const Tensor& t) {
   return at::detail::computeStorageNbytes(t.sizes(), t.strides(), t.itemsize(), t.storage_offset());
 }
