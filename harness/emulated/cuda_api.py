@@ -34,7 +34,10 @@ def _index(device: Any = None) -> int:
 
 
 class Event(torch.Event):
-    """Like the stream, it is torch's own for any device, which autograd's C++ uses too."""
+    """Like the stream, it is torch's own for any device, which autograd's C++ uses too.
+
+    torch.compile must not trace their methods, as it does not trace CUDA's.
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Event":
         return super().__new__(cls, device="cuda")
@@ -42,6 +45,7 @@ class Event(torch.Event):
     def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
         self._is_timed, self._recorded = enable_timing, 0.0
 
+    @torch._disable_dynamo
     def record(self, stream: Any = None) -> None:
         super().record(stream or torch.cuda.current_stream())
         self._recorded = time.perf_counter()
@@ -54,6 +58,7 @@ class Event(torch.Event):
             raise ValueError("Both events must be recorded before calculating elapsed time.")
         return 1000 * (end._recorded - self._recorded)
 
+    @torch._disable_dynamo
     def wait(self, stream: Any = None) -> None:
         super().wait(stream or torch.cuda.current_stream())
 
@@ -66,11 +71,13 @@ class Stream(torch.Stream):
     def __init__(self, device: Any = None, priority: int = 0, **known: int) -> None:
         self.priority, self.cuda_stream = priority, self.stream_id
 
+    @torch._disable_dynamo
     def record_event(self, event: Any = None) -> Any:
         event = event or Event()
         event.record(self)
         return event
 
+    @torch._disable_dynamo
     def wait_event(self, event: Any) -> None:
         event.wait(self)
 

@@ -1,5 +1,6 @@
 """A race between streams, and how it reads. This module needs no torch."""
 
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -34,7 +35,8 @@ class Race:
     first: Access  # the one that was issued first
     second: Access
     missing: str  # the call that would order them
-    reuse: str = ""  # where the allocator's reuse of memory is part of it, the third access
+    reuse: str = ""  # where the allocator's reuse of memory is part of it, that in words
+    related: tuple[Access, ...] = ()  # of a freed tensor, its allocation and its memory's reuse
     tensor: str = ""
     ranks: tuple[int, ...] = ()
 
@@ -52,10 +54,9 @@ class Race:
         return f"{first}, and {second}, in no fixed order"
 
     def is_between(self, places: Sequence[str]) -> bool:
-        one, other = places
-        return (self.first.is_at(one) and self.second.is_at(other)) or (
-            self.first.is_at(other) and self.second.is_at(one)
-        )
+        """A tensor may be used and freed in any model's code, so its related places count too."""
+        pairs = itertools.permutations((self.first, self.second, *self.related), 2)
+        return any(one.is_at(places[0]) and other.is_at(places[1]) for one, other in pairs)
 
     @property
     def details(self) -> dict[str, str]:
@@ -83,9 +84,12 @@ class Race:
     @classmethod
     def from_json(cls, text: str) -> "Race":
         fields = json.loads(text)
-        for name in ("first", "second"):
-            fields[name] = Access(**fields[name] | {"callers": tuple(fields[name]["callers"])})
-        return cls(**fields | {"ranks": tuple(fields["ranks"])})
+        first, second, *related = (
+            Access(**each | {"callers": tuple(each["callers"])})
+            for each in (fields["first"], fields["second"], *fields["related"])
+        )
+        accesses = {"first": first, "second": second, "related": tuple(related)}
+        return cls(**fields | accesses | {"ranks": tuple(fields["ranks"])})
 
 
 def merged(races: Iterable[Race]) -> list[Race]:

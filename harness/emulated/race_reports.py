@@ -84,7 +84,7 @@ def _unordered(first: _Access, second: _Access) -> Race:
     return Race(first.described(), second.described(unseen), missing)
 
 
-def _freed_in_use(use: _Access, free: _Access, write: _Access) -> Race:
+def _freed_in_use(use: _Access, free: _Access, write: _Access, allocation: _Access) -> Race:
     if use.is_nccl:
         missing = (
             f"wait() on the handle of {use.name}, on the second access's stream, before the free"
@@ -93,8 +93,10 @@ def _freed_in_use(use: _Access, free: _Access, write: _Access) -> Race:
         missing = (
             "record_stream(the first access's stream) on the tensor, or a wait before the free"
         )
-    reuse = f"the allocator may give it to a new tensor, and {write.described()}"
-    return Race(use.described(), free.described("it is freed"), missing, reuse)
+    made = allocation.described("it is allocated")
+    reuse = replace(write.described(), callers=_callers())
+    story = f"it was allocated at {made.place}, and may go to a new tensor: {reuse}"
+    return Race(use.described(), free.described("it is freed"), missing, story, (made, reuse))
 
 
 def _written_too_early(allocation: _Access, write: _Access, use: _Access) -> Race:
@@ -102,7 +104,7 @@ def _written_too_early(allocation: _Access, write: _Access, use: _Access) -> Rac
         f"the stream that calls {write.name}" if write.is_nccl else "the second access's stream"
     )
     missing = f"wait_stream(the first access's stream) on {waiter}, after the allocation"
-    reuse = f"the allocator may have taken it from a freed tensor, and {use.described()}"
+    reuse = f"it may come from a freed tensor: {use.described()}"
     return Race(allocation.described("it is allocated"), write.described(), missing, reuse)
 
 
@@ -115,11 +117,11 @@ def _callers() -> tuple[str, ...]:
 
 @torch._disable_dynamo
 def _report(kind: int, accesses: Any, storage: int | None, begin: int, end: int) -> None:
-    first, second, third = accesses[:3]
+    first, second, third, fourth = accesses[:4]
     if kind == Kind.UNORDERED:
         race = _unordered(first, second)
     elif kind == Kind.FREED_IN_USE:
-        race = _freed_in_use(first, second, third)
+        race = _freed_in_use(first, second, third, fourth)
     else:
         race = _written_too_early(first, second, third)
     if kind != Kind.FREED_IN_USE:  # whose second access lies in the past

@@ -33,9 +33,9 @@ using WeakStorage = std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>>;
 
 struct Race {
   enum Kind { UNORDERED, FREED_IN_USE, WRITTEN_TOO_EARLY } kind;
-  // FREED_IN_USE has a use, the free, and a write to the next tensor in that memory.
+  // FREED_IN_USE has a use, the free, a write to the memory's next tensor, and the allocation.
   // WRITTEN_TOO_EARLY has an allocation, a write, and a use of the memory's last tensor.
-  std::array<Access, 3> accesses;
+  std::array<Access, 4> accesses;
   WeakStorage storage;
   int64_t begin = 0, end = INT64_MAX;  // the addresses that both accesses span
 };
@@ -46,6 +46,7 @@ struct Leftover {
   Access use;
   std::optional<Access> free;  // only if the block's own stream had not waited for the use
   WeakStorage storage;
+  Access allocation;
 };
 
 struct History {
@@ -70,7 +71,7 @@ inline void add_once(Races& races, Race race) {
     races.push_back(std::move(race));
 }
 
-inline void (*tell_python)(int kind, const Access* three, const void* storage, int64_t, int64_t);
+inline void (*tell_python)(int kind, const Access* accesses, const void* storage, int64_t, int64_t);
 
 // It must not be called under `state_lock`.
 inline void report(const Races& races) {
@@ -110,10 +111,10 @@ inline bool find_unordered(
 }
 
 inline void find_reuse(const History& history, const Access& write, Races& races) {
-  for (const auto& [use, free, storage] : history.inherited) {
+  for (const auto& [use, free, storage, allocation] : history.inherited) {
     if (is_before(use.stamp, write.stamp.stream)) continue;
     if (free && !is_before(use.stamp, history.allocation.stamp.stream))
-      add_once(races, {Race::FREED_IN_USE, {use, *free, write}, storage});
+      add_once(races, {Race::FREED_IN_USE, {use, *free, write, allocation}, storage});
     else
       add_once(races, {Race::WRITTEN_TOO_EARLY, {history.allocation, write, use}, history.storage});
   }
@@ -170,7 +171,7 @@ inline void note_free(History& history) {
     Leftover left{use};
     if (!is_before(use.stamp, home)) {
       held.unlock();
-      left = {use, Access{{home}, Call::here("free")}, history.storage};
+      left = {use, Access{{home}, Call::here("free")}, history.storage, history.allocation};
       held.lock();
     }
     add_to_pool(pools[home], std::move(left));

@@ -135,6 +135,7 @@ class Launch {
         History& history = block->history;
         if (!history.storage)
           history.storage.emplace(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(use.storage));
+        if (!*history.allocation.call.op) history.allocation.call = access.call;  // its result
         const bool is_whole = use.bytes.dims.empty() && use.bytes.run == block->bytes;
         note_access(history, use.bytes, is_whole, {access.stamp, access.call, use.writes}, races);
         if (block->device.is_cpu()) pinned_in_use.insert(block), watch_the_cpu_if_needed();
