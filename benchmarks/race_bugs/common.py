@@ -5,7 +5,6 @@ import importlib.util
 import inspect
 import os
 import sys
-import time
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -39,11 +38,6 @@ def train(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         loss_of(model).backward()
         optimizer.step()
         optimizer.zero_grad()
-
-
-def let_autograd_finish() -> None:
-    """Python aborts if it exits while autograd's thread still frees a backward pass's callbacks."""
-    time.sleep(0.5)
 
 
 def rewrite(function: Callable, old: str, new: str) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 import torch
-from common import STEPS, WIDTH, import_alone, let_autograd_finish, network
+from common import STEPS, WIDTH, import_alone, network
 from torch.utils.checkpoint import checkpoint
 
 UNUSED = ["torchao", "torchao.dtypes.nf4tensor", "torchtune.modules", "torchtune.utils"]
@@ -47,4 +47,3 @@ def step() -> None:
 
 for _ in range(STEPS):
     step()
-let_autograd_finish()

@@ -3,7 +3,7 @@
 import argparse
 
 import torch
-from common import STEPS, WIDTH, import_alone, let_autograd_finish, network
+from common import STEPS, WIDTH, import_alone, network
 from torch import nn
 
 parser = argparse.ArgumentParser()
@@ -28,4 +28,3 @@ def step() -> None:
 
 for _ in range(STEPS):
     step()
-let_autograd_finish()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness.emulated.library import native, ops
+from harness.emulated.library import native, ops, untraced
 
 MEMORY_BYTES = 80 * 2**30
 MOST_DEVICES = 127
@@ -34,10 +34,7 @@ def _index(device: Any = None) -> int:
 
 
 class Event(torch.Event):
-    """Like the stream, it is torch's own for any device, which autograd's C++ uses too.
-
-    torch.compile must not trace their methods, as it does not trace CUDA's.
-    """
+    """Like the stream, it is torch's own for any device, which autograd's C++ uses too."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Event":
         return super().__new__(cls, device="cuda")
@@ -45,7 +42,7 @@ class Event(torch.Event):
     def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
         self._is_timed, self._recorded = enable_timing, 0.0
 
-    @torch._disable_dynamo
+    @untraced
     def record(self, stream: Any = None) -> None:
         super().record(stream or torch.cuda.current_stream())
         self._recorded = time.perf_counter()
@@ -58,7 +55,7 @@ class Event(torch.Event):
             raise ValueError("Both events must be recorded before calculating elapsed time.")
         return 1000 * (end._recorded - self._recorded)
 
-    @torch._disable_dynamo
+    @untraced
     def wait(self, stream: Any = None) -> None:
         super().wait(stream or torch.cuda.current_stream())
 
@@ -71,13 +68,13 @@ class Stream(torch.Stream):
     def __init__(self, device: Any = None, priority: int = 0, **known: int) -> None:
         self.priority, self.cuda_stream = priority, self.stream_id
 
-    @torch._disable_dynamo
+    @untraced
     def record_event(self, event: Any = None) -> Any:
         event = event or Event()
         event.record(self)
         return event
 
-    @torch._disable_dynamo
+    @untraced
     def wait_event(self, event: Any) -> None:
         event.wait(self)
 

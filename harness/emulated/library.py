@@ -4,8 +4,9 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +15,8 @@ from harness.emulated import build
 #: Its plain functions, and those that take tensors. native/device.cpp defines both.
 native: Any = ctypes.CDLL(str(build()))
 ops: Any = torch.ops.emulated
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # A place is the innermost frame that does more than pass a call on. The first rule that fits a
 # frame's "path:function" decides whether it is passed over.
@@ -31,6 +34,7 @@ _FRAME_RULES = {
     f"{_TORCH}/distributed/tensor/": True,
     f"{_TORCH}/distributed/": False,
     f"{_TORCH}/nn/parallel/": False,
+    f"{_TORCH}/amp/grad_scaler.py": False,
     f"{_TORCH}/": True,
     f"{_HARNESS}/emulated/": True,
     f"{_HARNESS}/scripts/": True,
@@ -39,6 +43,7 @@ _FRAME_RULES = {
     "/deepspeed/comm/": True,
     "/deepspeed/utils/nvtx.py": True,
     "/contextlib.py": True,
+    "<frozen ": True,
 }
 
 
@@ -68,6 +73,18 @@ def short_path(file: str) -> str:
     if "site-packages" not in path.parts and path.is_relative_to(Path.cwd()):
         roots = [Path.cwd()]
     return min((str(path.relative_to(root)) for root in roots), key=len, default=str(path))
+
+
+def untraced(function: _Function) -> _Function:
+    """torch.compile leaves it and its callees alone, as it must CUDA's compiled code.
+
+    `torch.compiler.disable` would import all of Dynamo, and keep the caller's tensors alive.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 def caller() -> Place:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from harness.emulated import collectives, communicator
 from harness.emulated.communicator import Group, Request
+from harness.emulated.library import untraced
 
 TIMEOUT = timedelta(minutes=10)
 VERSION = (2, 27, 0)
@@ -75,7 +76,7 @@ def _kernel(name: str, collective: Callable[..., Request]) -> Callable[..., Any]
             work = group.issue(request)
         return (arguments[0], work) if len(schema.returns) == 2 else work
 
-    return torch._disable_dynamo(kernel)  # which would trace it, as it cannot NCCL
+    return untraced(kernel)
 
 
 def _start_batch(process_group: Any, device: torch.device) -> None:

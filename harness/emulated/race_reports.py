@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness.emulated import races
-from harness.emulated.library import Place, native, ops, short_path
+from harness.emulated import pinned_arrays, races
+from harness.emulated.library import Place, native, ops, short_path, untraced
 from harness.emulated.race import Access, Race
 from harness.emulated.tensor_names import name_of
 
@@ -110,12 +110,15 @@ def _written_too_early(allocation: _Access, write: _Access, use: _Access) -> Rac
 
 def _callers() -> tuple[str, ...]:
     """With the main thread's, which waits for the backward pass that autograd's thread runs."""
-    innermost = (sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0))
-    codes = (frame.f_code for start in innermost for frame, _ in traceback.walk_stack(start))
+    # No local holds this function's own frame: the cycle would keep its callers' tensors alive.
+    innermost = [sys._getframe(1)]
+    if threading.current_thread() is not threading.main_thread():
+        innermost.append(sys._current_frames()[threading.main_thread().ident or 0])
+    codes = [frame.f_code for start in innermost for frame, _ in traceback.walk_stack(start)]
     return tuple(dict.fromkeys(f"{short_path(code.co_filename)}:{code.co_name}" for code in codes))
 
 
-@torch._disable_dynamo
+@untraced
 def _report(kind: int, accesses: Any, storage: int | None, begin: int, end: int) -> None:
     first, second, third, fourth = accesses[:4]
     if kind == Kind.UNORDERED:
@@ -149,4 +152,5 @@ _callback = ctypes.CFUNCTYPE(None, *_SIGNATURE)(_report)
 def install() -> None:
     native.report_races_to(_callback)
     torch.serialization.register_package(0, _note_save, lambda *_: None)
+    pinned_arrays.install()
     races.start_afresh()

@@ -18,13 +18,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from harness.emulated import deadlocks
+from harness.emulated import deadlocks, races
 from harness.emulated.deadlocks import Meeting, Pending, Waiting
-from harness.emulated.library import caller, native, ops
+from harness.emulated.library import caller, native, ops, untraced
 
 POLL_SECONDS = 0.1
 # After this long a host runs ahead even if its peers have said nothing: they may be waiting for
@@ -266,6 +267,15 @@ def _finish_at_exit() -> None:
         os._exit(1)
 
 
+def _let_autograd_finish() -> None:
+    """Python aborts if it exits while autograd's thread still frees a backward pass's hooks."""
+    names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+    with contextlib.suppress(OSError):  # a thread may end meanwhile
+        if any(name.startswith("pt_autograd") for name in names):
+            with races.unwatched(), torch.enable_grad():
+                (2 * torch.ones((), device="cuda", requires_grad=True)).backward()
+
+
 def _forget_the_parents() -> None:
     """A forked process has none of the threads."""
     global _changed, _ready, _idle_workers
@@ -274,8 +284,8 @@ def _forget_the_parents() -> None:
 
 
 def install() -> None:
-    # torch.compile would trace them, as it cannot CUDA's runtime.
-    _library.impl("wait_for", torch._disable_dynamo(wait_for), "CPU")
-    _library.impl("run_later", torch._disable_dynamo(_run_later), "CPU")
+    _library.impl("wait_for", untraced(wait_for), "CPU")
+    _library.impl("run_later", untraced(_run_later), "CPU")
+    atexit.register(_let_autograd_finish)
     atexit.register(_finish_at_exit)
     os.register_at_fork(after_in_child=_forget_the_parents)

@@ -3,7 +3,12 @@
 from verdict import conclude
 
 import torch
-from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.fsdp import (
+    BackwardPrefetch,
+    CPUOffload,
+    FullyShardedDataParallel,
+    ShardingStrategy,
+)
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from racing import features, races_in, small_network
@@ -15,6 +20,7 @@ def program() -> None:
         sharding_strategy=ShardingStrategy.NO_SHARD,
         auto_wrap_policy=ModuleWrapPolicy({torch.nn.Linear}),
         cpu_offload=CPUOffload(offload_params=True),
+        backward_prefetch=BackwardPrefetch.BACKWARD_POST,
         use_orig_params=True,
         device_id=torch.cuda.current_device(),
     )

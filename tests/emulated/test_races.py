@@ -4,6 +4,7 @@ import io
 import random
 import re
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -237,7 +238,7 @@ def new_memory_that_its_last_tensor_still_uses(is_fixed):
 
 HOST_READS = {
     "sum": torch.sum,
-    "numpy or tolist": torch.Tensor.numpy,
+    "tolist": torch.Tensor.tolist,
     "torch.save": lambda tensor: torch.save(tensor, io.BytesIO()),
 }
 for _name, _read in HOST_READS.items():
@@ -250,6 +251,29 @@ for _name, _read in HOST_READS.items():
 
     a_download.__name__ += f" and {_name}"
     races_as("copy_ writes", f"{_name} reads", "synchronize")(a_download)
+
+
+NUMPY_READS = {
+    "a ufunc": lambda array: array + 1,
+    "a function": lambda array: np.concatenate([array, array]),
+    "an index": lambda array: array[3],
+    "a loop": list,
+    "a copy": lambda array: array.astype(int),
+    "a view's list": lambda array: array.reshape(2, 2)[::-1, 1].tolist(),
+}
+for _name, _read in NUMPY_READS.items():
+
+    def an_array_made_during_a_download(is_fixed, read=_read):
+        pinned = torch.zeros(4).pin_memory()
+        pinned[2:].copy_(ones(2), non_blocking=True)
+        array = pinned.numpy()
+        assert array[:2].sum() == array[1] == 0
+        if is_fixed:
+            torch.cuda.current_stream().synchronize()
+        read(array)
+
+    an_array_made_during_a_download.__name__ += f" and {_name}"
+    races_as("copy_ writes", "NumPy reads", "synchronize")(an_array_made_during_a_download)
 
 
 @races_as("copy_ reads", "zero_ writes", "synchronize")

@@ -66,9 +66,9 @@ inline bool is_before(Stamp stamp, StreamKey stream) {
   return host_clock.covers(stamp) || clock_of(stream).covers(stamp);
 }
 
+inline int64_t launches = 0;
 inline Stamp next_stamp(StreamKey stream) {
-  static int64_t now = 0;
-  return {stream, clock_of(stream).times[stream] = ++now};
+  return {stream, clock_of(stream).times[stream] = ++launches};
 }
 
 inline void join(Clock& clock, const Clock& awaited) {

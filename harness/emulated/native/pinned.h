@@ -76,8 +76,8 @@ inline std::unique_ptr<ObserverContext> before_any_op(const RecordFunction& call
   const auto op = c10::Dispatcher::singleton().findOp(*call.operator_name());
   const auto& schema = op->schema();
   const std::string& name = schema.name();
-  if (name == "aten::resolve_neg") {  // the last op that `numpy()` and `tolist()` call
-    host_uses(values[0].toTensor(), "numpy or tolist", false);
+  if (name == "aten::resolve_neg") {  // the last op that `tolist()` calls
+    host_uses(values[0].toTensor(), "tolist", false);
     return nullptr;
   }
   // Any other op only calls ops of these kinds.

@@ -26,7 +26,7 @@ inline DeviceIndex index_of(Device device) {
 
 struct Event {
   Clock awaited;
-  bool was_asked = false;
+  Questions questions;
   std::chrono::steady_clock::time_point recorded;
 };
 
@@ -67,8 +67,8 @@ struct Runtime : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
     return stream(next.device(), std::exchange(current_streams[next.device_index()], next.id()));
   }
   bool queryStream(const Stream& asked) const {
-    static std::array<bool, 1 + PROGRAM_STREAMS + CALLBACK_STREAMS> was_asked;
-    return has_finished(outstanding(asked), was_asked[asked.id()]);
+    static std::array<Questions, 1 + PROGRAM_STREAMS + CALLBACK_STREAMS> questions;
+    return has_finished(outstanding(asked), questions[asked.id()]);
   }
   void synchronizeStream(const Stream& awaited) const { host_waits(outstanding(awaited)); }
   void synchronizeDevice(const DeviceIndex index) const {
@@ -83,14 +83,14 @@ struct Runtime : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
     if (!*handle) *handle = new Event;
     Event& event = event_at(*handle);
     event.recorded = std::chrono::steady_clock::now();
-    if (is_watched()) event.awaited = outstanding(on), event.was_asked = false;
+    if (is_watched()) event.awaited = outstanding(on), event.questions = {};
   }
   // This counts even if it is unwatched: a reader may use up an event that the engine would need.
   void block(void* handle, const Stream& waiting) const {
     stream_waits(waiting, event_at(handle).awaited);
   }
   bool queryEvent(void* handle) const {
-    return has_finished(event_at(handle).awaited, event_at(handle).was_asked);
+    return has_finished(event_at(handle).awaited, event_at(handle).questions);
   }
   void synchronizeEvent(void* handle) const { host_waits(event_at(handle).awaited); }
   void destroyEvent(void* handle, const DeviceIndex) const noexcept { delete &event_at(handle); }

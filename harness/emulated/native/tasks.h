@@ -52,17 +52,28 @@ inline void host_waits(Clock awaited, double seconds = 0) {
   if (is_watched()) note_host_wait(awaited);
 }
 
+// How often an event, a stream or a handle has been asked whether it has finished.
+struct Questions {
+  int count = 0;
+  int64_t launches_at_last = -1;
+
+  // Only a yes ends a loop that polls. One that launches work in between gets it later.
+  bool ask_again() {
+    const bool only_polls = std::exchange(launches_at_last, launches) == launches;
+    return ++count >= 16 || only_polls;
+  }
+};
+
 // A slow GPU says no, and code must be right then too. So work that nobody has waited for is
-// unfinished when it is first asked about. The second answer is yes, which ends a polling loop.
-inline bool has_finished(Clock awaited, bool& was_asked) {
+// unfinished for as long as the program can go on with that answer.
+inline bool has_finished(Clock awaited, Questions& questions) {
   if (!wait_for(tasks_within(awaited), Patience::NONE)) return false;
   if (notes_accesses()) {
     std::lock_guard held(state_lock);
     auto is_known = [](auto entry) { return host_clock.covers({entry.first, entry.second}); };
-    if (!std::ranges::all_of(awaited.times, is_known) && !std::exchange(was_asked, true))
-      return false;
+    if (!std::ranges::all_of(awaited.times, is_known) && !questions.ask_again()) return false;
   }
-  was_asked = false;
+  questions = {};
   host_waits(awaited);
   return true;
 }

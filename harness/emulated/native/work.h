@@ -14,7 +14,7 @@ class Work : public c10d::Work {
   const std::vector<Tensor> outputs;
   std::vector<Tensor> kept;
   c10::intrusive_ptr<c10::ivalue::Future> future;
-  bool was_asked = false;
+  Questions questions;
 
  public:
   // For what has just been given to `stream`. It keeps the `kept` tensors until it is waited for.
@@ -52,7 +52,7 @@ class Work : public c10d::Work {
   }
 
   void blockCurrentStream() { synchronize(); }
-  bool isCompleted() override { return has_finished(ended, was_asked); }
+  bool isCompleted() override { return has_finished(ended, questions); }
   std::vector<Tensor> result() override { return outputs; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future; }
 };

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from harness.engines.colossalai.readers.wrapper import WrapperReader
 from harness.engines.reader import Held, ShardEnds, Span
 from harness.judge.slices import Region
@@ -43,5 +45,9 @@ class ZeroReader(WrapperReader):
     def await_weights(self) -> None:
         """Lets `overlap_allgather`'s transfers land, and leaves the engine its handles."""
         for parameter in self.parameters.values():
-            if (handle := getattr(parameter, "_all_gather_handle", None)) is not None:
+            if (handle := getattr(parameter, "_all_gather_handle", None)) is None:
+                continue
+            if parameter.is_cuda:  # where wait() would order the stream for the engine too
+                torch.cuda.synchronize()
+            else:
                 handle.wait()

@@ -1,0 +1,90 @@
+"""NumPy's use of pinned memory, which goes past torch's ops.
+
+`numpy()` itself reads nothing: code may make the array during a copy, wait, and read it then.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from harness.emulated import races
+from harness.emulated.library import native, ops, untraced
+
+_numpy = torch.Tensor.numpy
+_as_array = torch.Tensor.__array__
+
+
+class PinnedArray(np.ndarray):
+    """Tells the race detector when its elements are used."""
+
+    storage: torch.UntypedStorage | None
+
+    def __array_finalize__(self, source: Any) -> None:
+        is_view = source is not None and np.may_share_memory(_plain(self), _plain(source))
+        self.storage = getattr(source, "storage", None) if is_view else None
+        if isinstance(source, PinnedArray) and not is_view:
+            _used(source)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(PinnedArray, _used, (args, kwargs))
+        return getattr(ufunc, method)(*args, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(PinnedArray, _used, (args, kwargs))
+        return function(*args, **kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
+        if isinstance(found, np.generic):
+            _used(super().__getitem__((*np.index_exp[key], ...)))
+        return found
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _used(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(_used(self))
+
+    def item(self, *index: Any) -> Any:
+        return _used(self).item(*index)
+
+    def tolist(self) -> Any:
+        return _used(self).tolist()
+
+
+def _plain(array: Any) -> np.ndarray:
+    return np.ndarray.view(array, np.ndarray)
+
+
+def _used(array: Any) -> np.ndarray:
+    plain, storage = _plain(array), array.storage
+    if storage is not None and plain.size:
+        forwards = np.flip(plain, [axis for axis, step in enumerate(plain.strides) if step < 0])
+        first = (forwards if plain.ndim else plain).ctypes.data - storage.data_ptr()
+        shape, strides = (*plain.shape, plain.itemsize), (*map(abs, plain.strides), 1)
+        covered = torch.empty(0, dtype=torch.uint8, device="cpu")
+        ops.host_used(covered.set_(storage, first, shape, strides), "NumPy")
+    return plain
+
+
+@untraced
+def numpy(tensor: torch.Tensor, *, force: bool = False) -> np.ndarray:
+    if type(tensor) is not torch.Tensor or not (native.watches() and tensor.is_pinned()):
+        return _numpy(tensor, force=force)
+    with races.unwatched():
+        array = _numpy(tensor, force=force).view(PinnedArray)
+    array.storage = tensor.untyped_storage()
+    return array
+
+
+def _array(tensor: torch.Tensor, dtype: Any = None) -> np.ndarray:
+    """NumPy makes a plain array of the result, whose use nothing would see."""
+    array = _as_array(tensor, dtype)
+    return _used(array) if isinstance(array, PinnedArray) else array
+
+
+def install() -> None:
+    torch.Tensor.numpy = numpy  # type: ignore[method-assign, assignment]
+    torch.Tensor.__array__ = _array  # type: ignore[method-assign, assignment]
