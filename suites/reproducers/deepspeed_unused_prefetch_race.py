@@ -1,0 +1,32 @@
+"""ZeRO-3 frees the buffers of a prefetch that went unused while NCCL still works on them."""
+
+from verdict import conclude
+
+import torch
+
+from racing import features, races_in, small_network
+
+
+def program() -> None:
+    import deepspeed
+
+    zero = {"stage": 3, "overlap_comm": True, "stage3_param_persistence_threshold": 0}
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "zero_optimization": zero | {"reduce_bucket_size": 1000, "stage3_max_reuse_distance": 0},
+        "zero_allow_untested_optimizer": True,
+        "torch_autocast": {"enabled": True, "dtype": "bfloat16"},
+    }
+    config["zero_optimization"]["stage3_allgather_sequential"] = True
+    model = small_network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    for step in range(4):
+        if step == 3:
+            del model[1]  # as a branch that is not taken
+        engine.backward(engine(features()).sum())
+        engine.step()
+
+
+if __name__ == "__main__":
+    conclude(races_in("_clean_inflight_param_registry", program))
