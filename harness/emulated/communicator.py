@@ -15,7 +15,7 @@ import itertools
 import os
 import socket
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -172,6 +172,7 @@ class Group:
         writes = [part for part in operation.outputs if part is not None]
         meeting = self._meeting(operation, communicator)
         operation = operation.on_host()
+        run: Callable[[], object]
         if self.is_nccl:
             run = functools.partial(operation.carry_out, self._gloo, self.ranks, meeting, call)
         else:

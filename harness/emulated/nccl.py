@@ -41,7 +41,7 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
     def name(self) -> str:
         return "nccl"
 
-    def eager_connect_single_device(self, device: torch.device) -> None:
+    def eager_connect_single_device(self, device: Any) -> None:
         _group_of(self.process_group(), self._global_ranks).connect_eagerly(device)
 
     def _idle(self, *_: Any, **__: Any) -> None:

@@ -102,7 +102,7 @@ def split_rows(group: Group, tensor: Tensor, counts: Sequence[int]) -> Sequence[
     if sum(counts) != len(tensor):
         raise RuntimeError("Split sizes doesn't match total dim 0 size")
     row = len(memory) // len(tensor) if len(tensor) else 0
-    return memory.split([count * row for count in counts])  # type: ignore[no-any-return]
+    return memory.split([count * row for count in counts])
 
 
 def reduction(group: Group, op: Any, dtype: torch.dtype) -> tuple[str, Reducing]:

@@ -69,8 +69,8 @@ class Operation:
         require_agreement(sorted([(ranks[gloo.rank()], own), (ranks[self.peer], answer)]))
         for part in data:
             transport.send(gloo, part, self.peer, label)()
-        for part, size in zip(self.outputs, _sizes(self.outputs), strict=True):
-            transport.fill(part, transport.receive(gloo, size, self.peer, label))
+        for output, size in zip(self.outputs, _sizes(self.outputs), strict=True):
+            transport.fill(output, transport.receive(gloo, size, self.peer, label))
 
 
 def amount(tensor: Tensor) -> str:

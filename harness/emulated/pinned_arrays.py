@@ -61,8 +61,9 @@ def _plain(array: Any) -> np.ndarray:
 def _used(array: Any) -> np.ndarray:
     plain, storage = _plain(array), array.storage
     if storage is not None and plain.size:
-        forwards = np.flip(plain, [axis for axis, step in enumerate(plain.strides) if step < 0])
-        first = (forwards if plain.ndim else plain).ctypes.data - storage.data_ptr()
+        steps = zip(plain.shape, plain.strides, strict=True)
+        backwards = sum((count - 1) * stride for count, stride in steps if stride < 0)
+        first = plain.ctypes.data + backwards - storage.data_ptr()
         shape, strides = (*plain.shape, plain.itemsize), (*map(abs, plain.strides), 1)
         covered = torch.empty(0, dtype=torch.uint8, device="cpu")
         ops.host_used(covered.set_(storage, first, shape, strides), "NumPy")
@@ -87,4 +88,4 @@ def _array(tensor: torch.Tensor, dtype: Any = None) -> np.ndarray:
 
 def install() -> None:
     torch.Tensor.numpy = numpy  # type: ignore[method-assign, assignment]
-    torch.Tensor.__array__ = _array  # type: ignore[method-assign, assignment]
+    torch.Tensor.__array__ = _array  # type: ignore[method-assign]

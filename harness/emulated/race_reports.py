@@ -138,15 +138,16 @@ def _report(kind: int, accesses: Any, storage: int | None, begin: int, end: int)
         races.log(replace(race, tensor=tensor, ranks=(rank,)))
 
 
-def _note_save(storage: torch.UntypedStorage) -> None:
+def _note_save(storage: Any) -> None:
     """torch.save asks each storage for its device's name, and then reads it past all ops."""
     if storage.device.type == "cpu":
         whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
         ops.host_used(whole, "torch.save")
 
 
-_SIGNATURE = (ctypes.c_int, ctypes.POINTER(_Access), ctypes.c_void_p, *[ctypes.c_int64] * 2)
-_callback = ctypes.CFUNCTYPE(None, *_SIGNATURE)(_report)
+_callback = ctypes.CFUNCTYPE(
+    None, ctypes.c_int, ctypes.POINTER(_Access), ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+)(_report)
 
 
 def install() -> None:

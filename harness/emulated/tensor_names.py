@@ -25,7 +25,7 @@ def name_of(storage: int, begin: int, end: int) -> str:
 
 
 def _lies_in(tensor: Tensor, storage: int, begin: int, end: int) -> bool:
-    if not torch._C._has_storage(tensor) or torch._C._storage_address(tensor) != storage:
+    if not torch._C._has_storage(tensor) or torch._C._storage_address(tensor) != storage:  # type: ignore[attr-defined]
         return False
     if not begin:  # any part of it will do
         return True

@@ -107,7 +107,7 @@ def send(gloo: Any, data: Tensor, peer: int, label: str) -> Callable[[], object]
     if peer == gloo.rank():
         _mail_to_self[_tag(label)].put(data.clone())
         return lambda: None
-    return gloo.send([data], peer, _tag(label)).wait  # type: ignore[no-any-return]
+    return gloo.send([data], peer, _tag(label)).wait
 
 
 def receive(gloo: Any, size: int, peer: int, label: str) -> Tensor:

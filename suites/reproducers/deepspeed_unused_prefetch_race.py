@@ -11,13 +11,13 @@ def program() -> None:
     import deepspeed
 
     zero = {"stage": 3, "overlap_comm": True, "stage3_param_persistence_threshold": 0}
+    zero |= {"stage3_max_reuse_distance": 0, "stage3_allgather_sequential": True}
     config = {
         "train_micro_batch_size_per_gpu": 2,
-        "zero_optimization": zero | {"reduce_bucket_size": 1000, "stage3_max_reuse_distance": 0},
+        "zero_optimization": zero | {"reduce_bucket_size": 1000},
         "zero_allow_untested_optimizer": True,
         "torch_autocast": {"enabled": True, "dtype": "bfloat16"},
     }
-    config["zero_optimization"]["stage3_allgather_sequential"] = True
     model = small_network()
     optimizer = torch.optim.AdamW(model.parameters())
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
