@@ -188,6 +188,7 @@ def _serve_storages() -> None:
     """Their bindings call CUDA's allocator directly."""
     new, resize = torch.UntypedStorage.__new__, torch.UntypedStorage.resize_
 
+    @untraced
     def new_anywhere(cls: Any, *content: Any, device: Any = None, **others: Any) -> Any:
         if device is None or torch.device(device).type != "cuda":
             return new(cls, *content, **others, **({} if device is None else {"device": device}))
@@ -196,6 +197,7 @@ def _serve_storages() -> None:
             storage = torch.empty(host.nbytes(), dtype=torch.uint8, device=device).untyped_storage()
         return storage.copy_(host) if content and not isinstance(content[0], int) else storage
 
+    @untraced
     def resize_anywhere(storage: Any, size: int) -> Any:
         if storage.device.type != "cuda":
             return resize(storage, size)

@@ -19,6 +19,11 @@ Parts = Sequence[Tensor | None]
 _mail_to_self: defaultdict[int, queue.SimpleQueue[Tensor]] = defaultdict(queue.SimpleQueue)
 
 
+def _buffer(size: int) -> Tensor:
+    """It names the device, as DeepSpeed's `zero.Init` has `torch.empty` default to the GPU."""
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
 def _flat(tensor: Tensor) -> Tensor:
     """Its elements in a row, in the same memory if they lie so already."""
     return tensor.contiguous().as_strided([tensor.numel()], [1])
@@ -26,7 +31,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 def as_bytes(tensor: Tensor | None) -> Tensor:
     if tensor is None or not tensor.numel():
-        return torch.empty(0, dtype=torch.uint8)
+        return _buffer(0)
     return _flat(tensor).view(torch.uint8)
 
 
@@ -69,7 +74,7 @@ def exchange(gloo: Any, inputs: Parts, outputs: Parts) -> None:
     own = gloo.rank()
     sent = [as_bytes(None if peer == own else part) for peer, part in enumerate(inputs)]
     sizes = [0 if part is None or peer == own else part.nbytes for peer, part in enumerate(outputs)]
-    received = torch.empty(sum(sizes), dtype=torch.uint8)
+    received = _buffer(sum(sizes))
     options = dist.distributed_c10d.AllToAllOptions()
     gloo.alltoall_base(received, torch.cat(sent), sizes, [*map(len, sent)], options).wait()
     parts = list(received.split(sizes))
@@ -96,7 +101,7 @@ def gather_headers(gloo: Any, own: object) -> list[Any]:
     size, ranks = _header_bytes(gloo), gloo.size()
     if ranks == 1:
         return [own]
-    received = torch.empty(ranks * size, dtype=torch.uint8)
+    received = _buffer(ranks * size)
     options = dist.distributed_c10d.AllToAllOptions()
     gloo.alltoall_base(received, _packed(own, size).repeat(ranks), [], [], options).wait()
     return [_unpacked(part) for part in received.split(size)]
@@ -115,7 +120,7 @@ def receive(gloo: Any, size: int, peer: int, label: str) -> Tensor:
         data = _mail_to_self[_tag(label)].get()
         del _mail_to_self[_tag(label)]
     else:
-        data = torch.empty(size, dtype=torch.uint8)
+        data = _buffer(size)
         gloo.recv([data], peer, _tag(label)).wait()
     return data
 
@@ -136,4 +141,4 @@ def abort(gloo: Any) -> None:
     """gloo has no call for this, but closes a group's connections when a receive times out."""
     for peer in {*range(gloo.size())} - {gloo.rank()}:
         with contextlib.suppress(RuntimeError):
-            gloo.recv([torch.empty(1)], peer, _tag("never sent")).wait(timedelta(milliseconds=1))
+            gloo.recv([_buffer(1)], peer, _tag("never sent")).wait(timedelta(milliseconds=1))
