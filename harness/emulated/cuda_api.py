@@ -53,6 +53,8 @@ class Event(torch.Event):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if not (self._recorded and end._recorded):
             raise ValueError("Both events must be recorded before calculating elapsed time.")
+        if not (self.query() and end.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
         return 1000 * (end._recorded - self._recorded)
 
     @untraced

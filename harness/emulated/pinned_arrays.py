@@ -14,6 +14,8 @@ from harness.emulated.library import native, ops, untraced
 
 _numpy = torch.Tensor.numpy
 _as_array = torch.Tensor.__array__
+_READ_NOTHING = {"empty_like", "zeros_like", "ones_like", "full_like", "shape", "ndim", "size"}
+_READ_NOTHING |= {"reshape", "ravel", "squeeze", "expand_dims", "transpose", "split", "array_split"}
 
 
 class PinnedArray(np.ndarray):
@@ -32,26 +34,34 @@ class PinnedArray(np.ndarray):
         return getattr(ufunc, method)(*args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function.__name__ in _READ_NOTHING:
+            return super().__array_function__(function, types, args, kwargs)
         args, kwargs = tree_map_only(PinnedArray, _used, (args, kwargs))
         return function(*args, **kwargs)
+
+    def _part(self, key: Any) -> Any:
+        """As an array, even if it is one element."""
+        found = super().__getitem__(key)
+        is_element = isinstance(found, np.generic)
+        return super().__getitem__((*np.index_exp[key], ...)) if is_element else found
 
     def __getitem__(self, key: Any) -> Any:
         found = super().__getitem__(key)
         if isinstance(found, np.generic):
-            _used(super().__getitem__((*np.index_exp[key], ...)))
+            _used(self._part(key))
         return found
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _used(self).__reduce_ex__(protocol)
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _used(self._part(key))
+        super().__setitem__(key, value)
 
-    def __repr__(self) -> str:
-        return repr(_used(self))
 
-    def item(self, *index: Any) -> Any:
-        return _used(self).item(*index)
+def _using(name: str) -> Any:
+    return lambda array, *args, **kwargs: getattr(_used(array), name)(*args, **kwargs)
 
-    def tolist(self) -> Any:
-        return _used(self).tolist()
+
+for _name in ("item", "tolist", "tobytes", "__float__", "__int__", "__repr__", "__reduce_ex__"):
+    setattr(PinnedArray, _name, _using(_name))
 
 
 def _plain(array: Any) -> np.ndarray:
@@ -59,7 +69,7 @@ def _plain(array: Any) -> np.ndarray:
 
 
 def _used(array: Any) -> np.ndarray:
-    plain, storage = _plain(array), array.storage
+    plain, storage = _plain(array), getattr(array, "storage", None)
     if storage is not None and plain.size:
         steps = zip(plain.shape, plain.strides, strict=True)
         backwards = sum((count - 1) * stride for count, stride in steps if stride < 0)

@@ -93,12 +93,17 @@ class Race:
 
 
 def merged(races: Iterable[Race]) -> list[Race]:
-    """One for each pair of places, with all the ranks that saw it."""
+    """One for each pair of places, with all the ranks that saw it.
+
+    It keeps only the callers that all had, so that a waiver of one caller excuses no other.
+    """
     by_places: dict[tuple[str, str], Race] = {}
     for race in races:
         known = by_places.get(race.places, race)
         ranks = tuple(sorted({*known.ranks, *race.ranks}))
-        by_places[race.places] = replace(known, ranks=ranks, tensor=known.tensor or race.tensor)
+        callers = tuple(name for name in known.second.callers if name in race.second.callers)
+        second, tensor = replace(known.second, callers=callers), known.tensor or race.tensor
+        by_places[race.places] = replace(known, second=second, ranks=ranks, tensor=tensor)
     return list(by_places.values())
 
 

@@ -94,7 +94,7 @@ def _freed_in_use(use: _Access, free: _Access, write: _Access, allocation: _Acce
             "record_stream(the first access's stream) on the tensor, or a wait before the free"
         )
     made = allocation.described("it is allocated")
-    reuse = replace(write.described(), callers=_callers())
+    reuse = write.described()
     story = f"it was allocated at {made.place}, and may go to a new tensor: {reuse}"
     return Race(use.described(), free.described("it is freed"), missing, story, (made, reuse))
 
@@ -129,6 +129,12 @@ def _report(kind: int, accesses: Any, storage: int | None, begin: int, end: int)
         race = _written_too_early(first, second, third)
     if kind != Kind.FREED_IN_USE:  # whose second access lies in the past
         race = replace(race, second=replace(race.second, callers=_callers()))
+    # To name the tensor is slow, and `merged` keeps the first name.
+    callers_seen = races.reported.setdefault(race.places, set())
+    if race.second.callers in callers_seen:
+        return
+    storage = None if callers_seen else storage
+    callers_seen.add(race.second.callers)
     rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK") or 0)
     tensor = ""
     try:

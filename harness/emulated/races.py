@@ -13,11 +13,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.emulated.race import Race, merged
+from harness.emulated.race import Race, RacesFound, described, merged
 
 SWITCH = "SHARDCHECK_RACES"
 #: The file that a process adds each race to as it finds it, since the process may yet be killed.
 LOG = "SHARDCHECK_RACE_LOG"
+
+#: By the two places of each race that this process has reported, the callers that it had.
+reported: dict[tuple[str, str], set[tuple[str, ...]]] = {}
+#: Each says whether the running test's ledger waives a race.
+waivers: list[Callable[[Race], bool]] = []
 
 
 def are_sought() -> bool:
@@ -43,6 +48,22 @@ def start_afresh() -> None:
     if native := _native():
         native.detect_races(are_sought())
         native.forget_reports()
+        reported.clear()
+
+
+def finish_gpu_work() -> None:
+    """Some races show only at a wait, and work that is left would race with the next test's."""
+    if native := _native():
+        for device in range(native.count_devices()):
+            _library().ops.synchronize(device)
+
+
+def raise_unless_waived(found: Sequence[Race]) -> None:
+    """A waived race is only logged, so that the rest of its test is still checked."""
+    if not all(any(waives(race) for waives in waivers) for race in found):
+        raise RacesFound(found)
+    for race in found:
+        log(race)
 
 
 def log_to(path: Path) -> None:
@@ -75,6 +96,10 @@ def collected() -> Iterator[list[Race]]:
     log_to(path)
     try:
         yield found
+    except Exception:
+        if earlier := read_log(path):  # one of which may be its cause
+            print(f"shardcheck: before the error, {described(earlier)}", file=sys.stderr)
+        raise
     finally:
         os.environ.pop(LOG, None)
         os.environ.update({LOG: outer} if outer else {})

@@ -261,6 +261,7 @@ def _finish_at_exit() -> None:
     """An error in an exit handler would leave the exit status at 0."""
     try:
         finish_all()
+        races.finish_gpu_work()
     except dist.DistBackendError:
         traceback.print_exc(limit=0)
         sys.stdout.flush()

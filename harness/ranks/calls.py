@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from harness.emulated.race import RacesFound, merged
+from harness.emulated import races
+from harness.emulated.race import merged
 from harness.ranks import diagnosis, pickling, plain_data, rank_main
 from harness.ranks.config import settings
 from harness.ranks.devices import resolve_backend
@@ -104,8 +105,7 @@ def shut_down() -> None:
 
 
 def _require_no_race(replies: Sequence[Reply]) -> None:
-    if found := merged(race for reply in replies for race in reply.races):
-        raise RacesFound(found)
+    races.raise_unless_waived(merged(race for reply in replies for race in reply.races))
 
 
 def _require_in_step(group: RankGroup, replies: Sequence[Reply]) -> None:

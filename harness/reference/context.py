@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness.case import Case
 from harness.emulated import races
+from harness.emulated.race import Race
 from harness.engines.protocol import Engine
 from harness.judge.trace import Moment, Trace
 from harness.judge.verdict import Finding
@@ -33,9 +34,12 @@ class RankContext:
     @contextlib.contextmanager
     def engine_at_work(self, moment: Moment) -> Iterator[None]:
         """Only in here are races looked for. All else on a rank is the check's own work."""
-        with races.collected() as found, races.watching(True):
-            yield
-        self.trace.races += [(moment, race) for race in found]
+        found: list[Race] = []
+        try:
+            with races.collected() as found, races.watching(True):
+                yield
+        finally:
+            self.trace.races += [(moment, race) for race in found]
 
     def tidy(self) -> None:
         """Between the phases of a step, so that what one has freed does not count in the next."""

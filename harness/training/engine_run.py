@@ -119,6 +119,7 @@ class EngineRun:
             **({} if case.init == "plain" else _initial_state(spare.pop())),
         )
         self.masks = DropoutMasks(context) if case.dropout else None
+        self.latest_moment = Moment(0, "start")
         self.engine = _build_engine(context, job, seed)
         spare.clear()
         self.recipe = dataclasses.replace(self.engine.recipe, frozen_dtypes=frozen_dtypes)
@@ -141,6 +142,7 @@ class EngineRun:
     @contextlib.contextmanager
     def at_work(self, moment: Moment) -> Iterator[None]:
         """Around each call of the engine."""
+        self.latest_moment = moment
         with self.context.engine_at_work(moment), unwritten_memory_as_nan():
             yield
 
@@ -277,5 +279,5 @@ def training(
 def _close(run: EngineRun) -> None:
     run.engine.close()
     if run.context.env.device.type == "cuda":  # the next engine inherits no work from this one
-        with races.watching(True):
+        with run.context.engine_at_work(run.latest_moment):
             torch.cuda.synchronize()

@@ -46,6 +46,35 @@ cause = "We know."
 quantity = "race"
 signature = { places = ["test_racy.py:9", "test_racy.py:8"] }
 """
+BESIDE_A_WAIVER = """
+import pytest, torch
+from harness.ranks import run_on_ranks
+
+def racy(env=None):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        made = torch.ones(2, device="cuda")
+    made.sum()
+
+def log(env=None): racy()
+
+@pytest.fixture
+def logs(): log()
+
+@pytest.fixture
+def frees():
+    made = torch.ones(2, device="cuda")
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        made.sum()
+
+def test_waived(logs): pass
+def test_waived_in_a_fixture_and_wrong(logs): assert False
+def test_waived_on_ranks_and_wrong(): assert run_on_ranks(log, world_size=1) == [1]
+def test_another_caller(): log(), racy()
+def test_racy_and_wrong(): assert racy()
+def test_leaves_work(frees): pass
+def test_is_not_blamed(): torch.ones(2, device="cuda")
+"""
 ENGINE = """
 import os, torch, torch.distributed as dist, harness
 
@@ -100,6 +129,24 @@ def test_a_waiver_excuses_its_own_race_in_a_dist_test_and_no_other(tmp_path):
     assert {record.outcome for record in records.values()} == {Standing.DIVERGES}
     assert [name for name, record in records.items() if record.known] == ["test_on_ranks[1]"]
     assert dict(records["test_in_this_process"].faults[0].details)["tensor"] == "made"
+
+
+def test_a_waiver_hides_no_other_failure(tmp_path):
+    (tmp_path / "test_racy.py").write_text(BESIDE_A_WAIVER)
+    waiver = WAIVER.replace("py:9", "py:racy").replace("py:8", "py:log")
+    (tmp_path / "waiver.toml").write_text(waiver)
+    flags = ["--dist-backend=emulated", "--dist-ledger=waiver.toml", "-v"]
+    output = run(tmp_path, sys.executable, "-m", "pytest", *flags).stdout
+    assert "4 failed, 2 passed, 1 xfailed" in output, output
+    assert "test_waived XFAIL" in output
+    assert "before the error, race" in output
+
+
+def test_a_refilled_upload_is_found_without_a_later_wait(tmp_path):
+    code = "import torch; h = torch.ones(2).pin_memory(); a = h.numpy()"
+    done = run(tmp_path, *EMULATED, sys.executable, "-c", code + "; h.cuda(0, True); a.fill(7)")
+    assert done.returncode == 1
+    assert "code outside torch has written it" in done.stderr
 
 
 @pytest.mark.parametrize(

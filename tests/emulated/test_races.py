@@ -258,6 +258,8 @@ NUMPY_READS = {
     "a function": lambda array: np.concatenate([array, array]),
     "an index": lambda array: array[3],
     "a loop": list,
+    "a write": lambda array: array.__setitem__(3, 0),
+    "bytes": lambda array: array.tobytes(),
     "a copy": lambda array: array.astype(int),
     "a view's list": lambda array: array.reshape(2, 2)[::-1, 1].tolist(),
 }
@@ -267,7 +269,7 @@ for _name, _read in NUMPY_READS.items():
         pinned = torch.zeros(4).pin_memory()
         pinned[2:].copy_(ones(2), non_blocking=True)
         array = pinned.numpy()
-        assert array[:2].sum() == array[1] == 0
+        assert array[:2].sum() == np.reshape(array, (2, 2))[0, 1] == 0
         if is_fixed:
             torch.cuda.current_stream().synchronize()
         read(array)

@@ -174,3 +174,15 @@ def test_it_never_finishes(program):
     )
     with pytest.raises(error, match=words):
         run_on_ranks(program, world_size=2, timeout=8 if is_real else 60)
+
+
+@pytest.mark.dist(world_size=1)
+def test_events_give_their_time_only_once_they_have_finished():
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    slow_work()
+    end.record()
+    with pytest.raises(RuntimeError, match=r"must be completed|not ready"):
+        start.elapsed_time(end)
+    end.synchronize()
+    assert start.elapsed_time(end) > 0

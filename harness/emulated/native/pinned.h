@@ -29,7 +29,7 @@ void find_changed_uploads(Block& block, const Access& write, Races& races, const
     if (!is_due(bytes, upload)) return false;
     const bool has_changed = hash_of(bytes) != upload.hash;
     if (has_changed)
-      add_once(
+      add_race(
           races,
           {Race::UNORDERED, {upload.read, write}, block.history.storage, bytes.begin, bytes.end()});
     return has_changed || host_clock.covers(upload.read.stamp);

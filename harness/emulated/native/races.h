@@ -65,9 +65,12 @@ struct History {
 inline auto& pools = *new std::map<StreamKey, std::vector<Leftover>>;
 inline auto& reported = *new std::set<std::tuple<const char*, int, const char*, int>>;
 
-inline void add_once(Races& races, Race race) {
+// A freed tensor races with every new one until the host waits, so it is reported once. Any other
+// race goes to Python each time, since other callers may lie behind the same two lines.
+inline void add_race(Races& races, Race race) {
   const Place &first = race.accesses[0].call.place, &second = race.accesses[1].call.place;
-  if (reported.emplace(first.file, first.line, second.file, second.line).second)
+  if (race.kind != Race::FREED_IN_USE ||
+      reported.emplace(first.file, first.line, second.file, second.line).second)
     races.push_back(std::move(race));
 }
 
@@ -105,7 +108,7 @@ inline bool find_unordered(
     found = true;
     int64_t begin = std::max(bytes.begin, earlier_bytes->begin);
     int64_t end = std::min(bytes.end(), earlier_bytes->end());
-    add_once(races, {Race::UNORDERED, {*earlier, now}, history.storage, begin, end});
+    add_race(races, {Race::UNORDERED, {*earlier, now}, history.storage, begin, end});
   }
   return found;
 }
@@ -114,9 +117,9 @@ inline void find_reuse(const History& history, const Access& write, Races& races
   for (const auto& [use, free, storage, allocation] : history.inherited) {
     if (is_before(use.stamp, write.stamp.stream)) continue;
     if (free && !is_before(use.stamp, history.allocation.stamp.stream))
-      add_once(races, {Race::FREED_IN_USE, {use, *free, write, allocation}, storage});
+      add_race(races, {Race::FREED_IN_USE, {use, *free, write, allocation}, storage});
     else
-      add_once(races, {Race::WRITTEN_TOO_EARLY, {history.allocation, write, use}, history.storage});
+      add_race(races, {Race::WRITTEN_TOO_EARLY, {history.allocation, write, use}, history.storage});
   }
 }
 
