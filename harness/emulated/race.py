@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Race:
     missing: str  # the call that would order them
     reuse: str = ""  # where the allocator's reuse of memory is part of it, that in words
     related: tuple[Access, ...] = ()  # of a freed tensor, its allocation and its memory's reuse
+    repeats: tuple[Access, ...] = ()  # the second access, as other callers reached it
     tensor: str = ""
     ranks: tuple[int, ...] = ()
 
@@ -53,10 +55,19 @@ class Race:
         )
         return f"{first}, and {second}, in no fixed order"
 
-    def is_between(self, places: Sequence[str]) -> bool:
-        """A tensor may be used and freed in any model's code, so its related places count too."""
-        pairs = itertools.permutations((self.first, self.second, *self.related), 2)
-        return any(one.is_at(places[0]) and other.is_at(places[1]) for one, other in pairs)
+    def is_between(self, *pairs: Sequence[str]) -> bool:
+        """Whether one of these pairs of places fits it, under each of the callers that it had.
+
+        A tensor may be used and freed in any model's code, so its related places count too.
+        """
+        return all(
+            any(
+                one.is_at(places[0]) and other.is_at(places[1])
+                for one, other in itertools.permutations((self.first, second, *self.related), 2)
+                for places in pairs
+            )
+            for second in (self.second, *self.repeats)
+        )
 
     @property
     def details(self) -> dict[str, str]:
@@ -84,26 +95,24 @@ class Race:
     @classmethod
     def from_json(cls, text: str) -> "Race":
         fields = json.loads(text)
-        first, second, *related = (
-            Access(**each | {"callers": tuple(each["callers"])})
-            for each in (fields["first"], fields["second"], *fields["related"])
-        )
-        accesses = {"first": first, "second": second, "related": tuple(related)}
+        accesses: dict[str, Any] = {name: _access(fields[name]) for name in ("first", "second")}
+        accesses |= {name: tuple(map(_access, fields[name])) for name in ("related", "repeats")}
         return cls(**fields | accesses | {"ranks": tuple(fields["ranks"])})
 
 
-def merged(races: Iterable[Race]) -> list[Race]:
-    """One for each pair of places, with all the ranks that saw it.
+def _access(fields: dict[str, Any]) -> Access:
+    return Access(**fields | {"callers": tuple(fields["callers"])})
 
-    It keeps only the callers that all had, so that a waiver of one caller excuses no other.
-    """
+
+def merged(races: Iterable[Race]) -> list[Race]:
+    """One for each pair of places, with all the ranks and callers that it had."""
     by_places: dict[tuple[str, str], Race] = {}
     for race in races:
         known = by_places.get(race.places, race)
         ranks = tuple(sorted({*known.ranks, *race.ranks}))
-        callers = tuple(name for name in known.second.callers if name in race.second.callers)
-        second, tensor = replace(known.second, callers=callers), known.tensor or race.tensor
-        by_places[race.places] = replace(known, second=second, ranks=ranks, tensor=tensor)
+        seconds = dict.fromkeys((known.second, *known.repeats, race.second, *race.repeats))
+        repeats, tensor = tuple(seconds)[1:], known.tensor or race.tensor
+        by_places[race.places] = replace(known, repeats=repeats, ranks=ranks, tensor=tensor)
     return list(by_places.values())
 
 

@@ -87,7 +87,8 @@ class Bug:
         return self.concerns(case, backend) and self.on(self.release_in(case)) is Seen.BUG
 
     def names(self, finding: Finding) -> bool:
-        if finding.race and not any(each.speaks_of(finding) for each in self.signatures):
+        places = [each.places for each in self.signatures if each.places]
+        if finding.race and not finding.race.is_between(*places):
             return False
         return finding.quantity in self.quantities and finding.is_in(self.situations)
 

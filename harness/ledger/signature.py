@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -33,7 +33,8 @@ class Signature:
 
     def speaks_of(self, finding: Finding) -> bool:
         if finding.race or self.places:
-            return bool(finding.race and self.places and finding.race.is_between(self.places))
+            race = finding.race and replace(finding.race, repeats=())  # the bug must fit those
+            return bool(race and self.places and race.is_between(self.places))
         return not self.quantities or finding.quantity in self.quantities
 
     def fits(self, finding: Finding, mark: Mark) -> bool:
