@@ -134,7 +134,8 @@ def test_a_mistake_is_named(read, lines, problem):
 @pytest.mark.parametrize("bug", [b for b in BUILT_IN if not b.crash], ids=lambda bug: bug.id)
 def test_a_built_in_entry_has_a_signature_and_excuses_no_gradient_of_any_size(bug):
     assert bug.signatures
-    own = [s for s in bug.signatures if "gradient" in (s.quantities or bug.quantities)]
+    of_values = [s for s in bug.signatures if not s.places]
+    own = [s for s in of_values if "gradient" in (s.quantities or bug.quantities)]
     assert "gradient" not in bug.quantities or (own and all(s.factor or s.size for s in own))
     # This one is a gradient of zero, on any model.
     factors = (-1, -500) if bug.id == "fsdp2-bf16-premul-sum-is-zero" else (0, -1, -500)
