@@ -108,8 +108,8 @@ def a_collective_before_and_after_a_gloo_barrier(env):
     pairs, on_the_cpu = in_own_order(env), dist.new_group(backend="gloo")
     if env.rank == 1:
         dist.barrier(on_the_cpu)
-    for _, tensor in pairs[::-1] if env.rank else pairs:
-        handle = dist.all_reduce(tensor, async_op=True)
+    for group, tensor in pairs[::-1] if env.rank else pairs:
+        handle = dist.all_reduce(tensor, group=group, async_op=True)
     if env.rank == 0:
         dist.barrier(on_the_cpu)
     handle.wait()
