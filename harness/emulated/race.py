@@ -101,7 +101,7 @@ class Race:
 
 
 def _access(fields: dict[str, Any]) -> Access:
-    return Access(**fields | {"callers": tuple(fields["callers"])})
+    return replace(Access(**fields), callers=tuple(fields["callers"]))
 
 
 def merged(races: Iterable[Race]) -> list[Race]:
