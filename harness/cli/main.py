@@ -2,20 +2,23 @@
 
 import argparse
 import atexit
+import contextlib
 import errno
 import gc
 import importlib
 import os
+import shlex
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
 from types import ModuleType
 
 from harness.case import UsageError
 from harness.judge.verdict import CannotJudge
+from harness.masking import MaskedStream, unmasked
 from harness.status import Status
 from harness.termination import sigterm_interrupts
+from harness.unexpected import described
 
 # By name, the module of each.
 COMMANDS = {
@@ -25,10 +28,20 @@ COMMANDS = {
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    arguments = _parse(list(sys.argv[1:] if words is None else words))
+    words = list(sys.argv[1:] if words is None else words)
+    command = shlex.join(words)
+    with (
+        contextlib.redirect_stdout(MaskedStream(sys.stdout, command)),
+        contextlib.redirect_stderr(MaskedStream(sys.stderr, command)),
+    ):
+        return _status_of(words)
+
+
+def _status_of(words: list[str]) -> int:
     # Or Python spends a second on torch's objects, as it exits.
     atexit.register(gc.freeze)
     try:
+        arguments = _parse([unmasked(word) for word in words])
         with sigterm_interrupts():
             return arguments.run(arguments)
     except UsageError as error:
@@ -47,7 +60,9 @@ def main(words: Sequence[str] | None = None) -> int:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             print(f"shardcheck: a disk is full: {error}", file=sys.stderr)
         else:
-            traceback.print_exc()
+            failed = " ".join(["shardcheck", *(word for word in words[:1] if word in COMMANDS)])
+            print(f"{failed} failed: {described(error)}", file=sys.stderr)
+            print("This is a fault of shardcheck, and no verdict on your code.", file=sys.stderr)
         return Status.CANNOT_JUDGE
 
 

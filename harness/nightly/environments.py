@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from harness.masking import masked
 from harness.nightly.rows import Row
 
 INSTALL_TIMEOUT = 3600
@@ -52,10 +53,10 @@ def environment_of(row: Row, folder: Path) -> Environment:
     if row.install is None:
         return Environment(row.python, dict(os.environ))
     environment = Environment(str(folder / "bin" / "python"), _variables(folder))
-    recipe, wanted = folder / "row.txt", repr((row.python, row.install))
-    if not recipe.exists() or recipe.read_text() != wanted:
+    recipe, wanted = folder / "row.txt", masked(repr((row.python, row.install)))
+    if not recipe.exists() or masked(recipe.read_text()) != wanted:
         environment._replace(python=row.python).call("-m", "venv", "--clear", str(folder))
-        recipe.write_text(wanted)
+    recipe.write_text(wanted)  # each night, as an earlier release left secrets in it
     for arguments in row.install:
         print(f"pip install {shlex.join(arguments)}", flush=True)
         environment.install(*arguments)

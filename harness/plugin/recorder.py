@@ -12,6 +12,7 @@ import pytest
 from harness import ranks
 from harness.case import Case
 from harness.judge.verdict import CannotJudge, Divergence
+from harness.masking import masked
 from harness.plugin.cases import ledger_of, matrix_case
 from harness.plugin.races import RACES
 from harness.plugin.repeating import command_of, releases_imported_by
@@ -118,7 +119,7 @@ class Recorder:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         """A module that could not be imported ran none of its tests."""
         if report.failed:
-            message = report.longreprtext[-MESSAGE_LENGTH:]
+            message = _message_of(report)
             self._run.put(Record(id=report.nodeid, outcome=Standing.FAILS, message=message))
 
 
@@ -141,6 +142,11 @@ def _unfinished(item: pytest.Item, run: StoredRun) -> Record:
         backend=backend,
         devices=devices,
     )
+
+
+def _message_of(report: pytest.TestReport | pytest.CollectReport) -> str:
+    """Masked first, since the cut may part a secret from the name that gives it away."""
+    return masked(report.longreprtext)[-MESSAGE_LENGTH:]
 
 
 def _told(item: pytest.Item, kind: str) -> list[str]:
@@ -176,7 +182,7 @@ def _concluded(
     if ending.skipped and not hasattr(ending, "wasxfail"):
         return replace(record, outcome=Standing.SKIPPED, message=skip_reason(ending))
 
-    text = ending.longreprtext[-MESSAGE_LENGTH:]
+    text = _message_of(ending)
     known = "" if ending.failed else ending.wasxfail.removeprefix("reason: ") or "xfail"
     if text.startswith("[XPASS(strict)]"):
         outcome = record.outcome if record.ran else Standing.PASSES

@@ -4,6 +4,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from harness.masking import masked
 from harness.ranks import errors
 from harness.ranks.faults import readable_stacks
 from harness.ranks.wire import Fault, Reply, Report
@@ -32,7 +33,7 @@ def failure(ranks: Sequence[Report]) -> BaseException:
         paragraphs.append(f"{_name(echoes)} then lost the connection to a peer")
     if stopped := [rank.rank for rank in ranks if rank.busy]:
         paragraphs.append(f"{_name(stopped)} had not finished, and had to be stopped")
-    message = "\n\n".join(paragraphs)
+    message = masked("\n\n".join(paragraphs))
 
     first_rank, first_fault = failures[0]
     if first_fault.kind == "raised":

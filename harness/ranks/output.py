@@ -3,6 +3,7 @@
 import sys
 from typing import Literal
 
+from harness.masking import masked
 from harness.ranks.config import settings
 from harness.ranks.nodes import nodes
 
@@ -55,7 +56,9 @@ class LabelledOutput:
     def _write(self, lines: bytes) -> None:
         # Looked up each time, because pytest's capture swaps the streams.
         stream = getattr(sys, self._stream)
-        text = self._label + lines.decode(errors="replace").replace("\n", "\n" + self._label)
+        text = self._label + masked(lines.decode(errors="replace")).replace(
+            "\n", "\n" + self._label
+        )
         if nodes.index > 0:
             self._kept += text + "\n"
             return

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from harness.masking import how_to_supply
 from harness.results.arrays import dropped_ids
 from harness.results.drift import distance, drift_of
 from harness.results.failures import Difference, differences
@@ -186,7 +187,8 @@ class Diff:
             kind = Kind.WORSE if changes[0].is_worse else Kind.FAILS_LESS
             words = [change.words for change in changes[:DIFFERENCES_SHOWN]]
             known = after.known and f"known: {after.known}"
-            add(kind, after, *words, known, after.command and f"repeat: {after.command}")
+            repeat = after.command and f"repeat: {after.command}"
+            add(kind, after, *words, known, repeat, *how_to_supply(after.command))
         else:
             self._others["as the ledger says" if after.known else "still failing"] += 1
 

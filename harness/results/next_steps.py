@@ -7,6 +7,7 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from harness.masking import how_to_supply
 from harness.results.record import Record, Standing, changed_versions
 
 COMMIT_DIGITS = 12
@@ -16,6 +17,10 @@ def next_steps(after: Record, sound: Sequence[Record], *flags: str) -> list[str]
     """`sound` has the results of the same test that may serve as a good end, the best first."""
     if not after.command:
         return []
+    return [*_commands(after, sound, flags), *how_to_supply(after.command)]
+
+
+def _commands(after: Record, sound: Sequence[Record], flags: Sequence[str]) -> list[str]:
     repeat = f"repeat: {after.command}"
     words = shlex.split(after.command)
     if words[0] != "pytest":

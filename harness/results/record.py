@@ -12,6 +12,7 @@ from datetime import datetime, timezone
 from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
 
 from harness.judge.verdict import Finding, Measure
+from harness.masking import masked
 from harness.results.faults import Fault
 from harness.results.known_bugs import KnownBug
 from harness.results.run import Run
@@ -130,6 +131,19 @@ class Record:
             symptoms=tuple(Symptom(f.quantity, f.situation, f.cause) for f in findings),
             faults=tuple(map(Fault.of, findings)),
         )
+
+    def without_secrets(self) -> "Record":
+        """Masks the fields that can hold a user's command or output."""
+
+        def mask(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: mask(each) for key, each in value.items()}
+            if type(value) in (list, tuple):
+                return type(value)(map(mask, value))
+            return masked(value, self.command) if value and isinstance(value, str) else value
+
+        names = ("id", "typed_id", "known", "message", "case", "command", "doubts")
+        return dataclasses.replace(self, **{name: mask(getattr(self, name)) for name in names})
 
     def to_json(self) -> dict[str, Any]:
         measures = [[*m[:3], _number(m.error), _number(m.bound)] for m in self.measures]

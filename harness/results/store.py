@@ -42,12 +42,13 @@ class Store:
 
     def put(self, record: Record, test: str = "") -> None:
         """Replaces this run's earlier record of it. Several tests may each check the same case."""
+        record = record.without_secrets()
         record = self.checkout.stamped(replace(record, run=self.run, host=platform.node()))
         text = json.dumps(record.to_json(), separators=(",", ":"))
         write_whole(self._file_of(record, test), text)
 
     def remove(self, record: Record) -> None:
-        self._file_of(record).unlink(missing_ok=True)
+        self._file_of(record.without_secrets()).unlink(missing_ok=True)
 
     def records(self) -> Iterator[Record]:
         return map(_read, self.folder.glob(f"*{SUFFIX}"))
@@ -87,11 +88,12 @@ def _read(file: Path) -> Record:
         stored = json.loads(file.read_bytes())
         version = stored["format"]
         if version in range(1, FORMAT + 1):
-            return Record.from_json(stored)
+            # Earlier releases stored secrets. Masked, their ids are those of today's results.
+            return Record.from_json(stored).without_secrets()
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         return _damaged(file, f"it is no whole result: {type(error).__name__}: {error}")
     return _damaged(file, f"it has format {version}; this shardcheck reads up to {FORMAT}")
 
 
 def _damaged(path: Path | str, why: str) -> Record:
-    return Record(id=str(path), outcome=Standing.DAMAGED, message=why)
+    return Record(id=str(path), outcome=Standing.DAMAGED, message=why).without_secrets()

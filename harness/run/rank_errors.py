@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from harness.masking import masked
 from harness.ranks.diagnosis import rank_faults
 
 
@@ -11,7 +12,7 @@ def said_by_a_rank(error: BaseException, kind: type[Exception]) -> str | None:
     faults = rank_faults(error)
     if not faults or not faults[0].is_instance_of(kind):
         return None
-    return faults[0].text.rpartition(f"{kind.__name__}: ")[2]
+    return masked(faults[0].text.rpartition(f"{kind.__name__}: ")[2])
 
 
 def without_our_frames(traceback: str) -> str:

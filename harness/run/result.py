@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from harness.case import Case
 from harness.judge.verdict import CannotJudge, Divergence, Outcome, Verdict
+from harness.masking import how_to_supply, masked
 from harness.ranks.devices import EMULATED_GPUS, stand_ins_title
 from harness.results.record import Record, Standing
 from harness.status import Status
@@ -63,8 +64,8 @@ class Judged:
         known = (f"fits the known bug {bug}" for bug in self.known)
         lines = [*self.verdict.lines(), *known, f"ran with: {self.setting}"]
         if self.verdict.outcome is not Outcome.AGREES:
-            lines.append(f"repeat: {self.command}")
-        return "\n  ".join([self.headline, *lines])
+            lines += [f"repeat: {self.command}", *how_to_supply(masked(self.command))]
+        return masked("\n  ".join([self.headline, *lines]), self.command)
 
     def require_agreement(self) -> None:
         __tracebackhide__ = True

@@ -83,7 +83,7 @@ def run_comparison(comparison: Comparison) -> ScriptResult:
     with sigterm_interrupts(), folder as home:
         outcome = _supervised(comparison, Path(home), variables)
     if isinstance(outcome, str):
-        raise CannotJudge(outcome)
+        raise CannotJudge(comparison.masked(outcome))
     if outcome.verdict.findings:
         outcome = replace(outcome, known=fitting_script(read_ledgers(built_in_files()), outcome))
     announce(outcome.record)

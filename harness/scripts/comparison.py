@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.case import UsageError, require_known
+from harness.masking import masked
 from harness.ranks.config import BACKENDS
 
 STEPS = 10
@@ -33,19 +34,27 @@ class Comparison:
         if not 0 < self.timeout < math.inf:
             raise UsageError(f"--timeout must be a positive number, not {self.timeout}")
 
+    def __repr__(self) -> str:
+        return f"<Comparison {self.id}>"
+
+    def masked(self, text: str) -> str:
+        """The fields keep their secrets, in order to be run. What is shown goes through here."""
+        return masked(text, self.command, self.baseline or "")
+
     @property
     def id(self) -> str:
         beside = f" beside {self.baseline}" if self.baseline else ""
         steps = f" for {self.steps} steps" * (self.steps != STEPS)
-        return self.name or f"{self.command}{beside}{steps}"
+        return self.name or self.masked(f"{self.command}{beside}{steps}")
 
     @property
     def repeat(self) -> str:
-        flags = ["--baseline", self.baseline] if self.baseline else []
+        flags = ["--baseline", self.masked(self.baseline)] if self.baseline else []
         flags += ["--steps", str(self.steps)] * (self.steps != STEPS)
         flags += ["--backend", self.backend] * (self.backend != "auto")
         flags += ["--timeout", f"{self.timeout:g}"] * (self.timeout != TIMEOUT)
-        return shlex.join(["shardcheck", "compare", *flags, "--", *_words(self.command)])
+        words = _words(self.masked(self.command))
+        return shlex.join(["shardcheck", "compare", *flags, "--", *words])
 
 
 def shell_line(command: str | Sequence[str]) -> str:

@@ -32,7 +32,7 @@ class ScriptResult(Judged):
     @property
     def headline(self) -> str:
         verb = _VERBS[self.verdict.outcome][self.comparison.baseline is None]
-        return f"{self.comparison.name or self.comparison.command} {verb}"
+        return f"{self.comparison.name or self.comparison.masked(self.comparison.command)} {verb}"
 
     @property
     def setting(self) -> str:
@@ -41,6 +41,9 @@ class ScriptResult(Judged):
             f"{self.ranks} rank{'s' * (self.ranks > 1)}",
         )
         return f"{steps} of {self.engine} in {self.precision} on {ranks}; {super().setting}"
+
+    def __str__(self) -> str:
+        return self.comparison.masked(super().__str__())
 
     def record(self) -> Record:
         outline = record_of_comparison(self.comparison, Standing.UNFINISHED, self.backend)
@@ -52,11 +55,12 @@ def record_of_comparison(
     comparison: Comparison, outcome: Standing, backend: str, message: str = ""
 ) -> Record:
     """For one that reached no verdict."""
-    words = comparison.command.replace("'", " ").split() or [comparison.command]
+    command = comparison.masked(comparison.command)
+    words = command.replace("'", " ").split() or [command]
     model = PurePath(next((word for word in words if word.endswith((".py", ".sh"))), words[0])).name
     asked = {
-        "command": comparison.command,
-        "baseline": comparison.baseline,
+        "command": command,
+        "baseline": comparison.baseline and comparison.masked(comparison.baseline),
         "steps": comparison.steps,
     }
     return Record(
