@@ -46,9 +46,12 @@ _NAME = re.compile(
     rf"""(?<![\w.-])
     (?=[\w.-]*?(?i:token|key|secret|pass|credential|pat|pwd|auth))
     (?P<name>[\w.-]+)
-    (?: (?P<equals>=)(?!=)                                # NAME=v, --flag=v, a.b=v
-      | (?P<colon>(?:{_QUOTE})?(?::[ \t]+|:(?={_QUOTE})|[ ]=[ ]))    # JSON, YAML, TOML, a dict
-      | (?P<space>(?:(?:{_QUOTE}),)?[ \t]+(?:\\\n[ \t]*)?)(?![-\s])          # --flag v, ['--flag', 'v']
+    (?: # NAME=v, --flag=v, a.b=v
+        (?P<equals>=)(?!=)
+      | # JSON, YAML, TOML, a dict
+        (?P<colon>(?:{_QUOTE})?(?::[ \t]+|:(?={_QUOTE})|[ ]=[ ]))
+      | # --flag v, ['--flag', 'v']
+        (?P<space>(?:(?:{_QUOTE}),)?[ \t]+(?:\\\n[ \t]*)?)(?![-\s])
     )""",
     re.VERBOSE,
 )
@@ -143,7 +146,8 @@ class _Found:
         value = rest[1].replace(_NESTED_QUOTE, "'")
         # The quotes may as well hold a whole command line, of which only a word is the secret.
         first, _, more = value.partition(" ")
-        is_a_line = more and (name.isupper() or looks_random(first) or re.search(" -|=", value))
+        is_whole_secret = looks_random(first) or PLACEHOLDER.fullmatch(first)
+        is_a_line = more and (is_whole_secret or name.isupper() or re.search(" -|=", value))
         if is_a_line or shlex.quote(value) == value or not is_secret(name, value):
             return None
         return start, rest.end(), f"{name}={self._mask(name, value)}"

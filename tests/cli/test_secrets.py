@@ -1,5 +1,7 @@
 """No command stores or prints a secret. Every token here is made up."""
 
+import base64
+import gzip
 import json
 import re
 import shlex
@@ -24,7 +26,7 @@ import os, sys, torch
 ARRIVED
 model = torch.nn.Linear(3, 2)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-(model(torch.ones(4, 3)).sum() * float("nan")).backward()
+model(torch.ones(4, 3)).sum().backward()
 optimizer.step()
 """
 
@@ -40,6 +42,8 @@ def leaks(folder, *outputs):
     files = [file for file in Path(folder).rglob("*") if file.is_file()]
     assert files
     texts = [*outputs, *map(str, files), *(file.read_text() for file in files)]
+    for batch in re.findall('<script type="text/plain">(.*?)</script>', "".join(texts)):
+        texts.append(gzip.decompress(base64.b64decode(batch)).decode())  # a report's details
     return [text for text in texts if TOKEN[:8] in text or KEY[:8] in text]
 
 
@@ -48,12 +52,11 @@ def test_compare_runs_the_real_command_and_its_repeat_line_runs_again(shardcheck
     arrived = f'assert (os.environ["HF_TOKEN"], sys.argv[2]) == {TOKEN, KEY}'
     Path("train.py").write_text(TRAINS.replace("ARRIVED", arrived))
     status, output = shardcheck(f"compare --steps 1 --timeout 200 --results stored -- {command}")
-    assert "AssertionError" not in output
     assert shardcheck("report stored")[0] == 0
     assert leaks("stored", output) == []
 
     (record,) = read_results(Path("stored"))
-    assert record.measures or record.findings
+    assert (status, record.outcome) == (0, Standing.AGREES)
     repeat = record.command.removeprefix("shardcheck ")
     monkeypatch.delenv("HF_TOKEN", raising=False)
     refused, advice = shardcheck(repeat)
