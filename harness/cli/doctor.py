@@ -14,6 +14,7 @@ from harness.case import UsageError
 from harness.engines.cuda_toolkit import cuda_tools
 from harness.ranks.devices import ON_THE_CPU
 from harness.ranks.gpus import find_gpus
+from harness.run.rank_errors import without_our_frames
 from harness.status import Status
 
 RANKS = 2
@@ -116,7 +117,7 @@ def _try_backend(backend: str) -> bool:
     except Exception as error:
         variables = [name for name in os.environ if name.startswith(f"{backend.upper()}_")]
         hint = f" Try it without {', '.join(sorted(variables))}." * bool(variables)
-        print(f"  {backend}: the all-reduce FAILED.{hint}\n{error}")
+        print(f"  {backend}: the all-reduce FAILED.{hint}\n{without_our_frames(str(error))}")
         return False
     works = sums == [sum(range(1, RANKS + 1))] * RANKS
     shared = ", which share the GPU" * (backend == "nccl" and len(_gpus()) < RANKS)

@@ -16,7 +16,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
@@ -24,6 +23,7 @@ from typing import NoReturn
 from harness.ranks import descendants, preloading, rank_main, rank_state, wire
 from harness.ranks.errors import PreloadFailed
 from harness.termination import die_with_parent
+from harness.unexpected import described
 
 COMMAND = [sys.executable, os.path.join(os.path.dirname(__file__), "server_script.py")]
 RANK, BRANCH = b"r", b"b"
@@ -64,8 +64,8 @@ def main(control_fd: int, parent: int, stages: list[list[str]], early: int) -> N
     try:
         wire.send(control, "")
         server.serve()
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        print(f"shardcheck's rank server failed: {described(error)}", file=sys.stderr)
     finally:
         server.kill_everything()
         os._exit(0)
@@ -151,8 +151,8 @@ class _Server:
                 if request == BRANCH:
                     _branch(*fds[1:])
                 rank_main.main(fds[1], fds[2], fds[3], fds[4], self._late_imports)
-            except BaseException:
-                traceback.print_exc()
+            except BaseException as error:
+                print(f"shardcheck failed on a rank: {described(error)}", file=sys.stderr)
             finally:
                 os._exit(1)
         for fd in fds[1:]:

@@ -16,6 +16,13 @@ def said_by_a_rank(error: BaseException, kind: type[Exception]) -> str | None:
 
 
 def without_our_frames(traceback: str) -> str:
-    """The engine's and the model's own frames are what its user can act on."""
-    ours = re.escape(str(Path(__file__).parents[1]))
-    return re.sub(rf'(?m)^  File "{ours}/.*\n(    .*\n)*', "", traceback)
+    """The engine's and the model's own frames are what its user can act on.
+
+    A traceback that has no others gives way to the place where it ended.
+    """
+    package = Path(__file__).parents[1]
+    file = rf"{re.escape(str(package.parent))}/(?P<file>{package.name}/[^\"]*)"
+    frame = rf'  File "{file}", line (?P<line>\d+)\b.*\n(?:    .*\n)*'
+    all_ours = rf"(?m)^Traceback \(most recent call last\):\n(?:{frame})+(?P<error>\S.*)"
+    shortened = re.sub(all_ours, r"\g<error> (at \g<file>:\g<line>)", traceback)
+    return re.sub(f"(?m)^{frame}", "", shortened)
