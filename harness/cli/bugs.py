@@ -15,19 +15,21 @@ from harness.cli.check import options_of
 from harness.engines.catalog import BUILT_IN, declarations_of
 from harness.engines.declarations import Declarations
 from harness.engines.versions import library_version
+from harness.judge.verdict import CannotJudge
 from harness.ledger import asking
 from harness.ledger.bugs import Bug
 from harness.ledger.files import built_in_files, read_ledgers
 from harness.ledger.releases import Seen, measured, releases_of
 from harness.status import Status
 
-# No model is known, and sizes that follow from it decide no bug.
-ANY_SIZE = 10**9
 _SETTINGS = ("precision", "accumulate", "world_size", "clip", "optimizer", "schedule")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "exit status: 0 none gives silently wrong results, 1 one does, 2 wrong usage"
+    parser.epilog = (
+        "exit status: 0 none gives silently wrong results, 1 one does, 2 wrong usage, "
+        "125 the release was not measured"
+    )
     one = parser.add_mutually_exclusive_group(required=True).add_argument
     one("--engine", metavar="NAME", help="from `shardcheck list`")
     one("--script", metavar="ID", help="print this bug's reproducer, as one file")
@@ -64,11 +66,13 @@ def run(arguments: argparse.Namespace) -> int:
     silent = [meeting for meeting in hits if not meeting.bug.crash]
     choices = _choices(engine, own, release)
     all_silent = [bug for bug in own if not bug.crash and seen(bug) is Seen.BUG]
+    is_measured = _is_measured(bugs.values(), engine.library, release)
+    nothing = "none known" if is_measured else "not measured"
     for title, group in (
         ("silently wrong results", silent),
         ("crashes and hangs", [meeting for meeting in hits if meeting.bug.crash]),
     ):
-        print(f"{title} on {engine.library} {release}: {len(group) or 'none known'}")
+        print(f"{title} on {engine.library} {release}: {len(group) or nothing}")
         for meeting in sorted(group, key=lambda meeting: min(map(len, meeting.needs))):
             ways = asking.ways_round(meeting, known, choices, all_silent)
             print(*_described(meeting, ways), sep="\n")
@@ -76,7 +80,26 @@ def run(arguments: argparse.Namespace) -> int:
         print(_wrapped(f"not measured on this release, so they may hit too: {', '.join(unknown)}"))
     if hits:
         print(_wrapped(f"nearest release without any: {_nearest(met, hits, engine, release)}"))
-    return Status.DIVERGES if silent else Status.OK
+    if silent:
+        return Status.DIVERGES
+    if not is_measured:
+        raise CannotJudge(
+            f"nothing was measured on {engine.library} {release}. "
+            "`shardcheck check` judges a configuration on the release that is installed"
+        )
+    if any(seen(meeting.bug) is Seen.UNKNOWN and not meeting.bug.crash for meeting in met):
+        raise CannotJudge("a silent bug that this configuration meets was not measured here")
+    return Status.OK
+
+
+def _is_measured(bugs: Iterable[Bug], library: str, release: Version) -> bool:
+    """Whether any reproducer or any run of the matrix speaks for this release."""
+    return any(
+        measured(bug.id).on(release) is not Seen.UNKNOWN
+        or (_is_exact(bug) and bug.is_entered_for(str(release)))
+        for bug in bugs
+        if bug.its_library == library
+    )
 
 
 def _choices(
@@ -127,23 +150,19 @@ def _known(arguments: argparse.Namespace, engine: type[Declarations]) -> dict[st
     options = engine.options_from(options_of(arguments))
     given = {n: value for n in _SETTINGS if (value := getattr(arguments, n, None)) is not None}
     settings: dict[str, Any] = given | {"options": options}
+    if given.get("world_size", 1) < 1:  # a config's batch size is divided by it
+        raise UsageError(f"--world-size must be 1 or more, not {arguments.world_size}")
     if arguments.engine_config:
-        settings = engine.read_config(arguments.engine_config, given, options, ANY_SIZE)
-        config = settings["engine_config"]
-        # What the file leaves open, its trainer fills in.
-        for name, words in (
-            ("precision", "precision is left"),
-            ("accumulate", "--accumulate sets"),
-        ):
-            if name not in given and any(words in change for change in config.changes):
-                del settings[name]
+        settings = engine.read_config_for_bugs(arguments.engine_config, given, options)
+    # A real run may have more ranks and micro-batches than a case can.
+    settings |= asking.as_in_the_matrix(settings)
     case = Case(model="", engine=arguments.engine, unmended=True, **settings)
     known = {name: settings[name] for name in _SETTINGS if name in settings}
     if "clip" in known:
         known["clip"] = known["clip"] is not None
     # An entry of several engines may ask about another's options.
     theirs = dict.fromkeys(name for other in BUILT_IN for name in declarations_of(other).axes)
-    facts = theirs | dict(engine.options_of(case)) | known | asking.as_in_the_matrix(known)
+    facts = theirs | dict(engine.options_of(case)) | known
     left_open = set(engine.loop_axes) - options.keys()
     return {
         **{name: value for name, value in facts.items() if name not in left_open},

@@ -9,6 +9,9 @@ from harness.engines.recipe import CheckpointOffer
 from harness.engines.rules import Rule
 from harness.workload.traits import ModelTraits
 
+# For `bugs`: no model is known, and sizes that follow from it decide no bug.
+ANY_SIZE = 10**9
+
 
 class Declarations:
     name: ClassVar[str]
@@ -68,6 +71,13 @@ class Declarations:
         """
         name = getattr(cls, "name", cls.__name__)
         raise UsageError(f"{name} has no config file; give its options with --set")
+
+    @classmethod
+    def read_config_for_bugs(
+        cls, path: str, flags: Mapping[str, Any], options: Options
+    ) -> dict[str, Any]:
+        """As `read_config`, where nothing is to be run. It may omit what the file leaves open."""
+        return cls.read_config(path, flags, options, ANY_SIZE)
 
     @classmethod
     def options_from(cls, typed: Options) -> Options:

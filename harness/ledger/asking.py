@@ -98,6 +98,8 @@ def _phrase(setting: tuple[str, Sequence[Any]]) -> str:
         return "no " * (not values[0]) + _SWITCHES[key]
     if all((key, value) in _VALUES for value in values):
         return " or ".join(_VALUES[key, value] for value in values)
+    if key == "optimizer":
+        return " or ".join(_VALUES.get((key, value), f"the optimizer {value}") for value in values)
     choices = " or ".join(
         spell(value).rpartition(".")[2] if key == "class_name" else spell(value) for value in values
     )
@@ -107,7 +109,6 @@ def _phrase(setting: tuple[str, Sequence[Any]]) -> str:
         "world_size": f"{choices} rank{'s' * (choices != '1')}",
         "precision": choices,
         "accumulate": f"accumulation {choices}",
-        "optimizer": f"--optimizer {choices}",
         "device": f"ranks on {choices}",
         "checkpoint_form": f"a {choices} checkpoint",
     }.get(key, f"{key} {choices}")

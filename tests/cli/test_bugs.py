@@ -1,5 +1,7 @@
 """`shardcheck bugs`, and the known bugs that a divergence is said to fit."""
 
+import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -139,3 +141,77 @@ def test_check_names_a_known_bug_at_an_accumulation_that_the_matrix_lacks(shardc
         "--accumulate 6"
     )
     assert "fits the known bug deepspeed-overlap-leaves-a-layer-unreduced" in output
+
+
+@pytest.fixture
+def asks(shardcheck, tmp_path):
+    def ask(config, flags=""):
+        file = tmp_path / "config.json"
+        file.write_text(json.dumps({"zero_optimization": {"stage": 2}} | config))
+        return shardcheck(
+            f"bugs --engine deepspeed --release 0.20.3 --engine-config {file} {flags}"
+        )
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"optimizer": {"type": "Lamb"}},
+        {"optimizer": {"type": "OneBitAdam"}},
+        {"optimizer": {"type": "Adam", "params": {"amsgrad": True}}},
+        {"train_batch_size": 24, "train_micro_batch_size_per_gpu": 8},
+        {"gradient_accumulation_steps": 100_000},
+        {"torch_autocast": {"enabled": True}},
+        {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 8}},
+    ],
+)
+def test_a_config_that_check_cannot_run_gets_its_list(asks, config):
+    status, output = asks(config)
+    assert status == 1
+    assert "deepspeed-universal-loses-frozen-weights" in output
+
+
+def test_a_variant_of_an_optimizer_meets_its_bugs(asks):
+    def config(**params):
+        return {"optimizer": {"type": "Muon", "params": params}, "gradient_clipping": 1}
+
+    assert asks(config(per_head_muon=True)) == asks(config())
+    assert asks(config()) != asks(config() | {"optimizer": {"type": "Lamb"}})
+
+
+def test_accumulation_follows_from_batch_sizes_only_for_known_ranks(asks):
+    sizes = {"train_batch_size": 4096, "train_micro_batch_size_per_gpu": 1}
+    assert asks(sizes) == asks({})
+    ranks = "--world-size 4096"
+    assert asks(sizes, ranks) == asks({"gradient_accumulation_steps": 1}, ranks)
+    assert asks(sizes, ranks)[0] == 1
+    assert asks(sizes, "--world-size 0")[0] == 2
+
+
+def test_a_config_is_read_without_deepspeed(asks, monkeypatch):
+    expected = asks({})
+    monkeypatch.setitem(sys.modules, "hjson", None)
+    monkeypatch.setitem(sys.modules, "deepspeed", None)
+    assert asks({}) == expected
+
+
+@pytest.mark.parametrize("engine", ["deepspeed", "colossalai-fsdp", "megatron", "fsdp"])
+def test_it_names_no_flag_that_it_rejects(shardcheck, engine):
+    flags = set(re.findall(r"--[a-z-]+", shardcheck("bugs --help")[1]))
+    release = {"deepspeed": "0.20.3", "megatron": "0.16.1", "fsdp": "2.13.0"}.get(engine, "0.5.0")
+    _, output = shardcheck(f"bugs --engine {engine} --release {release}")
+    assert "needs:" in output
+    assert set(re.findall(r"--[a-z-]+", output)) <= flags
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["deepspeed --set stage=0 --release 9.9", "megatron --release 0.1", "ddp --release 1.0"],
+)
+def test_a_release_on_which_nothing_was_measured_has_no_verdict(shardcheck, words):
+    status, output = shardcheck(f"bugs --engine {words}")
+    assert status == 125
+    assert "nothing was measured" in output
+    assert "none known" not in output

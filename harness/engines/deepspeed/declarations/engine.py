@@ -15,7 +15,10 @@ from harness.engines.deepspeed.declarations.options import (
 )
 from harness.engines.deepspeed.declarations.pinned import PINNED
 from harness.engines.deepspeed.declarations.rules import RULES
-from harness.engines.deepspeed.declarations.users_config.reading import read_config
+from harness.engines.deepspeed.declarations.users_config.reading import (
+    read_config,
+    read_config_for_bugs,
+)
 from harness.engines.recipe import CheckpointOffer
 from harness.engines.rules import Rule
 from harness.workload.traits import ModelTraits
@@ -47,6 +50,12 @@ class DeepSpeed(Declarations):
         cls, path: str, flags: Mapping[str, Any], options: Options, elements: int
     ) -> dict[str, Any]:
         return read_config(path, flags, options, elements)
+
+    @classmethod
+    def read_config_for_bugs(
+        cls, path: str, flags: Mapping[str, Any], options: Options
+    ) -> dict[str, Any]:
+        return read_config_for_bugs(path, flags, options)
 
     @classmethod
     def keeps_masters(cls, case: Case) -> bool:

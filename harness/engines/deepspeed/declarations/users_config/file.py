@@ -1,5 +1,7 @@
 """Reads a DeepSpeed config file as DeepSpeed does, and knows on which line each key stands."""
 
+import contextlib
+import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -98,6 +100,10 @@ def _parse(path: str, text: str) -> _Pairs:
     try:
         import hjson
     except ModuleNotFoundError:
+        # `bugs` needs no DeepSpeed, and most configs are plain JSON.
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(tree := json.loads(text, object_pairs_hook=_Pairs), _Pairs):
+                return tree
         raise UsageError("a DeepSpeed config needs its parser: pip install deepspeed") from None
     try:
         tree = hjson.loads(text, object_pairs_hook=_Pairs)

@@ -22,8 +22,15 @@ class Named(NamedTuple):
     kind: str | None = None  # as --optimizer names it
 
 
-def named_optimizer(file: ConfigFile, name: str, asked: str | None, options: Options) -> Named:
-    """`asked` is what --optimizer says. Alone, it puts torch's in the place of other algorithms."""
+def named_optimizer(
+    file: ConfigFile, name: str, asked: str | None, options: Options, is_judged: bool = True
+) -> Named:
+    """`asked` is what --optimizer says. Alone, it puts torch's in the place of other algorithms.
+
+    Where nothing `is_judged`, any algorithm will do, and a variant counts as its plain form.
+    """
+    if not is_judged and name.lower() not in _TYPES:
+        return Named({}, f"optimizer {name}", OWN)
     built, chosen = _TYPES.get(name.lower()), options.get("optimizer_type")
     kind = "sgd" if built == "SGD" else "adamw"
     if built in ("Adam", "Muon") and file.get("optimizer.params.adam_w_mode", bool) is False:
@@ -31,7 +38,7 @@ def named_optimizer(file: ConfigFile, name: str, asked: str | None, options: Opt
     variants = [
         f"{key} {spell(value)}"
         for key, value in keys.OPTIMIZER_VARIANTS.items()
-        if file.values.get(f"optimizer.params.{key}") == value
+        if is_judged and file.values.get(f"optimizer.params.{key}") == value
     ]
     name, is_plain = " with ".join([name, *variants]), built in keys.PLAIN and not variants
     takes_its_place = chosen == "client" or (asked and not is_plain and not chosen)

@@ -23,18 +23,17 @@ ZERO = keys.ZERO
 
 def read_config(path: str, flags: Mapping[str, Any], options: Options, elements: int) -> dict:
     """The settings of the case, from the file, the user's flags and the user's options."""
-    reading = _Reading(ConfigFile(path), flags, options)
-    reading.require_a_deepspeed_config()
-    reading.read_stage()
-    reading.read_precision()
-    reading.read_accumulation()
-    reading.read_clipping()
-    reading.read_devices()
-    reading.read_optimizer()
-    reading.leave_out_what_cannot_be_judged()
-    reading.read_options()
+    reading = _Reading(ConfigFile(path), flags, options, is_judged=True)
+    reading.read()
     reading.fit_sizes(elements)
     return reading.settings()
+
+
+def read_config_for_bugs(path: str, flags: Mapping[str, Any], options: Options) -> dict:
+    """What the file decides, whether or not `check` could run it. What it leaves open is absent."""
+    reading = _Reading(ConfigFile(path), flags, options, is_judged=False)
+    reading.read()
+    return {key: value for key, value in reading.settings().items() if key not in reading.guessed}
 
 
 def _default_clipping() -> float:
@@ -50,8 +49,10 @@ def _default_clipping() -> float:
 
 
 class _Reading:
-    def __init__(self, file: ConfigFile, flags: Mapping[str, Any], options: Options) -> None:
-        self.file = file
+    def __init__(
+        self, file: ConfigFile, flags: Mapping[str, Any], options: Options, *, is_judged: bool
+    ) -> None:
+        self.file, self.is_judged = file, is_judged
         self.flags, self.options = dict(flags), dict(options)
         self.world_size = flags.get("world_size", Case.world_size)
         self.decided: dict[str, OptionValue] = {}
@@ -60,6 +61,19 @@ class _Reading:
         }
         self.given = dict(self.kept)
         self.changes: list[str] = []
+        self.guessed: set[str] = set()  # the settings that neither the file nor a flag decides
+
+    def read(self) -> None:
+        self.require_a_deepspeed_config()
+        self.read_stage()
+        self.read_precision()
+        self.read_accumulation()
+        self.read_clipping()
+        self.read_devices()
+        self.read_optimizer()
+        if self.is_judged:
+            self.leave_out_what_cannot_be_judged()
+        self.read_options()
 
     def settings(self) -> dict[str, Any]:
         config = EngineConfig(
@@ -133,7 +147,9 @@ class _Reading:
                 raise file.error("torch_autocast.enabled", f"is true, and so is {switches[on[0]]}")
             key = "torch_autocast.dtype"
             precision = self.settle(key, "--precision ", self.dtype(key), asked)
-            if precision in (None, "fp32"):
+            if precision is None and not self.is_judged:
+                self.guessed.add("precision")
+            elif precision in (None, "fp32"):
                 raise file.error("torch_autocast.enabled", "needs a 16-bit dtype or --precision")
         elif on and self.options.get("torch_autocast"):
             raise file.error(switches[on[0]], "is true, which --set torch_autocast contradicts")
@@ -147,6 +163,8 @@ class _Reading:
                 )
             if asked in switches or "auto" in map(file.values.get, switches.values()):
                 self.changes.append(f"the precision is left open: {precision}; --precision sets it")
+                if asked is None:
+                    self.guessed.add("precision")
         self.flags["precision"] = precision
         unused = [name for name in switches if name != precision or not self.casts_weights]
         self.take_out("bfloat16", "fp16.enabled", "bf16.enabled", "torch_autocast.dtype", *unused)
@@ -170,7 +188,8 @@ class _Reading:
         for name, size in zip((key, *keys.BATCH_SIZES), sizes, strict=True):
             if size is not None and size < 1:
                 raise self.file.error(name, f"must be 1 or more, not {size}")
-        if count is None and whole and each:
+        knows_ranks = self.is_judged or "world_size" in self.flags
+        if count is None and whole and each and knows_ranks:
             key, (count, left) = "train_batch_size", divmod(whole, each * self.world_size)
             if left:
                 raise self.file.error(
@@ -179,6 +198,8 @@ class _Reading:
             self.changes.append(f"accumulation {count} follows from the batch sizes and the ranks")
         accumulate = self.settle(key, "--accumulate ", count, self.flags.get("accumulate"))
         self.flags["accumulate"] = 1 if accumulate is None else accumulate
+        if accumulate is None:
+            self.guessed.add("accumulate")
         if count is None:
             self.was_open(key, f"{self.flags['accumulate']}; --accumulate sets it")
         self.take_out("gradient_accumulation_steps")
@@ -191,7 +212,10 @@ class _Reading:
             raise self.file.error(key, f"must be 0 or more, not {limit}")
         asked = self.flags.get("clip")
         clip = self.settle(key, "--clip ", limit, asked)
-        if clip is None:
+        if clip is None and not self.is_judged:
+            self.guessed.add("clip")  # the default depends on the release
+            clip = 0
+        elif clip is None:
             clip = _default_clipping()
             self.was_open(key, f"{clip or 'no clipping'}, DeepSpeed's default; --clip sets it")
         elif limit is None:
@@ -202,7 +226,7 @@ class _Reading:
     def read_optimizer(self) -> None:
         asked = self.flags.get("optimizer")
         if name := self.file.get("optimizer.type", str):
-            named = named_optimizer(self.file, name, asked, self.options)
+            named = named_optimizer(self.file, name, asked, self.options, self.is_judged)
             self.flags["optimizer"] = self.settle(
                 "optimizer.type", "--optimizer ", named.kind, asked
             )
@@ -238,9 +262,11 @@ class _Reading:
             if not offloads:
                 self.take_out(f"{ZERO}.{option}")
         key = f"{ZERO}.zero_hpz_partition_size"
-        if (size := self.file.get(key, int)) and self.world_size % size:
+        if (size := self.file.get(key, int)) and self.is_judged and self.world_size % size:
             self.kept[key] = math.gcd(size, self.world_size)
             self.changes.append(f"{key} {size}: {self.kept[key]}, for {self.world_size} ranks")
+        elif size and not self.is_judged:
+            self.kept[key] = min(size, 2)  # the ledger's 2 stands for any larger size
         self.decide("zero_hpz_partition_size", key, self.kept[key] if size else None)
 
     def decide(self, option: str, key: str, value: OptionValue | None) -> None:
