@@ -121,7 +121,8 @@ class _Found:
         return match[1] + "&".join(kept)
 
     def mask_named(self, text: str) -> str:
-        pieces, done = [], 0
+        pieces: list[str] = []
+        done = 0
         for named in _NAME.finditer(text):
             if named.start() <= done and pieces:
                 continue  # it is part of the secret before
