@@ -1,26 +1,64 @@
-"""Takes the effect out of dropout, so that the engine, DDP and the truth compute one function."""
+"""Takes the effect out of dropout, so that the engine, DDP and the truth compute one function.
+
+A rate that a layer holds is set to zero. A rate that the code passes by itself is replaced in
+torch's dispatcher. Every caller ends up there, also TorchScript and torch.compile's tracing, and
+torch's Python functions stay the objects that tensor subclasses and compilers recognise.
+"""
 
 import contextlib
+import functools
 import re
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch._functorch.config
 from torch import Tensor, nn
+from torch._C import DispatchKey
 
 _RATE = re.compile(r"(?!.*keep).*(dropout|layerdrop|drop_?(prob|rate|ratio|path|p$)|_p?drop$)")
 _LAYER = re.compile("Drop|StochasticDepth")  # whose rate is called p
 _PLAIN_RATE = re.compile(r".*(dropout|_pdrop$)")
-# Every form of torch.nn.functional's ends in one of these, however it was imported.
-_KERNELS = [
+_DROPOUTS = [
     f"{kind}dropout{in_place}"
     for kind in ("", "feature_", "alpha_", "feature_alpha_")
     for in_place in ("", "_")
 ]
-_ATTENTION = "scaled_dot_product_attention"
+# On a GPU, causal biases and nested tensors call the fused kernels directly.
+_ATTENTIONS = [
+    "scaled_dot_product_attention",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+    "_flash_attention_forward",
+    "_efficient_attention_forward",
+    "_cudnn_attention_forward",
+]
+# TorchScript's optimiser rewrites dropout as this pair, and works out the backward scale itself.
+_NATIVE, _NATIVE_BACKWARD = "native_dropout", "native_dropout_backward"
+# By operator, the argument that is replaced and the value at which it has no effect.
+_NEUTRAL_ARGUMENTS = {
+    **dict.fromkeys([*_DROPOUTS, _NATIVE], ("p", 0.0)),
+    **dict.fromkeys(_ATTENTIONS, ("dropout_p", 0.0)),
+    _NATIVE_BACKWARD: ("scale", 1.0),
+}
 
 # Gets a call's rate and input, and a function that draws the mask which the call would have.
 Listener = Callable[[float, Tensor, Callable[[], Tensor]], None]
+
+
+class _Scope(NamedTuple):
+    rates: set[float]
+    listener: Listener | None
+
+
+class _Thread(threading.local):
+    is_in_listener = False  # where dropout keeps its effect, so that masks can be drawn
+
+
+_scopes: list[_Scope] = []  # the innermost, which alone hears of the calls, comes last
+_thread = _Thread()
 
 
 def zero_rates(model: nn.Module, keep_plain: bool = False) -> bool:
@@ -50,43 +88,81 @@ def _is_a_rate(holder: object, name: str) -> bool:
 @contextlib.contextmanager
 def calls_without_effect(listener: Listener | None = None) -> Iterator[set[float]]:
     """Inside, torch's functions drop nothing. Yields the rates that they were given."""
-    rates: set[float] = set()
-    places = [(owner, name) for owner in (torch._VF, torch) for name in _KERNELS]
-    places.append((nn.functional, _ATTENTION))
-    originals = [getattr(owner, name) for owner, name in places]
-    for (owner, name), original in zip(places, originals, strict=True):
-        setattr(owner, name, _at_rate_zero(original, name, rates, listener))
-    try:
-        yield rates
-    finally:
-        for (owner, name), original in zip(places, originals, strict=True):
-            setattr(owner, name, original)
+    with contextlib.ExitStack() as stack:
+        if not _scopes:
+            stack.enter_context(_kernels_replaced())
+            # This cache's key is the graph from before the dispatcher. It would serve code that
+            # drops to us, and code that does not to the user's real training.
+            uncached = torch._functorch.config.patch(enable_autograd_cache=False)  # type: ignore[attr-defined]
+            stack.enter_context(uncached)
+        _scopes.append(scope := _Scope(set(), listener))
+        stack.callback(_scopes.pop)
+        yield scope.rates
 
 
-def _at_rate_zero(
-    function: Callable[..., Any], name: str, rates: set[float], listener: Listener | None
-) -> Callable[..., Any]:
-    position, keyword = (4, "dropout_p") if name == _ATTENTION else (1, "p")
+@contextlib.contextmanager
+def _kernels_replaced() -> Iterator[None]:
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in filter(functools.partial(hasattr, torch.ops.aten), _NEUTRAL_ARGUMENTS):
+            operator = getattr(torch.ops.aten, name).default
+            # Above autograd, which then saves the neutral value for the backward pass.
+            keys = ["AutogradCPU", "AutogradCUDA", "AutogradNestedTensor"]
+            if _is_composite(operator):
+                keys += ["CPU", "CUDA"]  # where it arrives in inference mode
+            kernels = {key: _neutral(name, _present_kernel(operator, key)) for key in keys}
+            # Emulated GPUs have an attention of their own, which returns when ours is removed.
+            overriding = {"allow_override": True} if hasattr(torch.library, "get_kernel") else {}
+            for key, kernel in kernels.items():
+                library.impl(name, kernel, key, with_keyset=True, **overriding)
+        yield
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        rate = args[position] if len(args) > position else kwargs.get(keyword)
-        if not rate:
-            return function(*args, **kwargs)
-        rates.add(rate)
-        if listener:
-            _tell(listener, name, rate, [*args, *kwargs.values()])
-        if len(args) > position:
-            return function(*args[:position], 0.0, *args[position + 1 :], **kwargs)
-        return function(*args, **kwargs | {keyword: 0.0})
+
+def _is_composite(operator: Any) -> bool:
+    return operator.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
+
+
+def _present_kernel(operator: Any, key: str) -> Callable[..., Any]:
+    """It takes the call's dispatch keys before the operator's arguments."""
+    if hasattr(torch.library, "get_kernel"):
+        return torch.library.get_kernel(operator, key).call_boxed
+    # An older torch can call only the kernel that is registered for all devices.
+    is_composite = _is_composite(operator)
+    general = DispatchKey.CompositeImplicitAutograd if is_composite else DispatchKey.Autograd
+    return lambda keys, *args, **kwargs: operator._op_dk(general, *args, **kwargs)
+
+
+def _neutral(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    argument, neutral = _NEUTRAL_ARGUMENTS[name]
+    schema = getattr(torch.ops.aten, name).default._schema
+    position = [formal.name for formal in schema.arguments].index(argument)
+
+    def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        # The dispatcher passes by position, and leaves out trailing defaults.
+        if len(args) <= position or args[position] == neutral or _thread.is_in_listener:
+            return kernel(keys, *args, **kwargs)
+        if name != _NATIVE_BACKWARD:
+            _report(name, args[position], args)
+        return kernel(keys, *args[:position], neutral, *args[position + 1 :], **kwargs)
 
     return call
 
 
-def _tell(listener: Listener, name: str, rate: float, arguments: list[Any]) -> None:
-    first = arguments[0]
-    if name == _ATTENTION:  # whose fused kernels keep their masks to themselves
-        scores = (*first.shape[:-1], arguments[1].shape[-2])
-        listener(rate, first, lambda: torch.ops.aten.dropout(first.new_ones(scores), rate, True))
-    elif arguments[-1]:  # it trains
-        kernel = getattr(torch.ops.aten, name)
-        listener(rate, first, lambda: kernel(torch.ones_like(first), rate, True))
+def _report(name: str, rate: float, args: tuple[Any, ...]) -> None:
+    rates, listener = _scopes[-1]
+    rates.add(rate)
+    if not listener or (name not in _ATTENTIONS and args[2] is False):  # it does not train
+        return
+    given = args[0]
+
+    def draw() -> Tensor:
+        if name in _ATTENTIONS:  # whose fused kernels keep their masks to themselves
+            scores = given.new_ones(*given.shape[:-1], args[1].shape[-2])
+            return torch.ops.aten.dropout(scores, rate, True)
+        operator = getattr(torch.ops.aten, "dropout" if name == _NATIVE else name)
+        return operator(torch.ones_like(given), rate, True)
+
+    _thread.is_in_listener = True
+    try:
+        listener(rate, given, draw)
+    finally:
+        _thread.is_in_listener = False
