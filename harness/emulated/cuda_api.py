@@ -1,6 +1,8 @@
 """Answers `torch.cuda` from the emulated devices, where it would call into CUDA's runtime."""
 
+import os
 import time
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +15,7 @@ MOST_DEVICES = 127
 CUDA = 1  # in torch's numbering of device types
 
 _was_used = False
+_early_seeds = torch._utils._LazySeedTracker()
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -27,6 +30,49 @@ def _use() -> None:
 def _is_initialized() -> bool:
     """A device mesh picks each rank's device only while CUDA is still unused."""
     return _was_used or any(map(native.peak_bytes, range(native.count_devices())))
+
+
+def _lazy_call(call: Callable[[], None], seed: bool = False, seed_all: bool = False) -> None:
+    """Before CUDA's first use, torch queues the call. It runs the queued seeds after the others.
+
+    Nothing tells us of that first use in time. So the call runs now, to the same effect.
+    """
+    global _was_used
+    if _is_initialized():
+        call()
+        return
+    if seed_all:
+        _early_seeds.queue_seed_all(call, None)
+    elif seed:
+        _early_seeds.queue_seed(call, None)
+    _was_used = True
+    try:
+        call()
+        for seeding, _ in filter(None, _early_seeds.get_calls()):
+            seeding()
+    finally:
+        _was_used = False
+
+
+class _DefaultGenerators(Sequence[torch.Generator]):
+    """One for each visible device. As CUDA's, each starts from a random seed in each process."""
+
+    def __init__(self) -> None:
+        self._all = [torch.ops.emulated.default_generator(i) for i in range(MOST_DEVICES)]
+        self._random_seeds = [generator.seed() for generator in self._all]
+        os.register_at_fork(after_in_child=self._draw_other_seeds)
+
+    def _draw_other_seeds(self) -> None:
+        """A seed that the parent set stays, as a queued one does on a GPU."""
+        for index, generator in enumerate(self._all):
+            if generator.initial_seed() == self._random_seeds[index]:
+                self._random_seeds[index] = generator.seed()
+
+    def __len__(self) -> int:
+        return native.count_devices()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._all[: len(self)][index]
 
 
 def _index(device: Any = None) -> int:
@@ -168,7 +214,7 @@ def _names_of_cuda() -> dict[str, Any]:
         "_initialized": True,
         "is_initialized": _is_initialized,
         "_lazy_init": _use,
-        "_lazy_call": lambda call, **_: call(),
+        "_lazy_call": _lazy_call,
         "_is_in_bad_fork": lambda: False,
         "_exchange_device": _exchange_device,
         # torch.compile refuses one function under both names.
@@ -239,8 +285,6 @@ def install() -> None:
     names = _names_of_cuda()
     for module in (cuda, cuda.streams, cuda.random, cuda.memory, cuda.graphs, cuda.nvtx):
         vars(module).update({name: names[name] for name in names.keys() & vars(module).keys()})
-    generators = tuple(map(torch.ops.emulated.default_generator, range(MOST_DEVICES)))
-    vars(cuda).update(
-        _tensor_types(), _get_device_properties=_properties, default_generators=generators
-    )
+    vars(cuda).update(_tensor_types(), _get_device_properties=_properties)
+    cuda.default_generators = _DefaultGenerators()
     _serve_storages()

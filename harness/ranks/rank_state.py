@@ -64,7 +64,7 @@ def seed_generators(seed: int) -> None:
         numpy.random.seed(seed)
     # torch.manual_seed would queue a callback for every absent device type, on every call.
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
+    if torch.backends.cuda.is_built():  # this does not start CUDA, which the call may do later
         torch.cuda.manual_seed_all(seed)
 
 

@@ -2,10 +2,15 @@
 
 import copy
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.bias import causal_lower_right
+
+from harness.workload.dropout import calls_without_effect
 
 pytestmark = pytest.mark.dist(world_size=1)
 
@@ -186,6 +191,61 @@ def test_a_gpu_draws_from_a_stream_of_its_own():
     assert not torch.equal(first, second)
     torch.cuda.set_rng_state(on_gpu)
     assert torch.equal(nn.functional.dropout(torch.ones(64, device="cuda")), first)
+
+
+@pytest.mark.parametrize("is_biased", [False, True])
+def test_dropout_is_turned_off_in_attention(is_biased):
+    x = torch.randn(2, 2, 8, 16, device="cuda")
+
+    def attention(rate):
+        mask = causal_lower_right(4, 8) if is_biased else None
+        return nn.functional.scaled_dot_product_attention(x[:, :, 4:], x, x, mask, rate)
+
+    expected = attention(0.0)
+    with calls_without_effect():
+        assert torch.equal(attention(0.5), expected)
+    assert torch.equal(attention(0.0), expected)
+    assert not torch.equal(attention(0.5), expected)
+
+
+SEEDS_OF_A_NEW_PROCESS = """
+import os, torch
+from torch import cuda
+
+def in_a_child(action):
+    if not (child := os.fork()):
+        action()
+        print(cuda.is_initialized(), cuda.initial_seed(), flush=True)
+        os._exit(0)
+    os.waitpid(child, 0)
+
+in_a_child(lambda: None)
+in_a_child(lambda: None)
+in_a_child(lambda: (cuda.manual_seed(5), cuda.seed()))  # queued seeds are set last
+in_a_child(lambda: (cuda.init(), cuda.manual_seed(5), cuda.seed()))
+cuda.manual_seed_all(7)
+in_a_child(lambda: None)
+"""
+
+
+def test_each_process_seeds_its_gpus_at_random_unless_it_is_told_a_seed():
+    def seeds():
+        command = [sys.executable, "-c", SEEDS_OF_A_NEW_PROCESS]
+        return subprocess.check_output(command, text=True, timeout=50).splitlines()
+
+    first, second, queued, drawn_again, inherited = seeds()
+    assert len({first, second, seeds()[0]}) == 3
+    assert (queued, inherited) == ("False 5", "False 7")
+    assert drawn_again != "True 5"
+
+
+def test_each_gpu_has_a_default_generator_which_starts_at_the_ranks_seed():
+    def seeds():
+        return [generator.initial_seed() for generator in torch.cuda.default_generators]
+
+    assert seeds() == [0] * torch.cuda.device_count()
+    torch.cuda.seed_all()
+    assert set(seeds()) == {torch.cuda.initial_seed()} != {0}
 
 
 def test_offloading_makes_a_copy_and_frees_the_device():
