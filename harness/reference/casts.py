@@ -9,6 +9,7 @@ from harness.engines.recipe import Recipe
 from harness.judge.verdict import CannotJudge
 from harness.workload.model import Model
 from harness.workload.objective import Batch, cast_floats
+from harness.workload.out_of_memory import stop_if_out_of_memory
 from harness.workload.user_files import described
 
 
@@ -43,6 +44,7 @@ def takes_label_as_input(model: Model, device: torch.device, recipe: Recipe, eng
                 loss = objective(module, batch)
             loss.backward()
         except Exception as error:
+            stop_if_out_of_memory(error, f"running the model in {recipe.compute}")
             problems.append(described(error))
         else:
             for name, parameter in module.named_parameters():

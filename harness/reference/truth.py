@@ -18,6 +18,7 @@ from harness.reference.gradient_sums import GradientSums
 from harness.reference.replica import Outbox, Replica, Start
 from harness.reference.setup import Setup
 from harness.workload.objective import cast_floats
+from harness.workload.out_of_memory import stop_if_out_of_memory
 from harness.workload.user_files import described
 
 
@@ -73,6 +74,7 @@ class Truth(Replica):
                 if batch is not None:
                     objective(self.module, cast_floats(batch, self._dtype)).backward()
             except Exception as error:
+                stop_if_out_of_memory(error, f"computing the true gradient in {self._dtype}")
                 problem = f"the model fails in plain torch, without any engine: {described(error)}"
                 raise CannotJudge(problem) from None
         forward = self.forward(objective.take_losses(), delivery)

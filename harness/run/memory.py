@@ -29,6 +29,7 @@ class Size(NamedTuple):
     elements: int
     largest: int = 0  # the elements of its largest parameter
     activation_bytes: int = 0
+    float64_scores: int = 0  # those of fused attention, if the truth is computed in float64
 
 
 class Need(NamedTuple):
@@ -44,8 +45,8 @@ class _Phase(NamedTuple):
     host: float  # by all ranks together
 
 
-def _phases(case: Case, size: Size, stage: int) -> list[_Phase]:
-    (elements, largest, activations), ranks = size, case.most_ranks
+def _phases(case: Case, size: Size, stage: int, on_gpus: bool) -> list[_Phase]:
+    (elements, largest, activations, scores), ranks = size, case.most_ranks
     working = 4 if case.precision == "fp32" else 2
     moments = 4 if case.optimizer == "sgd" else 8
     optimizer = moments + (4 if working == 2 else 0)
@@ -62,6 +63,8 @@ def _phases(case: Case, size: Size, stage: int) -> list[_Phase]:
         resting += 32 * elements + 2 * activations
         kept += 24 * elements
     truth = 8 * elements + 2 * 8 * largest + 2 * activations
+    if on_gpus:  # which, unlike the CPU, have no fused attention in float64
+        truth += 8 * scores
     # Rank 0 steps two copies of a model's own optimizer, with whole tensors from the host.
     replay = 2 * (8 + moments) * elements * (case.optimizer == OWN)
     kept += 12 * elements * (case.optimizer == OWN)
@@ -75,7 +78,7 @@ def _phases(case: Case, size: Size, stage: int) -> list[_Phase]:
 def need_of(case: Case, size: Size, gpus: int, stage: int | None = None) -> Need:
     """`gpus` are the real ones on each node. Without any, all is in the host's memory."""
     stage = declarations_of(case.engine).zero_stage(case) if stage is None else stage
-    ranks, phases = -(-case.most_ranks // nodes.count), _phases(case, size, stage)
+    ranks, phases = -(-case.most_ranks // nodes.count), _phases(case, size, stage, gpus > 0)
     fixed, share = BYTES_A_CHECK + ranks * BYTES_A_RANK, ranks / case.most_ranks
     if not gpus:
         host = max(ranks * phase.device + phase.one_rank + share * phase.host for phase in phases)
@@ -87,7 +90,8 @@ def need_of(case: Case, size: Size, gpus: int, stage: int | None = None) -> Need
 
 
 def size_of(traits: ModelTraits) -> Size:
-    return Size(traits.elements, traits.largest, traits.activation_bytes)
+    scores = traits.fused_scores if traits.float64 else 0
+    return Size(traits.elements, traits.largest, traits.activation_bytes, scores)
 
 
 def traits_if_it_fits(case: Case, stage: int | None = None) -> ModelTraits:
@@ -123,6 +127,11 @@ def traits_if_it_fits(case: Case, stage: int | None = None) -> ModelTraits:
     except TooLarge as error:
         size = Size(error.elements)
     shrink = "leave out --full-size" if case.full_size else "build it smaller"
+    if not lacks(Size(size.elements, size.largest)):  # so it is the activations that do not fit
+        raise CannotJudge(
+            f"{case.model}'s batches are too large for this machine: the {case.check} check on "
+            f"{ranks} needs about {lacks(size)}. Use smaller batches or shorter sequences."
+        )
     raise CannotJudge(
         f"{case.model} is too large for this machine: with its {size.elements:,} parameters, the "
         f"{case.check} check on {ranks} needs about {lacks(size)}. "

@@ -11,6 +11,7 @@ from torch import nn
 
 from harness.case import OWN
 from harness.workload.optimizer import RATE, TORCH_OPTIMIZERS, OptimizerPlan
+from harness.workload.out_of_memory import stop_if_out_of_memory
 from harness.workload.user_files import described
 
 # Switches that make another algorithm of Adam or SGD, where other settings only tune it.
@@ -60,6 +61,7 @@ def training_fault(factory: Any, trainable: dict[str, nn.Parameter]) -> str:
             parameter.grad = torch.ones_like(parameter)
         optimizer.step()
     except Exception as error:
+        stop_if_out_of_memory(error, "stepping the model's optimizer")
         return f"given the parameters and then stepped, it raises {described(error)}"
     held = {tensor for group in optimizer.param_groups for tensor in group["params"]}
     left_out = [name for name, tensor in trainable.items() if tensor not in held]

@@ -10,6 +10,7 @@ from harness.case import UsageError
 from harness.judge.verdict import CannotJudge
 from harness.workload import repeatability, side_effects
 from harness.workload.model import Model
+from harness.workload.out_of_memory import stop_if_out_of_memory
 from harness.workload.own_optimizer import identify, training_fault
 from harness.workload.plain import without_collectives
 from harness.workload.size import build_within, count_elements
@@ -71,7 +72,7 @@ def _of_two_builds(model: Model, one: Specimen, device: torch.device) -> tuple[T
         "repeatable": repeatable,
         "draws": draws,
         "places_tokens": any(_places_tokens(b.data) for b in model.batches(range(BATCHES_PROBED))),
-        "activation_bytes": 0 if model.is_built_in else _activation_bytes(one),
+        **({} if model.is_built_in else _activations(one)),
         "evaluates": evaluates and not remembers,
         "remembers": remembers,
         "rewrites": side_effects.rewritten(other, weights),
@@ -168,7 +169,7 @@ def _use_of_parameters(specimen: Specimen, first: FirstPass) -> Traits:
     }
 
 
-def _activation_bytes(specimen: Specimen) -> int:
+def _activations(specimen: Specimen) -> Traits:
     sizes: dict[int, int] = {}
 
     def count(saved: Tensor) -> Tensor:
@@ -178,11 +179,32 @@ def _activation_bytes(specimen: Specimen) -> int:
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(count, lambda saved: saved):
-            specimen.loss()
-    except RuntimeError:  # torch.func refuses the hooks
-        return 0
+            loss = specimen.loss()
+    except RuntimeError as error:  # torch.func refuses the hooks
+        stop_if_out_of_memory(error, "running the model without any engine")
+        return {}
     weights = {tensor.untyped_storage().data_ptr() for tensor in specimen.module.parameters()}
-    return sum(size for place, size in sizes.items() if place not in weights)
+    return {
+        "activation_bytes": sum(size for place, size in sizes.items() if place not in weights),
+        "fused_scores": _fused_scores(loss, kept=set(sizes)),
+    }
+
+
+def _fused_scores(loss: Tensor, kept: set[int]) -> int:
+    """How many attention scores would be held at once, if fused attention were unfused.
+
+    `kept` has the addresses of what the pass saved: a layer that recomputes keeps no scores.
+    """
+    total = largest = 0
+    for node in _graph_of(loss):
+        if node.name().startswith("ScaledDotProduct"):
+            query, key = node._saved_query, node._saved_key
+            scores = query.shape[:-1].numel() * key.shape[-2]
+            largest = max(largest, scores)
+            if query.untyped_storage().data_ptr() in kept:
+                total += scores
+    # The layer at work also holds the gradients before and after its softmax.
+    return total + 2 * largest
 
 
 def _moves(gradients: dict[str, Tensor]) -> bool:
@@ -194,7 +216,8 @@ def _runs_in_float64(model: Model, device: torch.device) -> bool:
     try:
         specimen = Specimen(model, module, device, torch.float64)
         gradients = specimen.gradients_of(specimen.loss())
-    except Exception:  # a cast to fp32 in its code, an assertion, or a kernel that lacks the dtype
+    except Exception as error:  # a cast to fp32 in its code, an assertion, or a missing kernel
+        stop_if_out_of_memory(error, "running the model in float64, which the true gradient needs")
         return False
     # A mask made of float64's smallest number is -inf after such a cast.
     return all(bool(gradient.isfinite().all()) for gradient in gradients.values())
@@ -208,7 +231,8 @@ def _recomputing(model: Model, device: torch.device, plain: _Start) -> Traits:
         loss = specimen.loss()
         reentrant = _has_reentrant_segment(loss)
         specimen.gradients_of(loss)
-    except Exception:  # which concerns only the cases that ask for it
+    except Exception as error:  # which concerns only the cases that ask for it
+        stop_if_out_of_memory(error, "running the model with checkpoint=True")
         return {"can_recompute": False}
     module = specimen.module
     same_names = dict(module.named_parameters()).keys() == plain.names
@@ -218,10 +242,14 @@ def _recomputing(model: Model, device: torch.device, plain: _Start) -> Traits:
 
 
 def _has_reentrant_segment(loss: Tensor) -> bool:
-    nodes: list[Any] = [loss.grad_fn]
+    return any(node.name() == "CheckpointFunctionBackward" for node in _graph_of(loss))
+
+
+def _graph_of(loss: Tensor) -> list[Any]:
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = set(nodes)
     for node in nodes:  # which grows on the way
         further = {child for child, _ in node.next_functions if child is not None} - seen
         seen |= further
         nodes += further
-    return any(node.name() == "CheckpointFunctionBackward" for node in nodes)
+    return nodes

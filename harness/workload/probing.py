@@ -13,6 +13,7 @@ from harness.workload import PROBE_IMPORTS
 from harness.workload.determinism import make_comparable
 from harness.workload.finding import folder_of, function_of, is_built_in
 from harness.workload.model import Model
+from harness.workload.out_of_memory import is_out_of_memory, lack_of_memory
 from harness.workload.probes import probe
 from harness.workload.size import TooLarge, affordable_elements
 from harness.workload.traits import ModelTraits
@@ -88,6 +89,8 @@ def _probed(
     except (UsageError, CannotJudge, TooLarge) as error:
         failure: Exception = error
     except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            return lack_of_memory(error, f"running {name} without any engine")
         failure = _failure(name, described(error))
         failure.missing = error.name if isinstance(error, ModuleNotFoundError) else None
     said = str(failure).lower()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from harness.judge.tensors import identical
+from harness.workload.out_of_memory import stop_if_out_of_memory
 from harness.workload.specimen import Specimen
 
 MOST_PASSES, FEWEST_PASSES, ELEMENTS_PASSED = 32, 3, 2**22
@@ -16,7 +17,8 @@ def evaluates(specimen: Specimen) -> bool:
         with torch.no_grad():
             specimen.module.eval()
             specimen.loss(afresh=False).item()
-    except Exception:  # many models return predictions there, which the criterion cannot take
+    except Exception as error:  # many models return predictions there, which no criterion takes
+        stop_if_out_of_memory(error, "evaluating the model")
         return False
     finally:
         specimen.module.train()

@@ -9,6 +9,7 @@ from torch import nn
 
 from harness.workload.hugging_face import HuggingFaceModel
 from harness.workload.model import Model
+from harness.workload.out_of_memory import is_out_of_memory
 
 # The probes hold two builds and a copy of the weights, or one build in float64.
 PROBE_BYTES_AN_ELEMENT = 16
@@ -53,10 +54,10 @@ def build_within(model: Model, most_elements: int) -> nn.Module:
     with nn.modules.module.register_module_parameter_registration_hook(count):
         try:
             return model.build(0)
-        except (_StopBuilding, MemoryError, torch.OutOfMemoryError):
+        except _StopBuilding:
             pass
-        except RuntimeError as error:
-            if "allocate memory" not in str(error):
+        except Exception as error:
+            if not is_out_of_memory(error):
                 raise
     try:
         with torch.device("meta"):

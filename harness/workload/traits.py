@@ -40,6 +40,7 @@ class ModelTraits:
     compiled: str = "off"  # what its builder puts torch.compile around
     largest: int = 0  # the elements of its largest parameter
     activation_bytes: int = 0  # what a forward pass in fp32 keeps for the backward pass
+    fused_scores: int = 0  # the attention scores that it would hold besides, without fused kernels
     attention: str = ""  # as transformers names it, such as "eager" or "sdpa"; else empty
     own_loss: bool = False  # it has no criterion, and returns its loss
     places_tokens: bool = False  # its batches mask some tokens, or give their positions
