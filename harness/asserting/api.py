@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,14 @@ from torch import Tensor
 from harness.asserting.causes import ENOUGH_ELEMENTS, likely_cause
 from harness.asserting.comparison import Comparison, Size
 from harness.asserting.nesting import Leaves, is_inexact, leaves_of
-from harness.asserting.rounding import Expected, Reference, as_double, coarsest_of, expected_of
+from harness.asserting.precisions import coarsest_of
+from harness.asserting.rounding import (
+    SHAKES_FOR_ONE_ELEMENT,
+    Expected,
+    Reference,
+    as_double,
+    expected_of,
+)
 from harness.judge.tensors import identical
 from harness.judge.verdict import CannotJudge, Divergence, shortlist
 from harness.results.assertions import Assertion
@@ -26,14 +34,31 @@ class _Fault(NamedTuple):
     size: Size | None = None
 
 
+@dataclass(frozen=True)
+class Agreement:
+    """How large an error `assert_agrees` would have caught."""
+
+    name: str
+    caught: dict[str, float]  # by value, as a share of its norm; none for one that is exact or zero
+
+    def __str__(self) -> str:
+        if not self.caught:
+            return f"the {self.name} agrees: its values are exact, or zero but for rounding"
+        loosest = max(self.caught, key=self.caught.__getitem__)
+        size = f"{100 * self.caught[loosest]:.3g}%"
+        where = f" in any value, {loosest} being the loosest," if len(self.caught) > 1 else ""
+        return f"the {self.name} agrees: an error of over {size}{where} would have been caught"
+
+
 def assert_agrees(
     actual: object, reference: Reference, *, name: str = "result", dtype: torch.dtype | None = None
-) -> None:
+) -> Agreement:
     """Raises `Divergence` unless `actual` is what `reference(dtype)` computes, but for rounding.
 
     `actual` is a tensor, a DTensor or a number, or any nesting of them. `reference` computes the
     same unsharded, in the dtype that it is given, and is called about a dozen times. `dtype` is the
-    precision that `actual` was computed in; by default the coarsest that it holds.
+    precision that all of `actual` was computed in. By default each tensor is judged in its own
+    dtype, or in the coarsest that goes into it in the reference.
 
     Raises `CannotJudge` where rounding is so large that a missing result would pass.
     """
@@ -46,7 +71,9 @@ def assert_agrees(
     if dtype is not None and not getattr(dtype, "is_floating_point", False):
         raise TypeError(f"dtype must be one of torch's floating-point types, not {dtype!r}")
     leaves = leaves_of(actual)
-    expected = expected_of(reference, dtype or _precision_of(leaves))
+    stored = {} if dtype else _dtypes_of(leaves)
+    dtype = dtype or coarsest_of(stored.values() or [torch.float32])
+    expected = expected_of(reference, dtype, stored)
     faults = list(_mismatches(leaves, expected))
     mismatched = {fault.path for fault in faults}
     comparisons = {
@@ -54,11 +81,19 @@ def assert_agrees(
         for path, tolerance in expected.tolerances.items()
         if path not in mismatched
     }
+    if expected.communicates or any(
+        each.agrees and each.may_have_a_local_fault for each in comparisons.values()
+    ):
+        thorough = expected_of(reference, dtype, stored, SHAKES_FOR_ONE_ELEMENT).tolerances
+        comparisons = {
+            path: replace(each, thorough_tolerance=thorough[path])
+            for path, each in comparisons.items()
+        }
     ranks, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
     wrong = [path for path, comparison in comparisons.items() if not comparison.agrees]
     overflowed = tuple(path for path in wrong if _overflow_alike(comparisons[path], expected, path))
     for path in sorted({*wrong} - {*overflowed}, key=lambda path: _priority(comparisons, path)):
-        cause = likely_cause(comparisons[path], ranks, expected.precision)
+        cause = likely_cause(comparisons[path], ranks, expected.precisions[path])
         faults.append(_Fault(path, cause, comparisons[path].size))
 
     if faults and not expected.computes and all(f.size and f.size.excess < NEAR for f in faults):
@@ -67,20 +102,29 @@ def assert_agrees(
             "If those were computed beforehand, compute them inside it, in the dtype it is given."
         )
     cause = faults[0].cause if faults else ""
-    Assertion(rank, name, _sizes(comparisons), bool(faults), cause).announce()
-    precision = str(expected.precision).removeprefix("torch.")
+    dtype = expected.precisions.get(faults[0].path, dtype) if faults else expected.precision
+    precision = str(dtype).removeprefix("torch.")
+    doubt = _doubt(leaves, comparisons, precision)
+    caught = {path: each.caught for path, each in comparisons.items() if not each.is_nothing}
+    agreement = Agreement(name, caught)
+    assertion = Assertion(rank, name, _sizes(comparisons), bool(faults), cause)
+    if not (faults or overflowed or doubt):
+        loosest = max(caught.values(), default=0.0)
+        assertion = assertion._replace(agreement=str(agreement), caught=loosest)
+    assertion.announce()
     if faults:
         raise Divergence(_described(name, faults, precision))
     if overflowed:
-        where = f" in {shortlist(overflowed)}" * any(overflowed)
+        where = f" in {shortlist(overflowed)}" if any(overflowed) else ""
         raise CannotJudge(f"the {name} overflows {precision}{where}, and so does the reference")
-    if doubt := _doubt(leaves, comparisons, precision):
+    if doubt:
         raise CannotJudge(f"the {name} cannot be judged: {doubt}")
+    return agreement
 
 
-def _precision_of(leaves: Leaves) -> torch.dtype:
-    tensors = (value for value in leaves.values() if isinstance(value, Tensor))
-    return coarsest_of([t.dtype for t in tensors if t.is_floating_point()] or [torch.float32])
+def _dtypes_of(leaves: Leaves) -> dict[str, torch.dtype]:
+    tensors = {path: value for path, value in leaves.items() if isinstance(value, Tensor)}
+    return {path: tensor.dtype for path, tensor in tensors.items() if tensor.is_floating_point()}
 
 
 def _overflow_alike(comparison: Comparison, expected: Expected, path: str) -> bool:

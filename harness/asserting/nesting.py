@@ -17,12 +17,19 @@ Leaves = dict[str, Any]  # whole tensors on the CPU; Python's numbers, strings a
 
 def leaves_of(nested: object) -> Leaves:
     """Copies, so that later work on the originals changes nothing."""
-    leaves: Leaves = {}
+    return {
+        path: _whole(value) if isinstance(value, Tensor) else value
+        for path, value in originals_of(nested).items()
+    }
+
+
+def originals_of(nested: object) -> dict[str, Any]:
+    originals: dict[str, Any] = {}
     for path, value in _walk(nested, ""):
-        if path in leaves:
+        if path in originals:
             raise TypeError(f"two of the values are both called {path}")
-        leaves[path] = value
-    return leaves
+        originals[path] = value
+    return originals
 
 
 def is_inexact(value: object) -> bool:
@@ -32,9 +39,7 @@ def is_inexact(value: object) -> bool:
 def _walk(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, numpy.ndarray | numpy.generic | complex):
         value = torch.as_tensor(value)
-    if isinstance(value, Tensor):
-        yield path, _whole(value)
-    elif value is None or isinstance(value, numbers.Real | str | bytes | torch.dtype):
+    if value is None or isinstance(value, Tensor | numbers.Real | str | bytes | torch.dtype):
         yield path, value
     elif isinstance(value, Mapping):
         for key, inner in value.items():

@@ -6,9 +6,10 @@ of its sums shaken by a few roundings.
 """
 
 import contextlib
+import functools
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy
@@ -17,7 +18,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from harness.asserting.nesting import Leaves, is_inexact, leaves_of
+from harness.asserting.nesting import Leaves, is_inexact, leaves_of, originals_of
+from harness.asserting.precisions import Roundings, coarsest_of, finest_of
 from harness.case import UsageError
 from harness.judge.decide import NOISE_MARGIN
 from harness.judge.tensors import norm, smallest_step
@@ -26,6 +28,8 @@ Reference = Callable[[torch.dtype], object]
 
 # Each is run twice, with opposite signs, so that an element near a kink is seen on both sides.
 SHAKES = 4
+# Among thousands of elements near a kink, a few stay on one side in all of those shakes.
+SHAKES_FOR_ONE_ELEMENT = 16
 # In units of eps. One rounding is 0.2, as a root mean square.
 LONG_SUM_SHAKE, ADDITION_SHAKE = 1.5, 0.5
 # Kernels add up 16-bit terms in fp32 and round once. A sum in fp32 or fp64 rounds at every term.
@@ -43,33 +47,56 @@ class Expected(NamedTuple):
     truth: Leaves
     rounded: Leaves  # as the reference gives it in the result's own precision
     tolerances: dict[str, Tensor]  # by element, of each inexact value
+    precisions: dict[str, torch.dtype]  # that each inexact value is judged in
     precision: torch.dtype  # the coarsest that the reference computed in
     computes: bool  # or else it only casts and moves values
+    communicates: bool  # so every rank must call it equally often
 
 
-def expected_of(reference: Reference, precision: torch.dtype) -> Expected:
-    """The call in `precision` comes last: there `.to(dtype)` may alias the user's own tensors."""
-    truth, used = _run(reference, torch.float64, _Sums())
-    if not used.has_float64 and any(map(is_inexact, truth.values())):
+def expected_of(
+    reference: Reference,
+    precision: torch.dtype,
+    stored: Mapping[str, torch.dtype],
+    shakes: int = SHAKES,
+) -> Expected:
+    """A value with a dtype in `stored` is judged in that, unless coarser rounding went into it.
+
+    The call in `precision` comes last: there `.to(dtype)` may alias the user's own tensors.
+    """
+    truth = _run(reference, torch.float64, exact := _Sums())
+    if not exact.has_float64 and any(map(is_inexact, truth.values())):
         raise UsageError(
             "reference(torch.float64) computed nothing in float64: "
             "it must cast its weights and inputs to the dtype that it is given"
         )
-    computes = used.computes
-    _require_alike(truth, _run(reference, torch.float64, _Sums())[0])
-    moves = _moves(reference, truth, precision)
-    rounded, used = _run(reference, precision, _Sums())
-    if (coarsest := coarsest_of([precision, *used.dtypes])) is not precision:  # as under autocast
-        moves = _moves(reference, truth, coarsest)
-    tolerances = {}
-    for path, move in moves.items():
-        true, eps = as_double(truth[path]), torch.finfo(precision).eps
-        own = NOISE_MARGIN * _gap(rounded, path, true).nan_to_num(0, 0)  # unless it overflows
-        floor = (eps * true.abs()).nan_to_num(0, 0) + smallest_step(precision)
-        if isinstance(truth[path], float) and not own and not move:  # a setting, such as a beta
+    _require_alike(truth, _run(reference, torch.float64, _Sums()))
+    moves_in = functools.cache(lambda dtype: _moves(reference, truth, dtype, shakes))
+    for dtype in dict.fromkeys([precision, *stored.values()]):
+        moves_in(dtype)
+    rounded = _run(reference, precision, followed := _FollowedSums())
+    coarsest = coarsest_of([precision, *followed.dtypes])  # which autocast makes coarser
+
+    tolerances, precisions = {}, {}
+    for path in moves_in(precision):
+        true = as_double(truth[path])
+        gap = _gap(rounded, path, true).nan_to_num(0, 0)  # unless it overflows
+        dtype = coarsest
+        if path in stored and path in followed.precisions:
+            dtype = finest_of([coarsest, coarsest_of([stored[path], followed.precisions[path]])])
+            # Rounding that came by way of Python's numbers was not followed, but shows in the gap.
+            if norm(gap) > NOISE_MARGIN * norm(moves_in(dtype)[path] + _floor(true, dtype)):
+                dtype = coarsest
+        move, floor = moves_in(dtype)[path], _floor(true, finest_of([precision, dtype]))
+        if isinstance(truth[path], float) and not gap and not move:  # a setting, such as a beta
             floor = torch.finfo(torch.float32).eps * true.abs().nan_to_num(0, 0)
-        tolerances[path] = move.maximum(own).maximum(floor)
-    return Expected(truth, rounded, tolerances, coarsest, computes)
+        tolerances[path], precisions[path] = move.maximum(NOISE_MARGIN * gap).maximum(floor), dtype
+    return Expected(
+        truth, rounded, tolerances, precisions, coarsest, exact.computes, exact.communicates
+    )
+
+
+def _floor(truth: Tensor, dtype: torch.dtype) -> Tensor:
+    return (torch.finfo(dtype).eps * truth.abs()).nan_to_num(0, 0) + smallest_step(dtype)
 
 
 def _require_alike(truth: Leaves, again: Leaves) -> None:
@@ -89,10 +116,6 @@ def _not_afresh(path: str) -> UsageError:
     )
 
 
-def coarsest_of(dtypes: list[torch.dtype]) -> torch.dtype:
-    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-
-
 def as_double(value: Tensor | float) -> Tensor:
     return torch.as_tensor(value, dtype=torch.float64)
 
@@ -110,26 +133,25 @@ def _gap(leaves: Leaves, path: str, truth: Tensor) -> Tensor:
     return gap_between(as_double(value), truth).where(truth.isfinite(), 0)
 
 
-def _moves(reference: Reference, truth: Leaves, precision: torch.dtype) -> dict[str, Tensor]:
+def _moves(
+    reference: Reference, truth: Leaves, precision: torch.dtype, shakes: int
+) -> dict[str, Tensor]:
     true = {path: as_double(value) for path, value in truth.items() if is_inexact(value)}
     moves = {path: torch.zeros_like(value) for path, value in true.items()}
-    for seed in range(SHAKES):
+    for seed in range(shakes):
         for sign in (1, -1):
-            shaken, _ = _run(reference, torch.float64, _ShakenSums(precision, seed, sign))
+            shaken = _run(reference, torch.float64, _ShakenSums(precision, seed, sign))
             for path in moves:
                 # A shaken variance may fall below zero, which says nothing of its rounding.
                 moves[path] = moves[path].maximum(_gap(shaken, path, true[path]).nan_to_num(0, 0))
     return moves
 
 
-def _run(reference: Reference, dtype: torch.dtype, mode: "_Sums") -> tuple[Leaves, "_Sums"]:
+def _run(reference: Reference, dtype: torch.dtype, mode: "_Sums") -> Leaves:
     with _random_streams_restored(), mode:
-        result = reference(dtype)
-        if isinstance(result, Iterator):  # which computes only as it is read
-            result = list(result)
-    leaves = leaves_of(result)
-    mode.has_float64 |= any(getattr(v, "dtype", None) is torch.float64 for v in leaves.values())
-    return leaves, mode
+        originals = originals_of(reference(dtype))  # a generator computes only as it is read
+    mode.see_result(originals)
+    return leaves_of(originals)
 
 
 @contextlib.contextmanager
@@ -154,15 +176,22 @@ class _Sums(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: set[torch.dtype] = set()
-        self.has_float64 = self.computes = False
+        self.has_float64 = self.computes = self.communicates = False
+
+    def see_result(self, originals: dict[str, Any]) -> None:
+        self.has_float64 |= any(tensor.dtype is torch.float64 for tensor in _floats(originals))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        kwargs = kwargs or {}
         if torch.is_inference_mode_enabled():  # in which `linear` and the like arrive whole
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        dtypes = {tensor.dtype for tensor in _floats(args)}
+        return self.call(func, args, kwargs)
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name, dtypes = func.overloadpacket.__name__, {tensor.dtype for tensor in _floats(args)}
+        self.communicates |= "c10d" in func.namespace
         accumulates = "index_put" in name and any(argument is True for argument in args[3:4])
         is_long = accumulates or bool(_LONG_SUMS.search(name.removesuffix("_")))
         if torch.float64 in dtypes:
@@ -175,6 +204,24 @@ class _Sums(TorchDispatchMode):
 
     def add_up(self, func: Any, args: Any, kwargs: Any, is_long: bool) -> Any:
         return func(*args, **kwargs)
+
+
+class _FollowedSums(_Sums):
+    def __init__(self) -> None:
+        super().__init__()
+        self._roundings = Roundings()
+        self.precisions: dict[str, torch.dtype] = {}  # the coarsest in each tensor of the result
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = super().call(func, args, kwargs)
+        self._roundings.follow(func, args, kwargs, result)
+        return result
+
+    def see_result(self, originals: dict[str, Any]) -> None:
+        for path, value in originals.items():
+            # A subclass, such as a DTensor, may keep its values in other memory.
+            if type(value) in (Tensor, torch.nn.Parameter) and value.is_floating_point():
+                self.precisions[path] = coarsest_of([value.dtype, self._roundings.of(value)])
 
 
 class _ShakenSums(_Sums):

@@ -21,6 +21,8 @@ class Assertion(NamedTuple):
     sizes: list[tuple[str, float, float]]  # by tensor, the error and its bound
     diverges: bool
     cause: str
+    agreement: str = ""  # in words, if it agrees
+    caught: float = 0.0  # the relative error that those words say would have been caught
 
     def announce(self) -> None:
         notes.add(NOTE, json.dumps(self))
@@ -33,7 +35,8 @@ class Assertion(NamedTuple):
 def with_assertions(record: Record, assertions: Sequence[Assertion]) -> Record:
     """A call's number among those of its name is its step.
 
-    In a test that passes, a divergence was expected, and is left out.
+    In a test that passes, a divergence was expected, and is left out. Its message has the
+    loosest agreement of each name.
     """
     calls: Counter[tuple[int, str]] = Counter()
     worst: dict[tuple[str, str, int], Measure] = {}
@@ -49,6 +52,11 @@ def with_assertions(record: Record, assertions: Sequence[Assertion]) -> Record:
             old = worst.setdefault(new[:3], new)
             if new.error * old.bound > old.error * new.bound:
                 worst[new[:3]] = new
+    by_looseness = sorted(assertions, key=lambda each: each.caught)
+    agreements = {each.name: each.agreement for each in by_looseness if each.agreement}
+    if record.is_sound and agreements:
+        lines = [record.message, *sorted(agreements.values())]
+        record = replace(record, message="\n".join(lines).strip())
     return replace(
         record,
         measures=(*record.measures, *worst.values()),

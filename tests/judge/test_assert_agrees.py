@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy
 import pytest
 import torch
 
@@ -7,6 +8,9 @@ from benchmarks.assertion.__main__ import FAILS, PASSES, outcomes
 from benchmarks.assertion.trial import Trial
 from harness import CannotJudge, Divergence, assert_agrees, loose_close
 from harness.case import UsageError
+from harness.ranks import notes
+from harness.results.assertions import Assertion, with_assertions
+from harness.results.record import Record, Standing
 
 GENERATOR = torch.Generator().manual_seed(0)
 X, W = torch.randn(16, 64, generator=GENERATOR), torch.randn(64, 32, generator=GENERATOR)
@@ -55,6 +59,99 @@ def test_a_lost_row_shows_beside_elements_at_a_relus_corner():
     actual[:, -1] = 0
     with pytest.raises(Divergence):
         assert_agrees(actual, gradient)
+
+
+def beside_a_master(dtype):
+    return {"out": product(dtype), "inner": [product(torch.promote_types(dtype, torch.float32))]}
+
+
+def beside_autocast(dtype):
+    with torch.autocast("cpu", torch.bfloat16):
+        out = product(dtype)
+    return {"out": out.to(dtype), "inner": [product(dtype)]}
+
+
+@pytest.mark.parametrize(
+    ("reference", "dtype"), [(beside_a_master, torch.bfloat16), (beside_autocast, torch.float32)]
+)
+@pytest.mark.parametrize("spoil", [lambda t: t * 1.001, lambda t: t.bfloat16().float()])
+def test_an_fp32_tensor_beside_bf16_is_judged_in_fp32(reference, dtype, spoil):
+    out, master = in_eight_parts(torch.bfloat16).to(dtype), in_eight_parts(torch.float32)
+    assert_agrees({"out": out, "inner": [master]}, reference)
+    with pytest.raises(Divergence, match=r"in float32\n  tensors: inner\[0\]\n"):
+        assert_agrees({"out": out, "inner": [spoil(master)]}, reference)
+
+
+def accumulated(out):
+    total = torch.zeros(2, *out.shape, dtype=torch.promote_types(out.dtype, torch.float32))
+    total[0].add_(out)
+    return total
+
+
+@pytest.mark.parametrize(
+    "widen",
+    [
+        lambda out: out.float().square().mean(),
+        lambda out: torch.tensor(out.tolist()),
+        accumulated,
+    ],
+)
+def test_an_fp32_tensor_that_comes_from_16_bits_is_judged_in_those(widen):
+    def both(out):
+        return out, widen(out)
+
+    assert_agrees(both(in_eight_parts(torch.bfloat16)), lambda dtype: both(product(dtype)))
+
+
+def test_so_it_is_where_the_references_own_rounding_happens_to_be_none():
+    def both(out):
+        return out, out.float().sum()
+
+    def exact(dtype):
+        return both(torch.full((8,), 0.75, dtype=dtype) * 0.5)
+
+    assert_agrees(both(torch.full((8,), 0.377, dtype=torch.bfloat16)), exact)
+
+
+@pytest.mark.parametrize(
+    ("large", "lost"),
+    [
+        (numpy.s_[0], numpy.s_[512]),
+        (numpy.s_[:, 0], numpy.s_[:, 512]),
+        (numpy.s_[:700], numpy.s_[800]),
+        (numpy.s_[:, :700], numpy.s_[:, 800]),
+        (numpy.s_[:8, :8], numpy.s_[512:516, 512:516]),
+        (numpy.s_[0, 0], numpy.s_[512, 512]),
+    ],
+    ids=["row", "column", "most rows", "most columns", "block", "element"],
+)
+def test_a_large_part_does_not_hide_a_lost_one(large, lost):
+    values = torch.rand(1024, 1024, generator=torch.Generator().manual_seed(0)) + 0.5
+    values[large] *= 1000
+
+    def reference(dtype):
+        return values.to(dtype) * 3
+
+    assert_agrees(actual := (values * 3).bfloat16(), reference)
+    actual[lost] = 0
+    with pytest.raises(Divergence):
+        assert_agrees(actual, reference)
+
+
+def test_an_agreement_says_what_it_would_have_caught(monkeypatch):
+    heard = []
+    monkeypatch.setattr(notes, "add", lambda kind, note: heard.append(Assertion.heard(note)))
+    actual = beside_a_master(torch.bfloat16)
+    agreement = assert_agrees(actual, beside_a_master)
+    assert agreement.caught["inner[0]"] < 1e-4 < agreement.caught["out"] < 0.1
+    assert f"over {100 * agreement.caught['out']:.3g}% in any value, out being" in str(agreement)
+    with pytest.raises(Divergence):
+        assert_agrees(
+            actual | {"out": actual["out"] * (1 + agreement.caught["out"])}, beside_a_master
+        )
+    assert_agrees(product(torch.float32), product)
+    record = with_assertions(Record(id="a test", outcome=Standing.PASSES), heard)
+    assert record.message == str(agreement)
 
 
 def test_a_count_that_is_used_as_an_index_is_exact():
