@@ -16,7 +16,7 @@ from harness.scripts.comparison import STEPS, TIMEOUT, Comparison, shell_line
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s [--baseline 'COMMAND'] [--steps N] [--backend NAME] [--timeout SECONDS] "
-        "[--results DIR] -- COMMAND..."
+        "[--keep DIR] [--results DIR] -- COMMAND..."
     )
     parser.epilog = "exit status: 0 agrees, 1 diverges, 2 wrong usage, 125 cannot judge"
     add = parser.add_argument
@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"for each run of a command (default: {TIMEOUT:g})",
     )
+    add("--keep", type=Path, metavar="DIR", help="keep what the command writes, in this folder")
     add("--results", type=Path, metavar="DIR", help="store the verdict in this folder")
     add("words", nargs="+", metavar="COMMAND", help="as you would type it")
 
@@ -55,6 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         steps=arguments.steps,
         backend=arguments.backend,
         timeout=arguments.timeout,
+        keep=arguments.keep,
     )
     store, backend = None, backend_of(comparison)
     outline = record_of_comparison(comparison, Standing.UNFINISHED, backend)

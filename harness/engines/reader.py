@@ -4,7 +4,7 @@ A read that refreshes a stale copy hides a bug, so readers call none of the engi
 """
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ Held = Mapping[str, Tensor | Slice]
 OptimizerState = dict[str, dict[str, Any]]
 # For each parameter, the places of the first and the last element of a rank's shard.
 ShardEnds = dict[str, tuple[int, int]]
+INSIDE = "/"  # in the key of a tensor that is part of a quantized state
 
 
 class Given(NamedTuple):
@@ -135,6 +136,17 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_fsdp_wrapped_module")
 
 
+def _unpacked(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A quantized moment is a tensor subclass around its codes and scales, each read by itself."""
+    for key, value in state.items():
+        value = local(value)
+        if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
+            inner = value.__tensor_flatten__()[0]
+            yield from _unpacked({f"{key}{INSIDE}{name}": getattr(value, name) for name in inner})
+        else:
+            yield key, value
+
+
 class ModelReader(StateReader):
     """Of a model whose own, whole parameters are stepped. Subclasses say where else they lie."""
 
@@ -174,8 +186,7 @@ class ModelReader(StateReader):
         state: OptimizerState = {}
         for span in self.spans():
             shape = local(span.at_rest).shape
-            for key, value in self.optimizer.state.get(span.stepped, {}).items():
-                value = local(value)
+            for key, value in _unpacked(self.optimizer.state.get(span.stepped, {})):
                 by_element = isinstance(value, Tensor) and key != "step" and value.shape == shape
                 state.setdefault(span.name, {})[key] = span.cut(value) if by_element else value
         return state

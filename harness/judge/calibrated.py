@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness.judge.decide import NOISE_MARGIN
 from harness.judge.tensors import Gap, Tensors, all_finite, distance, fit, norm
-from harness.judge.trace import Figure, Fit
+from harness.judge.trace import Bias, Figure, Fit
 
 CLIP_EPSILON = 1e-6  # torch adds it to the norm; an engine may or may not
 
@@ -77,7 +77,8 @@ def gradient_figures(
         gap = Gap.of(gradient, truth, factor)
         error, fitted = math.sqrt(gap.squared), gap.fit()
         allowance = rounding.get(name, 0.0) + factor_error * fitted.truth
-        figures.append(Figure("gradient", name, error, allowance, noise, size, "", fitted, 0))
+        bias = Bias(gap.drift(own.baseline.elements), own.baseline.drift(), reference.eps)
+        figures.append(Figure("gradient", name, error, allowance, noise, size, "", fitted, 0, bias))
     return figures
 
 

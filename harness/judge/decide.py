@@ -51,6 +51,9 @@ def decide(traces: Sequence[Trace]) -> Verdict:
 
 def _decide_one_run(traces: Sequence[Trace]) -> Verdict:
     judged = _with_bounds((trace.rank, trace.figures) for trace in traces)
+    import os, pickle, uuid  # DUMP
+    if os.environ.get("DUMP"):  # DUMP
+        pickle.dump((os.environ.get("PYTEST_CURRENT_TEST"), [(i.moment.step, i.figure.tensor, tuple(i.figure.bias.drift), i.figure.bias.rounding and tuple(i.figure.bias.rounding), i.figure.bias.eps, i.figure.allowance, i.figure.error, i.bound) for i in judged if i.figure.bias]), open(f"{os.environ['DUMP']}/{uuid.uuid4()}", "wb"))  # DUMP
     premises = _with_bounds((trace.rank, trace.premises) for trace in traces)
     baseline = _findings(_with_bounds((trace.rank, trace.baseline) for trace in traces))
     loose = _with_bounds((trace.rank, trace.loose) for trace in traces)

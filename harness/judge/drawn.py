@@ -1,4 +1,4 @@
-"""Whether weights that an engine drew shard by shard look like the plain model's."""
+"""Whether weights that were drawn, perhaps shard by shard, look like the plain model's."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -18,10 +18,8 @@ def beginning(values: Tensor) -> tuple[float, ...]:
     return tuple(values[:FEWEST_ELEMENTS].tolist())
 
 
-def drawn_figures(
-    name: str, values: Tensor, plain: Tensor, other_shards: Mapping[int, tuple[float, ...]]
-) -> Iterator[Figure]:
-    """`values` are a slice, `plain` is whole, and `other_shards` are other slices' beginnings."""
+def drawn_figures(name: str, values: Tensor, plain: Tensor, whose: str) -> Iterator[Figure]:
+    """`values` are flat, and may be a slice. `plain` is whole, and `whose` is its name in a cause."""
     ours, theirs = values.double(), plain.double()
     yield holds("initial weights", name, bool(ours.isfinite().all()), "they were never drawn")
     if len(ours) < FEWEST_ELEMENTS or not ours.isfinite().all():
@@ -30,14 +28,20 @@ def drawn_figures(
     share = STANDARD_ERRORS / math.sqrt(len(ours))
     rounding = torch.finfo(torch.bfloat16).eps * true_mean.abs()
     cause = (
-        f"they have a mean of {mean:.2g} and a spread of {spread:.2g}, where the model's own have "
+        f"they have a mean of {mean:.2g} and a spread of {spread:.2g}, where {whose} have "
         f"{true_mean:.2g} and {true_spread:.2g}"
     )
     is_centred = (mean - true_mean).abs() <= share * math.sqrt(2) * true_spread + rounding
     widest, narrowest = max(spread, true_spread), min(spread, true_spread)
     is_as_wide = widest <= narrowest * math.exp(share) + rounding
     yield holds("initial weights", name, bool(is_centred and is_as_wide), cause)
-    own = beginning(values)
-    for rank, other in other_shards.items():
+
+
+def repeated_figures(
+    name: str, values: Tensor, other_shards: Mapping[int, tuple[float, ...]]
+) -> Iterator[Figure]:
+    """`other_shards` are the beginnings of other slices, by the ranks that hold them."""
+    start = beginning(values)
+    for rank, other in other_shards.items() if len(values) >= FEWEST_ELEMENTS else ():
         cause = f"their shard was drawn with the same numbers as rank {rank}'s"
-        yield holds("initial weights", name, other != own or len(set(own)) < 4, cause)
+        yield holds("initial weights", name, other != start or len(set(start)) < 4, cause)

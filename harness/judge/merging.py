@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from harness.judge.trace import Figure, Fit
+from harness.judge.trace import Drift, Figure, Fit
 
 
 def merged(parts: Sequence[Figure]) -> Figure:
@@ -12,7 +12,12 @@ def merged(parts: Sequence[Figure]) -> Figure:
         return parts[0]
     worst = max(parts, key=lambda part: (math.isnan(part.error), part.error - part.allowance))
     fits = [part.fit for part in parts if part.fit]
+    bias = worst.bias
+    if bias:
+        drifts = (part.bias.drift for part in parts if part.bias)
+        bias = bias._replace(drift=Drift(*map(sum, zip(*drifts, strict=True))))
     return worst._replace(
+        bias=bias,
         error=math.hypot(*(part.error for part in parts)),
         allowance=math.hypot(*(part.allowance for part in parts)),
         fit=_merged_fit(fits) if len(fits) == len(parts) else None,

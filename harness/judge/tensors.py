@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from harness.judge.slices import plain
-from harness.judge.trace import Figure, Fit
+from harness.judge.trace import Drift, Figure, Fit
 
 Tensors = Mapping[str, Tensor]
 Dtypes = Callable[[str], torch.dtype]  # by a tensor's name
@@ -57,18 +57,21 @@ class Gap(NamedTuple):
     squared: float  # |value - truth|^2
     cross: float  # (value - truth) . truth
     truth: float  # |truth|^2
+    summed: float = 0.0  # value - truth, over all elements
+    elements: float = 0
 
     @classmethod
     def of(cls, value: Tensor, truth: Tensor, factor: float = 1.0) -> "Gap":
         """From `factor` times the truth."""
-        squared = cross = size = 0.0
+        squared = cross = size = summed = 0.0
         for ours, true in zip(pieces(value), pieces(truth), strict=True):
             true = true.double() if factor == 1 else factor * true.double()
             gap = ours.double() - true
             squared += gap.dot(gap).item()
             cross += gap.dot(true).item()
             size += true.dot(true).item()
-        return cls(squared, cross, size)
+            summed += gap.sum().item()
+        return cls(squared, cross, size, summed, truth.numel())
 
     @classmethod
     def total(cls, gaps: Iterable["Gap"]) -> "Gap":
@@ -79,6 +82,10 @@ class Gap(NamedTuple):
         rest = of_value - of_truth
         square = of_value**2 * self.squared + 2 * of_value * rest * self.cross
         return math.sqrt(abs(square + rest**2 * self.truth))
+
+    def drift(self, elements: float | None = None) -> Drift:
+        """`elements` are those of the whole tensor, if this is of a slice."""
+        return Drift(self.cross, self.summed / math.sqrt(elements or self.elements or 1), self.truth)
 
     def fit(self) -> Fit:
         excess = self.cross / self.truth if self.truth else -1.0
@@ -94,6 +101,23 @@ def fit(actual: Tensor | None, expected: Tensor) -> Fit:
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
     return all(math.isfinite(end) for t in tensors if t.numel() for end in t.aminmax())
+
+
+def is_packed(weights: Tensor) -> bool:
+    """Whether they are quantized. FSDP has QLoRA keep its 4-bit codes in the bits of a float.
+
+    Read as floats, such codes span the whole range, as no weights do.
+    """
+    if not weights.is_floating_point() or weights.element_size() == 1:
+        return True
+    return bool(weights.numel()) and not all(abs(end) < 1e4 for end in weights.aminmax())
+
+
+def norm_rounding(tensor: Tensor, true: float) -> float:
+    """By what share torch's fp32 norm is off the `true` one. On a CPU that grows with the size."""
+    if not 0 < true < math.inf:
+        return 0.0
+    return abs(torch.linalg.vector_norm(tensor.float()).item() / true - 1)
 
 
 def identical(actual: Tensor | None, expected: Tensor) -> bool:

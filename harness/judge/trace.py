@@ -23,6 +23,22 @@ class Fit(NamedTuple):
         return cls(abs(expected), actual / expected) if expected else cls(0.0, 0.0, abs(actual))
 
 
+class Drift(NamedTuple):
+    """The parts of an error that all elements share, in sums that add up over slices."""
+
+    along_truth: float  # error . truth
+    along_ones: float  # error . (1, ..., 1), that vector being scaled to a norm of 1
+    truth: float  # |truth|^2
+
+
+class Bias(NamedTuple):
+    """What `judge.bias` needs of one gradient."""
+
+    drift: Drift
+    rounding: Drift | None  # of a computation that is known to be right, and was rounded too
+    eps: float
+
+
 class Figure(NamedTuple):
     """One comparison of one tensor. With no allowance and no noise, it must be exact."""
 
@@ -36,6 +52,7 @@ class Figure(NamedTuple):
     fit: Fit | None = None  # where it may fail, and is more than a yes or no
     # Set if this is of one slice. The slices of one replica are judged together.
     replica: int | None = None
+    bias: Bias | None = None
 
 
 Figures = list[tuple[Moment, list[Figure]]]

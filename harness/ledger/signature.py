@@ -13,7 +13,7 @@ from harness.judge.marks import Mark
 from harness.judge.verdict import Finding
 
 Range = tuple[float, float]
-KEYS = ("when", "unless", "quantity", "situation", "factor", "size", "tensors", "steps", "places")
+KEYS = ("when", "unless", "quantity", "situation", "factor", "size", "tensors", "steps", "places", "cause")
 TENSORS_LISTED = 8
 
 
@@ -30,6 +30,7 @@ class Signature:
     tensors: tuple[str, ...] = ()  # patterns, as for files
     steps: tuple[int, ...] = ()
     places: tuple[str, ...] = ()  # the two of a race
+    cause: str = ""  # part of the likely cause, for a user's script, whose settings are unknown
 
     def speaks_of(self, finding: Finding) -> bool:
         if finding.race or self.places:
@@ -67,6 +68,7 @@ def measures_of(table: dict[str, Any]) -> dict[str, Any]:
         "size": (0.0, *size)[-2:] if size else None,
         "tensors": tensors,
         "steps": steps,
+        "cause": str(table.get("cause", "")),
         "places": _places(table["places"]) if "places" in table else (),
     }
 

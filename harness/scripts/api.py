@@ -16,7 +16,9 @@ from harness.ledger.files import built_in_files, read_ledgers
 from harness.ranks import BackendUnavailable, resolve_backend, settings
 from harness.ranks.devices import device_variables
 from harness.run.result import announce
+from harness.sandbox.control import discard
 from harness.scripts.comparison import STEPS, TIMEOUT, Comparison, shell_line
+from harness.scripts.failures import full_disk
 from harness.scripts.folder import for_the_owner
 from harness.scripts.known_bugs import fitting_script
 from harness.scripts.result import ScriptResult
@@ -40,11 +42,13 @@ def compare(
     *,
     backend: str | None = None,
     timeout: float = TIMEOUT,
+    keep: str | os.PathLike[str] | None = None,
 ) -> ScriptResult:
     """Judges the first optimizer steps of a training command, and raises `Divergence` on a fault.
 
     A command is a line for the shell, or a list of words. The baseline is the same training
-    without the thing in doubt. Without a `backend`, the run's own holds.
+    without the thing in doubt. Without a `backend`, the run's own holds. What the command
+    writes is discarded, unless there is a folder to `keep` it in.
     """
     __tracebackhide__ = True
     comparison = Comparison(
@@ -53,6 +57,7 @@ def compare(
         steps=steps,
         backend=backend or settings.backend,
         timeout=timeout,
+        keep=None if keep is None else Path(keep),
     )
     result = run_comparison(comparison)
     result.require_agreement()
@@ -110,6 +115,8 @@ def _supervised(
             while supervisor.returncode is None:  # a second Ctrl-C must not leave it behind
                 with contextlib.suppress(KeyboardInterrupt):
                     supervisor.wait()
+            for sandbox in home.glob("*/sandbox"):  # in case the supervisor was killed
+                discard(sandbox)
     if not (home / "outcome").exists():
-        return f"the judging process ended with status {supervisor.returncode}: is memory short?"
+        return full_disk(home) or f"the judging process ended with status {supervisor.returncode}: is memory short?"
     return pickle.loads((home / "outcome").read_bytes())

@@ -1,9 +1,11 @@
 """What a user asks of `compare`, as plain data."""
 
 import math
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from harness.case import UsageError, require_known
 from harness.masking import masked
@@ -21,6 +23,7 @@ class Comparison:
     steps: int = STEPS
     backend: str = "auto"
     timeout: float = TIMEOUT  # of each run of a command
+    keep: Path | None = None  # a folder for what the command writes
     name: str = ""  # for its result, if not its commands
 
     def __post_init__(self) -> None:
@@ -33,6 +36,9 @@ class Comparison:
             raise UsageError(f"--steps must be from 1 to {MOST_STEPS:,}, not {self.steps}")
         if not 0 < self.timeout < math.inf:
             raise UsageError(f"--timeout must be a positive number, not {self.timeout}")
+        keep = self.keep
+        if keep and os.path.lexists(keep) and (not keep.is_dir() or any(keep.iterdir())):
+            raise UsageError(f"--keep needs a new or empty folder, which {keep} is not")
 
     def __repr__(self) -> str:
         return f"<Comparison {self.id}>"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,27 +17,49 @@ if TYPE_CHECKING:
     from harness.scripts.records import Part, Record
 
 
+# A loss scale that starts at 2**32 halves about this often before a step fits.
+MOST_SKIPPED = 40
+# It has a process write its stack. Scripts have their own uses for SIGUSR1 and SIGUSR2.
+STACK_SIGNAL = signal.SIGRTMIN + 7
+# Told by the supervisor, when it wants to see what follows a launch, and then by any that does.
+DRY_RUN, ANOTHER_LAUNCH = "dry_run", "another_launch"
+
+# By a parameter's name, and then by the number of a step.
+Weights = Mapping[str, Mapping[int, Sequence["Part"]]]
+
+
 class Forced(NamedTuple):
     """The command's weights, which a baseline is given."""
 
     blobs: Path
-    # By name, and then by each step that starts from them.
-    weights: Mapping[str, Mapping[int, Sequence[Part]]]
-    jitter: float = 0.0  # each is moved by up to this share of itself
+    weights: Weights  # that each step starts from
+    jitter: Mapping[int, float] = {}  # by step: each weight is moved by up to this share of itself
+    # If set, these follow each step instead: those that the command's optimizer left. What the
+    # script then does to them before the next step is recorded.
+    left: Weights | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """What the processes of a run are to do."""
 
-    steps: int  # after which they stop
-    attempts: int  # or after this many, counting skipped ones
+    steps: int  # after which a launch is stopped, not counting those that a loss scaler skips
+    most_attempts: int  # of all launches together, counting skipped steps
+    # By the number of its first step, the steps of a launch that may go on, to reach the next.
+    longer_launches: Mapping[int, int] = field(default_factory=dict)
+    is_baseline: bool = False
     gradient_runs: int = 1  # how many runs will store gradients, for the estimate of the disk
     without_dropout: bool = False
-    forced: Forced | None = None  # for a baseline
+    forced: Forced | None = None
     seeds: Sequence[Mapping[str, Any]] = ()  # that the command's ranks started from
+    other_random_numbers: bool = False  # to find out what depends on them
     # By rank and by number, the indices that take the place of a data loader's own.
     draws: Mapping[int, Mapping[int, Any]] = field(default_factory=dict)
+
+
+class StoppedLaunch(NamedTuple):
+    first_step: int
+    script: str  # its file's name, or its module's
 
 
 class Progress(NamedTuple):
@@ -48,7 +71,7 @@ class RunFolder:
     """Only its owner can read it. A file appears whole or not at all."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.blobs = path, path / "blobs"
+        self.path, self.blobs, self.sandbox = path, path / "blobs", path / "sandbox"
 
     def create(self, plan: Plan) -> None:
         self.path.mkdir(mode=0o700)
@@ -71,12 +94,32 @@ class RunFolder:
         attempts = max((step for step, _ in steps), default=0)
         return Progress(attempts, sum(kind == "taken" for _, kind in steps))
 
-    def finish(self, rank: int, ranks: int) -> None:
-        self._write(f"finished-{rank}-{ranks}", None)
+    def finish(self, rank: int, ranks: int, launch: StoppedLaunch) -> None:
+        self._write(f"finished-{rank}-{ranks}", launch)
+
+    def stopped_launch(self) -> StoppedLaunch:
+        return self._read("-".join(self._named("finished")[0]))
 
     def is_finished(self) -> bool:
         finished = self._named("finished")
         return bool(finished) and len(finished) >= max(int(words[2]) for words in finished)
+
+    def ranks_by_process(self) -> dict[int, int]:
+        return {int(words[4]): int(words[3]) for words in self._named("step")}
+
+    def stack_file(self, process: int) -> Path:
+        return self.path / f"stack-{process}"
+
+    def processes(self) -> list[int]:
+        """Those that have imported torch."""
+        return [int(words[1]) for words in self._named("stack")]
+
+    def note_feature(self, name: str) -> None:
+        """Something that the script does, and that is not judged."""
+        self._write(f"has-{name}", None)
+
+    def features(self) -> set[str]:
+        return {words[1] for words in self._named("has")}
 
     def race_log(self, step: int) -> Path:
         return self.path / f"races-{step}"

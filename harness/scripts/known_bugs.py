@@ -54,8 +54,11 @@ def _candidates(result: ScriptResult) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _fits(bug: Bug, signatures: Iterable[Signature], finding: Finding) -> bool:
     # A signature's steps are those of our own cases.
+    # Where its numbers are a wide range that any noise would fit, it names a cause too.
     own = [
-        replace(s, steps=()) for s in signatures if s.speaks_of(finding) and (s.factor or s.size)
+        replace(s, steps=())
+        for s in signatures
+        if s.speaks_of(finding) and (s.factor or s.size) and s.cause in finding.cause
     ]
     fits = (any(signature.fits(finding, mark) for signature in own) for mark in finding.marks)
     return bug.names(finding) and bool(finding.marks) and all(fits)

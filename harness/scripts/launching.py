@@ -1,25 +1,25 @@
-"""Runs one command under watch, and ends all of its processes once it has taken its steps."""
+"""Runs one command in a sandbox and under watch, and ends it once it has taken its steps."""
 
-import collections
+import os
 import shlex
 import shutil
-import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from harness import startup
 from harness.emulated import races
 from harness.judge.verdict import CannotJudge
 from harness.ranks.descendants import kill_descendants
+from harness.sandbox.control import Sandbox, discard, python_calling
+from harness.scripts import failures
 from harness.scripts.folder import Plan, RunFolder, for_the_owner
+from harness.scripts.hangs import SECONDS_UNTIL_STACKS, HangWatch
 from harness.scripts.progress import Progress
-from harness.startup.imports import WATCHED
+from harness.startup.imports import EMULATED, WATCHED
 
 POLL_SECONDS = 0.02
-LAST_LINES = 15
-LAST_BYTES = 2**16
 _PROGRAMS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "colossalai")
 _SHIM = """#!/bin/sh
 case "$PYTHONPATH:" in
@@ -28,7 +28,8 @@ case "$PYTHONPATH:" in
 esac
 exec {program} "$@"
 """
-_NO_GPU = ("not compiled with CUDA", "NCCL built in", "no NVIDIA driver", "No CUDA GPUs")
+
+Callback = Callable[[RunFolder, Sandbox], None]
 
 
 class Launcher:
@@ -36,67 +37,113 @@ class Launcher:
         self._home, self._timeout = home, timeout
         self.folders: list[RunFolder] = []  # of its runs so far
         self.progress = Progress()
+        self.notes: list[str] = []  # for the verdict
         path = f"{_shims(home / 'bin')}:{variables.get('PATH', '')}"
         self._variables = {**variables, "PYTHONPATH": startup.python_path(), "PATH": path}
 
-    def run(self, line: str, plan: Plan, who: str, purpose: str = "") -> RunFolder:
-        """Raises `CannotJudge` unless it took a step, and then ended well or was ended."""
+    def run(
+        self,
+        line: str,
+        plan: Plan,
+        who: str,
+        purpose: str = "",
+        when_stopped: Callback | None = None,
+        when_ended: Callback | None = None,
+    ) -> RunFolder:
+        """Raises `CannotJudge` unless it took a step, and then ended well or was ended.
+
+        `when_stopped` is called if its ranks have taken their steps and wait. `when_ended` is
+        called in any case, while the files that it wrote are still there.
+        """
         folder = RunFolder(self._home / f"run-{len(self.folders) + 1}")
         folder.create(plan)
         self.folders.append(folder)
         output = folder.path / "output"
         variables = self._variables | {WATCHED: str(folder.path), "PYTHONUNBUFFERED": "1"}
-        if plan.forced:  # a baseline's races do not change what it computes here
+        if plan.is_baseline:  # a baseline's races do not change what it computes here
             variables[races.SWITCH] = "0"
         with open(output, "wb", opener=for_the_owner) as file:
-            process = subprocess.Popen(
-                line,
-                shell=True,
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            sandbox = Sandbox(line, folder.sandbox, self._home, variables, file)
         try:
-            problem = self._wait(process, folder, plan, who + purpose)
+            try:
+                problem, stacks = self._wait(sandbox, folder, plan, who + purpose)
+                if when_stopped and folder.is_finished():
+                    when_stopped(folder, sandbox)
+            finally:
+                sandbox.end()
+                kill_descendants()
+                self.progress.end_line()
+            if when_ended:
+                when_ended(folder, sandbox)
+            refusal = folder.told("refusal") or (not folder.is_finished() and sandbox.refusal)
+            if refusal:
+                raise CannotJudge(f"{who}: {refusal}")
+            if problem := problem or _why_no_step(folder):
+                text = failures.end_of(output)
+                if full := failures.full_disk(self._home, text):
+                    raise CannotJudge(f"{who} failed, as {full}")
+                lines = failures.last_lines(text, is_emulated=EMULATED in variables)
+                raise CannotJudge(f"{who} {problem}{lines}{stacks}")
         finally:
-            kill_descendants()
-            self.progress.end_line()
-        if refusal := folder.told("refusal"):
-            raise CannotJudge(f"{who}: {refusal}")
-        if problem := problem or _why_no_step(folder):
-            raise CannotJudge(f"{who} {problem}{_last_lines(output)}")
+            discard(folder.sandbox)
         return folder
 
-    def _wait(
-        self, process: subprocess.Popen[bytes], folder: RunFolder, plan: Plan, title: str
-    ) -> str:
+    def _wait(self, sandbox: Sandbox, folder: RunFolder, plan: Plan, title: str) -> tuple[str, str]:
+        """Returns what went wrong, if anything did, and the ranks' stacks if they hung."""
         deadline = time.monotonic() + self._timeout
+        watch = HangWatch(folder, sandbox.process.pid)
         while True:
-            status = process.poll()
-            if folder.is_finished() or folder.told("refusal"):
-                return ""
+            status = sandbox.process.poll()
+            if folder.is_finished() or folder.told("refusal") or status == 0:
+                return "", ""
             if status is not None:
-                return f"failed with exit status {status}" * bool(status)
+                if watch.stacks:
+                    return f"hung, and then failed with exit status {status}", watch.stacks
+                return f"failed with exit status {status}", ""
             done = folder.progress()
+            if watch.hangs(done.attempts):
+                idle = f"no rank has done anything for {watch.idle_seconds:.0f} s"
+                watch.take_stacks()
+                return f"hung after {done.steps} steps: {idle}", watch.stacks
             if time.monotonic() > deadline:
-                return f"was ended after {self._timeout:g} s and {done.steps} steps (see --timeout)"
-            disk = folder.told("disk")
-            stage = f"step {done.steps} of {plan.steps}" if done.attempts else "starting"
-            self.progress.show(title, stage + f" (recordings will take {disk})" * bool(disk))
+                problem = f"was ended after {self._timeout:g} s and {done.steps} steps (see --timeout)"
+                watch.take_stacks()
+                if watch.stacks and watch.seconds_without_a_step > SECONDS_UNTIL_STACKS:
+                    problem += f": a rank hung, or took over {watch.seconds_without_a_step:.0f} s for a step"
+                return problem, watch.stacks
+            stage = "starting"
+            if done.attempts:
+                stage = f"step {done.steps}"
+                if done.steps <= plan.steps:
+                    stage += f" of {plan.steps}"
+            if disk := folder.told("disk"):
+                stage += f" (recordings will take {disk})"
+            self.progress.show(title, stage)
             time.sleep(POLL_SECONDS)
+
+    def enter_a_sandbox(self) -> None:
+        """Before this process runs the user's code itself. No command can be run after that."""
+        folder = self._home / "supervisor"
+        folder.mkdir(mode=0o700)
+        with open(os.devnull, "wb") as nowhere:
+            sandbox = Sandbox("exec sleep 1000000", folder / "sandbox", self._home, os.environ, nowhere)
+        try:
+            sandbox.take_in_this_thread()
+        except OSError as error:
+            raise CannotJudge(f"the optimizer cannot be replayed in a sandbox: {error}") from None
 
 
 def _shims(folder: Path) -> Path:
-    """For a command that sets PYTHONPATH itself, and so would not be watched."""
+    """For a command that sets PYTHONPATH itself, and so would not be watched, and for `srun`."""
     folder.mkdir(mode=0o700)
-    for name in (*_PROGRAMS, f"python3.{sys.version_info.minor}"):
+    for name in (*_PROGRAMS, f"python3.{sys.version_info.minor}", "srun"):
         if program := shutil.which(name):
-            words = {"startup": startup.FOLDER, "program": str(Path(program).absolute())}
+            words = [str(Path(program).absolute())]
+            if name == "srun":
+                words[:0] = python_calling("harness.sandbox.control", "run_srun()")
             (folder / name).touch(mode=0o700)
             (folder / name).write_text(
-                _SHIM.format(**{k: shlex.quote(v) for k, v in words.items()})
+                _SHIM.format(startup=shlex.quote(startup.FOLDER), program=shlex.join(words))
             )
     return folder
 
@@ -108,18 +155,3 @@ def _why_no_step(folder: RunFolder) -> str:
     if attempts:
         return f"skipped all of its {attempts} optimizer steps, as after an overflow"
     return "took no step of a torch optimizer in a Python that could be watched"
-
-
-def _last_lines(output: Path) -> str:
-    with output.open("rb") as file:
-        file.seek(max(0, output.stat().st_size - LAST_BYTES))
-        text = file.read().decode(errors="replace")
-    # What a launcher adds after a rank's error says nothing of its cause.
-    cause = text.partition("torch/distributed/elastic/multiprocessing/api.py")[0]
-    cause = cause if cause == text else cause.rpartition("\n")[0]
-    lines = collections.deque(filter(str.strip, (cause or text).splitlines()), LAST_LINES)
-    shown = "".join(f"\n  | {line[:500]}" for line in lines)
-    hint = "\nIt needs a GPU: --backend emulated runs it without one." * any(
-        w in text for w in _NO_GPU
-    )
-    return f". Its last lines:{shown}{hint}" if lines else ", and printed nothing"

@@ -28,7 +28,7 @@ class Spread:
     """One kind of tensor at one step, as the ranks held it."""
 
     def __init__(self, by_rank: Iterable[tuple[int, Parts]], blobs: Blobs) -> None:
-        self._blobs = blobs
+        self.blobs = blobs
         self.of: dict[str, dict[Region, list[Holding]]] = {}
         for rank, parts in by_rank:
             for name, part in parts.items():
@@ -45,7 +45,15 @@ class Spread:
         return [each.rank for holders in self.of.get(name, {}).values() for each in holders]
 
     def whole(self, name: str) -> Tensor:
-        return self._blobs.whole(self.parts(name))
+        return self.blobs.whole(self.parts(name))
+
+    def laid_over(self, whole: Tensor, name: str) -> Tensor:
+        """For a tensor of which only the slices that differ from `whole` were recorded."""
+        parts = self.parts(name)
+        result = whole.to(parts[0].dtype, copy=True)
+        for part in parts:
+            part.region.put(result, self.blobs.values(part))
+        return result
 
     def is_as_in(self, other: "Spread", name: str) -> bool:
         if set(self.parts(name)) == set(other.parts(name)):
@@ -63,6 +71,7 @@ class Step:
         self.is_skipped = all(record.is_skipped for record in ranks.values())
         self.before, self.after = self._spread(lambda r: r.before), self._spread(lambda r: r.after)
         self.gradients = self._spread(lambda record: record.gradients)
+        self.changed = self._spread(lambda record: record.changed)
         self.working = [
             Spread(((rank, own.working[index]) for rank, own in self.openings.items()), blobs)
             for index in range(len(self.opening.working))
@@ -148,17 +157,6 @@ class Recording:
         if not self.steps:
             raise CannotJudge(self.doubt)
 
-    def drop_abandoned_steps(self) -> None:
-        """A launch may resume from an earlier step's checkpoint, and take the later ones again."""
-        kept: list[Step] = []
-        for step in self.steps:
-            if step.resumes and (again := next((s for s in kept[1:] if _redoes(step, s)), None)):
-                self.abandoned += len(kept) - kept.index(again)
-                del kept[kept.index(again) :]
-            step.number = len(kept) + 1
-            kept.append(step)
-        self.steps = kept
-
     @property
     def taken(self) -> list[Step]:
         return [step for step in self.steps if not step.is_skipped]
@@ -192,16 +190,6 @@ class Recording:
                     found[first][0] = step.working[-1].parts(first)
                 found[name] = found[first]
         return dict(found)
-
-
-def _redoes(step: Step, earlier: Step) -> bool:
-    def samples(of: Step) -> list[str]:
-        return [each.digest for _, each in of.all_passes()]
-
-    names = step.before.of.keys()
-    if samples(step) != samples(earlier) or names != earlier.before.of.keys():
-        return False
-    return all(step.before.is_as_in(earlier.before, name) for name in names)
 
 
 def _merged(first: Record, later: Record) -> Record:

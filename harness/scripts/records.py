@@ -50,6 +50,7 @@ class Draw(NamedTuple):
     epoch: int
     ends_epoch: bool
     never_repeats: bool  # its sampler is known to give each sample once an epoch
+    sampler_epoch: int | None = None  # what `set_epoch` has set, if its sampler has that
 
 
 class Samples(NamedTuple):
@@ -91,6 +92,7 @@ class Process:
     is_new_launch: bool  # or else it has built a new optimizer
     alike_ranks: tuple[int, ...]  # that share one replica with it, and so read the same samples
     engines: tuple[str, ...]
+    asked_engines: dict[str, str]  # with the config or flag that asks for each
     dtypes: frozenset[torch.dtype]
     uses_tf32: bool
     had_dropout: bool
@@ -117,7 +119,9 @@ class Opening:
     clip_factor: float | None = None  # if clipping was seen
     # A baseline's parameters that its script has changed since the last step.
     altered: set[str] = field(default_factory=set)
-    started_otherwise: set[str] = field(default_factory=set)  # than the command's
+    # A baseline's own initial weights, where they are not the command's.
+    initial_weights: Parts = field(default_factory=dict)
+    loaded: set[str] = field(default_factory=set)  # of those, the ones from `load_state_dict`
 
 
 @dataclass(kw_only=True)
@@ -139,4 +143,4 @@ class Record:
     state_after: State = field(default_factory=dict)
     shards: dict[str, tuple[int, ...]] = field(default_factory=dict)  # as `WholeStep` has them
     strays: int = 0  # tensors of the optimizer that have no gradient, and are in no model
-    is_unforced: bool = False  # a baseline's weights were not the command's
+    changed: Parts = field(default_factory=dict)  # a baseline's weights, since it was given them

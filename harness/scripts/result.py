@@ -27,12 +27,15 @@ class ScriptResult(Judged):
     ranks: int
     engine: str
     precision: str
+    launches: tuple[str, ...] = ()  # what each of them ran
     trainer: str = ""
+    uses_tf32: bool = False
 
     @property
     def headline(self) -> str:
         verb = _VERBS[self.verdict.outcome][self.comparison.baseline is None]
-        return f"{self.comparison.name or self.comparison.masked(self.comparison.command)} {verb}"
+        name = self.comparison.name or self.comparison.masked(self.comparison.command)
+        return f"{name} {verb} (it ran {', then '.join(self.launches)})"
 
     @property
     def setting(self) -> str:
@@ -40,7 +43,8 @@ class ScriptResult(Judged):
             f"{self.steps} step{'s' * (self.steps != 1)}",
             f"{self.ranks} rank{'s' * (self.ranks > 1)}",
         )
-        return f"{steps} of {self.engine} in {self.precision} on {ranks}; {super().setting}"
+        precision = f"{self.precision} with TF32" if self.uses_tf32 else self.precision
+        return f"{steps} of {self.engine} in {precision} on {ranks}; {super().setting}"
 
     def __str__(self) -> str:
         return self.comparison.masked(super().__str__())

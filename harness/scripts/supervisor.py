@@ -6,21 +6,20 @@ import pickle
 import shutil
 import signal
 import threading
-import traceback
 import warnings
 from pathlib import Path
 
 from harness.emulated.race import described, merged
 from harness.judge.verdict import CannotJudge
-from harness.ranks.descendants import adopt_orphans, kill_descendants
+from harness.ranks.descendants import adopt_orphans
+from harness.scripts.command import run_command
 from harness.scripts.comparison import Comparison
-from harness.scripts.folder import Plan, for_the_owner
+from harness.scripts.failures import explained, full_disk
+from harness.scripts.folder import for_the_owner
 from harness.scripts.launching import Launcher
 from harness.scripts.result import ScriptResult
 from harness.termination import die_with_parent, sigterm_interrupts
 
-# A loss scale that starts at 2**32 halves about this often before a step fits.
-MOST_SKIPPED = 40
 _JUDGE = "harness.scripts.judging.whole_run"
 
 
@@ -32,7 +31,6 @@ def main(home: Path) -> None:
             die_with_parent(signal.SIGTERM)
             outcome = _outcome(pickle.loads((home / "comparison").read_bytes()), home)
     except KeyboardInterrupt:
-        kill_descendants()
         shutil.rmtree(home, ignore_errors=True)
     else:
         for folder in home.glob("run-*"):
@@ -47,21 +45,15 @@ def _outcome(comparison: Comparison, home: Path) -> ScriptResult | str:
     warnings.simplefilter("ignore")
     importing = threading.Thread(target=_import_the_judge, daemon=True)
     importing.start()
-    plan = Plan(
-        steps=comparison.steps,
-        attempts=comparison.steps + MOST_SKIPPED,
-        gradient_runs=3 if comparison.baseline else 1,
-        without_dropout=comparison.baseline is not None,
-    )
     try:
-        folder = launcher.run(comparison.command, plan, "the command")
+        run = run_command(comparison, launcher)
         importing.join()
-        return importlib.import_module(_JUDGE).judge(comparison, folder, launcher)
+        return importlib.import_module(_JUDGE).judge(comparison, run, launcher)
     except CannotJudge as error:
         found = merged(race for folder in launcher.folders for _, race in folder.races())
         return f"{error}\nEven so, it has a {described(found)}" if found else str(error)
-    except Exception:
-        return f"shardcheck itself failed:\n{traceback.format_exc()}"
+    except Exception as error:
+        return full_disk(home) or explained(error, "shardcheck itself failed")
 
 
 def _import_the_judge() -> None:

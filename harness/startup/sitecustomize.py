@@ -10,6 +10,11 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 if importlib.util.find_spec("harness") is None:  # a plain checkout
     sys.path.append(os.path.abspath(os.path.join(_here, "..", "..")))
 
+if "SHARDCHECK_SANDBOX" in os.environ:
+    with open("/proc/self/status", "rb") as _status:
+        if b"TracerPid:\t0\n" in _status.read():  # a daemon has started this Python
+            importlib.import_module("harness.sandbox.joining").join_or_exit()
+
 # By its path: the package around it would slow the start of every Python.
 _own = importlib.util.spec_from_file_location("imports", os.path.join(_here, "imports.py"))
 assert _own is not None

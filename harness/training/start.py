@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from harness.collectives.messages import from_all_ranks
-from harness.judge.drawn import beginning, drawn_figures
+from harness.judge.drawn import beginning, drawn_figures, repeated_figures
 from harness.judge.snapshot import Snapshot
 from harness.judge.tensors import Tensors, exact, rounded
 from harness.judge.trace import Figure
@@ -48,4 +48,6 @@ def _drawn_figures(start: Snapshot, initial: Tensors) -> Iterator[Figure]:
             for rank, held in enumerate(holders.by_rank[: holders.rank])
             if held.get(name, region) != region
         }
-        yield from drawn_figures(name, start.masters[name], initial[name].detach().cpu(), others)
+        values = start.masters[name]
+        yield from drawn_figures(name, values, initial[name].detach().cpu(), "the model's own")
+        yield from repeated_figures(name, values, others)

@@ -2,12 +2,12 @@
 
 import math
 import shutil
-from collections.abc import Callable
 
-from harness.judge.tensors import all_finite, distance, holds
+from harness.judge.tensors import Gap, all_finite, distance, holds
 from harness.judge.trace import Figure
 from harness.judge.verdict import CannotJudge, shortlist
 from harness.scripts.judging import samples
+from harness.scripts.judging.baseline_runs import BaselineRuns
 from harness.scripts.judging.gradient_causes import cause_of, multiple_cause
 from harness.scripts.judging.gradients import Gradients, StepGradients
 from harness.scripts.judging.hyperparameters import judge_hyperparameters
@@ -15,30 +15,27 @@ from harness.scripts.judging.order import Handover
 from harness.scripts.judging.replicas import replicas_agree
 from harness.scripts.judging.sheet import Sheet
 from harness.scripts.recording import Recording, Step
-from harness.scripts.records import model_of
 
-_USE_DDP = "use plain DDP with the same ranks and micro-batches as the baseline"
-
-# Takes what the run is for, the jitter, and the draws to hand over.
-RunBaseline = Callable[[str, float, dict[int, dict[int, list[int]]]], Recording]
+# Of a gradient that is computed twice from the same weights, in roundings. A GPU's atomic sums
+# do not repeat.
+REPEAT_ROUNDINGS = {"gpu": 2, "cpu": 1 / 8}
+LEAST_REPEAT_TOLERANCE = 1e-5
 
 
 class BesideBaseline:
-    def __init__(self, run: Recording, run_baseline: RunBaseline, sheet: Sheet) -> None:
-        self._run, self._run_baseline, self._sheet = run, run_baseline, sheet
+    def __init__(self, run: Recording, runs: BaselineRuns, sheet: Sheet, on_gpus: bool) -> None:
+        self._run, self._runs, self._sheet = run, runs, sheet
+        self._repeat_roundings = REPEAT_ROUNDINGS["gpu" if on_gpus else "cpu"]
         self._handover: Handover | None = None
-        self.baseline = self._again("")
+        self.baseline = runs.first()
         _require_one_model(run, self.baseline)
         is_apart = not samples.match_of(run.steps[0], self.baseline.steps[0]).is_same
         if is_apart and (handover := Handover(run, self.baseline)).helps:
             self._handover = handover
             shutil.rmtree(self.baseline.blobs.folder)
-            self.baseline = self._again(" in the command's order")
+            self.baseline = runs.in_order(handover.draws)
 
-    def _again(self, purpose: str, jitter: float = 0.0) -> Recording:
-        return self._run_baseline(purpose, jitter, self._handover.draws if self._handover else {})
-
-    def judge(self) -> None:
+    def judge(self, steps_asked_for: int) -> None:
         run, baseline, sheet = self._run, self.baseline, self._sheet
         if run.abandoned and any(step.resumes for step in baseline.steps):
             raise CannotJudge(
@@ -46,42 +43,59 @@ class BesideBaseline:
             )
         if self._handover:
             self._handover.judge(sheet)
-        self._judge_length()
+        self._judge_length(steps_asked_for)
         judge_hyperparameters(run, baseline, sheet)
         if not replicas_agree(baseline):
             sheet.doubt("the baseline's own ranks step with different gradients")
             return
         gradients = Gradients(run, baseline)
-        if not self._measure(gradients.measure_noise, " for its noise", gradients.eps):
+        if gradients.steps and not self._measure_noise(gradients):
             return
         alike = [own for own in gradients.steps if samples.match_of(own.step, own.other).is_same]
         for roundings in gradients.corner_moves:
             if gradients.may_be_at_a_corner(alike) and not sheet.has_fault_in("replicas"):
-                jitter = roundings * gradients.eps
-                self._measure(gradients.measure_corners, " for a closer look", jitter)
+                with self._runs.jittered(" for a closer look", roundings * gradients.eps) as moved:
+                    if self._draws_the_same(moved):
+                        gradients.measure_corners(moved)
         self._judge_gradients(gradients)
 
-    def _measure(self, measure: Callable[[Recording], None], purpose: str, jitter: float) -> bool:
-        moved = self._again(purpose, jitter)
-        first, again = self.baseline.steps[0], moved.steps[0]
-        is_seen = samples.match_of(first, again).is_seen
-        repeats = len(moved.steps) == len(self.baseline.steps) and (
-            not is_seen or _was_computed(first) or samples.match_of(first, again).is_same
-        )
-        if repeats:
-            measure(moved)
-        else:
-            self._sheet.doubt(
-                "the baseline does not train the same way twice: "
-                "give it a seed, and nothing to resume from that it wrote itself"
-            )
-        shutil.rmtree(moved.blobs.folder)
-        return repeats
+    def _measure_noise(self, gradients: Gradients) -> bool:
+        """The first step is given the same weights again, and must give the same gradient.
 
-    def _judge_length(self) -> None:
+        Or else noise that the script draws anew in each run would be measured as rounding.
+        """
+        second = gradients.steps[0].step.number + 1
+        tolerance = max(self._repeat_roundings * gradients.eps, LEAST_REPEAT_TOLERANCE)
+        with self._runs.jittered(" for its noise", gradients.eps, second) as moved:
+            if not (self._draws_the_same(moved) and gradients.repeats_in(moved, tolerance)):
+                self._sheet.doubt(
+                    "the baseline does not compute the same gradient twice from the same weights, "
+                    "so a fault cannot be told from its noise. Look for a generator without a "
+                    "seed, such as numpy.random.default_rng(), or for data whose order varies"
+                )
+                return False
+            if any(own.size > 0 for own in gradients.steps[1:]):
+                gradients.measure_noise(moved, second)
+                return True
+        with self._runs.jittered(" for its noise", gradients.eps) as moved:
+            gradients.measure_noise(moved, 1)
+        return True
+
+    def _draws_the_same(self, moved: Recording) -> bool:
+        steps = self.baseline.steps
+        return len(moved.steps) == len(steps) and all(
+            _draws(step) == _draws(again) for step, again in zip(steps, moved.steps, strict=True)
+        )
+
+    def _judge_length(self, steps_asked_for: int) -> None:
         run, ours, theirs = self._run, len(self._run.steps), len(self.baseline.steps)
         if self.baseline.doubt:
             self._sheet.doubt(self.baseline.doubt)
+        elif ours > theirs >= steps_asked_for:  # the command ran on only to reach a launch
+            if any(step.resumes for step in run.steps[theirs:]):
+                self._sheet.doubt(f"the baseline ends after {theirs} steps, before the resume")
+            else:
+                self._sheet.leave_out(f"the gradient after step {theirs}", "where the baseline ends")
         elif ours > theirs:
             cause = f"it goes on where the baseline ends, after {theirs} steps"
             self._sheet.add(run.steps[theirs], holds("samples", "", False, cause))
@@ -119,7 +133,7 @@ class BesideBaseline:
             return "as the command's weights hold an inf or a NaN: were all initialised?"
         if not own.is_sharp:
             return "as rounding moves it so far that a missing one would pass"
-        if is_wrong and any(record.is_unforced for record in own.other.ranks.values()):
+        if is_wrong and own.other.changed.of:
             return "as the baseline could not be given the command's weights"
         if is_wrong and not match.is_same and self._evens_out(own.step, match):
             return "as the sampler evens out the ranks' last batches"
@@ -134,7 +148,7 @@ class BesideBaseline:
         is_handed = self._handover is not None and self._handover.covers(own.step)
         if is_handed or not were_same:
             if not self._sheet.has_doubts:
-                self._sheet.doubt(samples.set_up_advice(match, own.step))
+                self._sheet.doubt(samples.set_up_advice(match, own.step, own.other))
             return
         cause = samples.samples_cause(own.step, match, self._run, self.baseline)
         if self._handover:
@@ -142,7 +156,7 @@ class BesideBaseline:
         self._sheet.add(own.step, holds("samples", "", False, cause), own.step.replicas)
 
     def _add(self, gradients: Gradients, own: StepGradients, wrong: dict[str, float]) -> None:
-        cause = cause_of(own, wrong, self._run, self.baseline, gradients.eps) if wrong else ""
+        cause = cause_of(own, wrong, self._run, self.baseline, gradients) if wrong else ""
         for figure in gradients.figures(own):
             ranks = (
                 _wrong_ranks(own, figure, wrong[figure.tensor]) if figure.tensor in wrong else []
@@ -152,11 +166,6 @@ class BesideBaseline:
         if not wrong and (norm := gradients.norm_figure(own)) and norm.fit:
             cause = f"before clipping, the gradient is {multiple_cause(norm.fit.factor, own)}"
             self._sheet.add(own.step, norm._replace(cause=cause))
-
-
-def _was_computed(step: Step) -> bool:
-    """Inputs that a frozen model has made move with its weights."""
-    return any(model_of(name).startswith("frozen") for name in step.opening.first_names)
 
 
 def _wrong_ranks(own: StepGradients, figure: Figure, bound: float) -> list[int]:
@@ -171,23 +180,30 @@ def _by_design(own: StepGradients, samples_are_known: bool) -> str:
     """Why the gradients must differ, though the command may be right."""
     if not samples_are_known:
         return "the gradients differ, but the samples were not seen, and may differ too"
-    ours = own.step.all_passes()
-    if any(each.batch_norm for _, each in ours) and not samples.are_grouped_alike(
-        own.step, own.other
-    ):
-        return (
-            f"batch norm takes its statistics from other batches than in the baseline: {_USE_DDP}"
-        )
-    if not _last_random_states(own.step) <= _last_random_states(own.other):
-        return f"the model draws random numbers, and other ones than in the baseline: {_USE_DDP}"
+    # Neither other statistics nor other noise would give an exact multiple.
+    if Gap.total(own.gaps.values()).fit().rest < own.error / 100:
+        return ""
+    advice = samples.advice_to_split_alike(own.step, own.other)
+    has_batch_norm = any(each.batch_norm for _, each in own.step.all_passes())
+    if has_batch_norm and not samples.are_grouped_alike(own.step, own.other):
+        advice = advice or "use the same kind of batch norm, on the same micro-batches, in both"
+        return f"batch norm takes its statistics from other batches than in the baseline: {advice}"
+    # A GPU's generator moves on by the same amount whatever it draws, so equal states show equal
+    # noise only after batches of equal size.
+    if not _draws(own.step) <= _draws(own.other):
+        advice = advice or "have each rank draw from the same seed as in the baseline"
+        return f"the model draws random numbers, and other ones than in the baseline: {advice}"
     return ""
 
 
-def _last_random_states(step: Step) -> set[str]:
-    states = (
-        [p.random_state for p in own.passes if p.random_state] for own in step.openings.values()
-    )
-    return {own[-1] for own in states if own}
+def _draws(step: Step) -> set[tuple[int, str]]:
+    """Of each pass that drew random numbers: how many samples it had, and the state after it."""
+    return {
+        (len(each.samples.keys) if each.samples else 0, each.random_state)
+        for opening in step.openings.values()
+        for each in opening.passes
+        if each.random_state
+    }
 
 
 def _require_one_model(run: Recording, baseline: Recording) -> None:

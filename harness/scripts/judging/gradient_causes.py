@@ -7,16 +7,24 @@ from collections.abc import Iterator, Mapping
 from harness.judge.causes import UNEXPLAINED, Evidence, gradient_cause
 from harness.judge.tensors import Gap, distance, norm
 from harness.judge.verdict import shortlist
-from harness.scripts.judging.gradients import StepGradients, clip_factors
+from harness.scripts.judging.gradients import Gradients, StepGradients, clip_factors
+from harness.scripts.judging.samples import match_of
 from harness.scripts.recording import Recording, Spread, Step
 
 ELEMENTS_EXAMINED = 2**21
 LEAST_LOSS_SCALE = 64
+LARGEST_WEIGHTING_RATIO = 3
+RATIO_SPREAD = 4
 
 
 def cause_of(
-    own: StepGradients, wrong: Mapping[str, float], run: Recording, baseline: Recording, eps: float
+    own: StepGradients,
+    wrong: Mapping[str, float],
+    run: Recording,
+    baseline: Recording,
+    gradients: Gradients,
 ) -> str:
+    eps = gradients.eps
     if not math.isfinite(own.error):
         return "an inf or a NaN reached the optimizer, and not the baseline's"
     patterns = list(_by_elements(own, wrong, run, eps))
@@ -27,7 +35,8 @@ def cause_of(
         *_multiple(own, wrong),
         *_buffers(run.steps[0], baseline.steps[0], eps),
         *(cause for cause in patterns if "precision" not in cause),
-        *_uneven_batches(own.step),
+        *_noise_in_the_baseline(own),
+        *_uneven_batches(own, gradients),
         *patterns,  # any small error looks like rounding
     )
     return next(iter(causes), "")
@@ -166,14 +175,39 @@ def _buffers(step: Step, other: Step, eps: float) -> Iterator[str]:
         yield f"buffers differ from the baseline's, as after a start on the meta device: {names}"
 
 
-def _uneven_batches(step: Step) -> Iterator[str]:
-    batches = [each.samples for _, each in step.all_passes() if each.samples]
-    for unit, sizes in (
-        ("tokens", {each.tokens for each in batches if each.tokens is not None}),
-        ("samples", {len(each.keys) for each in batches}),
-    ):
-        if len(sizes) > 1:
+def _noise_in_the_baseline(own: StepGradients) -> Iterator[str]:
+    ours, theirs = (
+        any(each.random_state for opening in step.openings.values() for each in opening.passes)
+        for step in (own.step, own.other)
+    )
+    if theirs and not ours:
+        yield "the baseline's forward pass draws random numbers, and the command's does not"
+
+
+def _uneven_batches(own: StepGradients, gradients: Gradients) -> Iterator[str]:
+    """Only if, from step to step, the error goes with how uneven the micro-batches are."""
+    for unit in ("tokens", "samples"):
+        sizes = _sizes(own.step, unit)
+        if len(set(sizes)) < 2:
+            continue
+        ratios = []
+        for each in gradients.steps:
+            if not (each.size > 0 and match_of(each.step, each.other).is_same):
+                continue
+            counts, error = _sizes(each.step, unit), each.error / each.size
+            unevenness = statistics.pstdev(counts) / statistics.mean(counts) if any(counts) else 0
+            if gradients.wrong(each):
+                ratios.append(error / unevenness if unevenness else math.inf)
+        # Micro-batches that point apart give a ratio of about 1, and ones that are alike less.
+        if ratios and max(ratios) <= min(LARGEST_WEIGHTING_RATIO, RATIO_SPREAD * min(ratios)):
             yield (
                 f"the ranks' micro-batches hold from {min(sizes)} to {max(sizes)} {unit}, "
                 f"and are averaged as if they were equal, not weighted by their {unit}"
             )
+
+
+def _sizes(step: Step, unit: str) -> list[int]:
+    batches = [each.samples for _, each in step.all_passes() if each.samples]
+    if unit == "tokens":
+        return [each.tokens for each in batches if each.tokens is not None]
+    return [len(each.keys) for each in batches]

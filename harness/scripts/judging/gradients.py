@@ -3,17 +3,18 @@
 The noise is how far the baseline's own gradient moves when those weights move by one rounding.
 """
 
+import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from harness.judge.decide import NOISE_MARGIN
-from harness.judge.tensors import Gap, distance
-from harness.judge.trace import Figure, Fit
+from harness.judge.tensors import Gap, norm, norm_rounding
+from harness.judge.trace import Bias, Drift, Figure, Fit
 from harness.scripts.recording import Recording, Step
 
 # Sums in fp32 round by their order, which moving the weights may leave as it is.
@@ -23,6 +24,9 @@ LARGEST_CORNER = 0.2
 # By whether it computes in 16 bits: the moves of the weights that look for corners, in roundings,
 # and how much of what they change is allowed. In 16 bits larger ones would hide real faults.
 CORNER_MOVES = {False: ((16, -16, 17, -17), 2.0), True: ((4, -4, 5, -5), 1.0)}
+# A shard's norm is a shorter sum than the whole tensor's, and rounds by less.
+CLIP_MARGIN = 2
+LONGEST_FLAT_SHARD = 2**26
 SMOOTH = 100  # roundings, that a gradient moves by at most while no corner is crossed
 
 
@@ -34,6 +38,7 @@ class StepGradients:
     gaps: dict[str, Gap] = field(default_factory=dict)
     noise: dict[str, float] = field(default_factory=dict)
     corners: dict[str, float] = field(default_factory=dict)  # allowed, after larger moves
+    noise_drifts: dict[str, Drift] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.gaps = {name: Gap.of(*self.pair(name)) for name in self.names}
@@ -48,10 +53,33 @@ class StepGradients:
         zeros = torch.zeros(1, dtype=present.dtype).expand(present.shape)
         return zeros if ours is None else ours, zeros if theirs is None else theirs
 
-    def distances_in(self, moved: Step) -> Iterator[tuple[str, float]]:
+    def gaps_in(self, moved: Step) -> dict[str, Gap]:
+        """Of another run of the baseline, from its first."""
+        gaps = {}
         for name, theirs in self.names.items():
             there, here = moved.gradient(theirs), self.other.gradient(theirs)
-            yield name, 0.0 if here is None or there is None else distance(there, here)
+            gaps[name] = Gap(0, 0, 0) if here is None or there is None else Gap.of(there, here)
+        return gaps
+
+    def clip_rounding(self) -> float:
+        """By what share rounding may move the factor that it is clipped by, if it is clipped."""
+        if not 0 < self.size < math.inf:
+            return 0.0
+        theirs = {name: self.pair(name)[1] for name in self.names}
+        rounding = sum(
+            norm_rounding(theirs[name], math.sqrt(gap.truth)) * gap.truth / self.size**2
+            for name, gap in self.gaps.items()
+        )
+        # An engine may take the norm of a flat shard that is longer than any one tensor.
+        shards = (shape for record in self.step.ranks.values() for shape in record.shards.values())
+        longest = min(max(map(math.prod, shards), default=0), LONGEST_FLAT_SHARD)
+        if longest > max(gradient.numel() for gradient in theirs.values()):
+            flat = _first_elements(theirs.values(), longest)
+            rounding = max(rounding, norm_rounding(flat, norm(flat)))
+        is_seen = any(factor < 1 for s in (self.step, self.other) for factor in clip_factors(s))
+        # Clipping that is written by hand shows by a norm that is a round number.
+        off_round = abs(self.size / float(f"{self.size:.2g}") - 1)
+        return rounding if is_seen or off_round <= CLIP_MARGIN * rounding + 1e-5 else 0.0
 
     @property
     def is_sharp(self) -> bool:
@@ -67,13 +95,30 @@ class Gradients:
             for step, other in zip(run.steps, baseline.steps, strict=False)
             if not any(record.is_skipped for s in (step, other) for record in s.ranks.values())
         ]
+        self._clip_rounding = CLIP_MARGIN * max((own.clip_rounding() for own in self.steps), default=0)
         self._shares: dict[str, float] = {}
         self._is_coarse = self.eps > 1e-4
         self.corner_moves, self._corner_margin = CORNER_MOVES[self._is_coarse]
 
-    def measure_noise(self, moved: Recording) -> None:
-        for own, there in self._beside(moved):
-            own.noise = dict(own.distances_in(there))
+    def repeats_in(self, moved: Recording, tolerance: float) -> bool:
+        """Whether a run that was given the same weights computes the first gradient again."""
+        for own, there in itertools.islice(self._beside(moved), 1):
+            error = math.sqrt(sum(gap.squared for gap in own.gaps_in(there).values()))
+            if error > tolerance * own.size:
+                return False
+        return True
+
+    def measure_noise(self, moved: Recording, first_step: int) -> None:
+        """The weights were moved from `first_step` on. Earlier steps borrow the next one's noise."""
+        measured = [pair for pair in self._beside(moved) if pair[0].step.number >= first_step]
+        for own, there in measured:
+            gaps = own.gaps_in(there)
+            own.noise = {name: math.sqrt(gap.squared) for name, gap in gaps.items()}
+            own.noise_drifts = {name: gap.drift() for name, gap in gaps.items()}
+        lender = next((own for own, _ in measured if 0 < own.size < math.inf), None)
+        for own in self.steps:
+            if lender and own.step.number < first_step:
+                own.noise = {n: each * own.size / lender.size for n, each in lender.noise.items()}
         # A tensor's noise is its worst over the run: one lucky step sets no bound.
         for own in self.steps:
             for name in own.names if own.is_sharp and 0 < own.size < math.inf else ():
@@ -82,8 +127,9 @@ class Gradients:
 
     def measure_corners(self, moved: Recording) -> None:
         for own, there in self._beside(moved):
-            for name, moved_by in own.distances_in(there):
-                own.corners[name] = max(own.corners.get(name, 0.0), self._corner_margin * moved_by)
+            for name, gap in own.gaps_in(there).items():
+                allowed = self._corner_margin * math.sqrt(gap.squared)
+                own.corners[name] = max(own.corners.get(name, 0.0), allowed)
 
     def _beside(self, moved: Recording) -> Iterator[tuple[StepGradients, Step]]:
         there = {step.number: step for step in moved.taken}
@@ -100,10 +146,11 @@ class Gradients:
                 "gradient",
                 name,
                 error=math.sqrt(gap.squared),
-                allowance=own.corners.get(name, 0.0),
+                allowance=own.corners.get(name, 0.0) + self._clip_rounding * math.sqrt(gap.truth),
                 noise=self._shares.get(name, 0.0) * own.size,
                 size=own.size,
                 fit=gap.fit(),
+                bias=Bias(gap.drift(), own.noise_drifts.get(name), self.eps),
             )
             for name, gap in own.gaps.items()
         ]
@@ -138,11 +185,19 @@ class Gradients:
         ours = math.sqrt(abs(sum(gap.distance(1, 0) ** 2 for gap in own.gaps.values())))
         ours, theirs = ours / statistics.mean(factors[0]), own.size / statistics.mean(factors[1])
         share = math.hypot(*(self._shares.get(name, 0.0) for name in own.names))
-        allowance = math.hypot(*own.corners.values()) / own.size * theirs
+        allowance = (math.hypot(*own.corners.values()) / own.size + self._clip_rounding) * theirs
         # A norm in fp32 is a long sum, and rounds by more than its terms do.
         noise = max(share, 1e-4) * theirs
         fit = Fit.of_numbers(ours, theirs)
         return Figure("gradient norm", "", abs(ours - theirs), allowance, noise, theirs, fit=fit)
+
+
+def _first_elements(tensors: Iterable[Tensor], count: int) -> Tensor:
+    pieces = []
+    for tensor in tensors:
+        pieces.append(tensor.reshape(-1)[:count].float())
+        count -= len(pieces[-1])
+    return torch.cat(pieces)
 
 
 def clip_factors(step: Step) -> list[float]:

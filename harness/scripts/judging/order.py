@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from harness.judge.tensors import holds
+from harness.scripts.judging.samples import why_repeated
 from harness.scripts.judging.sheet import Sheet
 from harness.scripts.recording import Recording, Step
 from harness.scripts.records import Draw
@@ -62,10 +63,8 @@ class Handover:
                 all(_sorted(a, h) == _sorted(b, h) for a, b in steps) for h in (True, False)
             )
             if ours and not theirs:
-                cause = (
-                    f"it reads the samples of step {earlier[0].step.number} again: each epoch has "
-                    "the same order, as when the sampler's set_epoch is never called"
-                )
+                why = why_repeated(later[0].step, earlier[0].step)
+                cause = f"it reads the samples of step {earlier[0].step.number} again: {why}"
                 sheet.add(later[0].step, holds("samples", "", False, cause), later[0].step.replicas)
 
 

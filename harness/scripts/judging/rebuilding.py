@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.engines.reader import INSIDE
 from harness.scripts.recording import Recording, Step
 from harness.scripts.records import Kept, Optimizer, Part
 
@@ -113,6 +114,8 @@ class Rebuilt:
         state = {
             key: _whole(step, [own[key] for own in states], like) for key in (states or [{}])[0]
         }
+        if any(INSIDE in key for key in state):
+            raise TypeError("it starts from a quantized state, which cannot be rebuilt")
         if self._optimizer.stock and "step" in state:
             on = like.device if self._settings(name).get("fused") else "cpu"
             state["step"] = torch.tensor(float(state["step"]), device=on)

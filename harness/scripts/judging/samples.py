@@ -97,18 +97,44 @@ def _batches(step: Step) -> list[list[Samples]]:
     return [_samples(passes[start : start + size]) for start in range(0, len(passes), size)]
 
 
-def set_up_advice(match: Match, step: Step) -> str:
+def advice_to_split_alike(step: Step, other: Step) -> str:
+    """None if the baseline has the command's ranks and micro-batches already."""
+    ours, theirs = ([len(s.passes(rank)) for rank in s.replicas] for s in (step, other))
+    if ours == theirs:
+        return ""
+    if len(ours) == len(theirs):
+        return "give the baseline the same micro-batches as the command"
+    if len(ours) == 1:
+        return "run the baseline in one process, with the command's micro-batches"
+    return "use plain DDP with the same ranks and micro-batches as the baseline"
+
+
+def set_up_advice(match: Match, step: Step, other: Step) -> str:
     """For samples that never were the same."""
     if match.ours != match.theirs:
         return (
             f"at step {step.number} the command reads {match.ours} samples, and the baseline "
             f"{match.theirs}: give both the same number in a step"
         )
+    advice = advice_to_split_alike(step, other) or "have both read the same data in the same order"
     return (
         f"at step {step.number} the command and the baseline read other samples, and no "
-        "DataLoader's indices could make them the same: "
-        "use plain DDP on the same ranks as the baseline"
+        f"DataLoader's indices could make them the same: {advice}"
     )
+
+
+def why_repeated(step: Step, earlier: Step) -> str:
+    """The end of a cause, for a step that reads an earlier one's samples."""
+    if step.resumes:
+        return "the place in the data is not restored"
+    now, then = (next((p.draw for _, p in s.all_passes() if p.draw), None) for s in (step, earlier))
+    if now is None or then is None:
+        return "the baseline does not"
+    if now.epoch == then.epoch:
+        return "its DataLoader gives them twice in one epoch"
+    if now.sampler_epoch is not None and now.sampler_epoch == then.sampler_epoch:
+        return "each epoch has the same order, as the sampler's set_epoch is never called"
+    return "each epoch has the same order, and the baseline's have not"
 
 
 def samples_cause(step: Step, match: Match, run: Recording, baseline: Recording) -> str:
@@ -119,8 +145,7 @@ def samples_cause(step: Step, match: Match, run: Recording, baseline: Recording)
         )
     for earlier in run.steps[: step.number - 1]:
         if match_of(step, earlier).is_same:
-            why = "each epoch has the same order, as when the sampler's set_epoch is never called"
-            why = "the place in the data is not restored" if step.resumes else why
+            why = why_repeated(step, earlier)
             return f"it reads the samples of step {earlier.number} again{when}: {why}"
     for later in baseline.steps[step.number :]:
         if match_of(step, later).is_same:

@@ -12,7 +12,7 @@ from harness.scripts.recording import Step
 
 # Within a step, a fault in one of these may bring about those after it.
 ORDER = (
-    *("weights", "optimizer state", "replicas", "samples", "working weights"),
+    *("weights", "optimizer state", "replicas", "initial weights", "samples", "working weights"),
     *("gradient", "gradient norm", "learning rate", "hyperparameters", "update", "race"),
 )
 
@@ -51,7 +51,7 @@ class Sheet:
         own = (figure for figure in figures if figure.quantity == quantity)
         return any(not f.error <= f.allowance + NOISE_MARGIN * f.noise for f in own)
 
-    def leave_out(self, what: str, why: str, step: Step | None = None) -> None:
+    def leave_out(self, what: str, why: str = "", step: Step | None = None) -> None:
         self._unjudged[what, why] |= {step.number} if step else set()
 
     def verdict(self) -> Verdict:
@@ -61,7 +61,8 @@ class Sheet:
         doubts = tuple(dict.fromkeys(self._traces[0].doubts)) or verdict.doubts
         findings = sorted(verdict.findings, key=lambda f: (f.step, ORDER.index(f.quantity)))
         unjudged = tuple(
-            f"{what}{_at(steps)}, {why}" for (what, why), steps in self._unjudged.items()
+            ", ".join(filter(None, (what + _at(steps), why)))
+            for (what, why), steps in self._unjudged.items()
         )
         return dataclasses.replace(
             verdict, findings=tuple(findings), doubts=doubts, unjudged=unjudged
@@ -70,8 +71,3 @@ class Sheet:
 
 def _at(steps: set[int]) -> str:
     return f" at step{'s' * (len(steps) > 1)} {', '.join(map(str, sorted(steps)))}" * bool(steps)
-
-
-def ranks_named(ranks: Iterable[int]) -> str:
-    own = sorted(set(ranks))
-    return f"rank{'s' * (len(own) > 1)} {', '.join(map(str, own))}"

@@ -31,11 +31,8 @@ def judge_updates(
         try:
             is_sharp |= _replay(run, rebuilt, new_state, sheet)
         except Exception as error:  # the script's own code runs here
-            advice = (
-                ""
-                if baseline and baseline.steps[0].process.ranks == 1
-                else ": give a baseline of one process"
-            )
+            is_distributed = (baseline or run).steps[0].process.ranks > 1
+            advice = ": give a baseline of one process" if is_distributed else ""
             problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             sheet.doubt(f"{rebuilt.name} cannot be replayed unsharded ({problem}){advice}")
             return

@@ -1,20 +1,21 @@
 """A comparison from the command's recording to its result."""
 
-import contextlib
 import os
 
 import torch
 
 from harness import emulated
 from harness.emulated import races
-from harness.judge.verdict import CannotJudge, shortlist
+from harness.scripts.command import CommandRun
 from harness.scripts.comparison import Comparison
-from harness.scripts.folder import Forced, Plan, RunFolder
+from harness.scripts.judging import launches
+from harness.scripts.judging.baseline_runs import BaselineRuns
 from harness.scripts.judging.beside_baseline import BesideBaseline
+from harness.scripts.judging.initial_weights import judge_initial_weights
 from harness.scripts.judging.optimizer_state import judge_optimizer_state
 from harness.scripts.judging.replicas import judge_replicas
-from harness.scripts.judging.samples import match_of
 from harness.scripts.judging.sheet import Sheet
+from harness.scripts.judging.unjudged import name_unjudged
 from harness.scripts.judging.updates import judge_updates
 from harness.scripts.judging.weights import judge_weights
 from harness.scripts.launching import Launcher
@@ -25,108 +26,73 @@ from harness.scripts.result import ScriptResult
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
-def judge(comparison: Comparison, folder: RunFolder, launcher: Launcher) -> ScriptResult:
-    run, baseline = Recording(folder, "the command"), None
-    run.drop_abandoned_steps()
+def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> ScriptResult:
+    run, baseline, runs = Recording(command.folder, "the command"), None, None
+    launches.drop_abandoned_steps(run)
     trained = {model_of(name) for step in run.steps for name in step.before.of}
     sheet = Sheet(trained.pop() if len(trained) == 1 else "")
+    is_emulated = comparison.backend == "emulated"
+    uses_cuda = any(process.uses_cuda for process in run.processes)
+    launches.judge_launches(run, command, is_emulated or uses_cuda, sheet)
     judge_replicas(run, sheet)
-    gradients = (step.gradient(name) for step in run.taken for name in step.gradients.of)
-    if any(step.gradients.of for step in run.taken) and not any(
-        g.any() for g in gradients if g is not None
-    ):
-        sheet.doubt(
-            "every gradient is exactly zero, so the script learns nothing: look at its loss"
-        )
+    _require_a_gradient(run, sheet)
     if comparison.baseline:
-        ours = emulated.variables()["CUDA_VISIBLE_DEVICES"] == os.environ.get(
-            "CUDA_VISIBLE_DEVICES"
-        )
-        may_narrow = comparison.backend == "emulated" and ours
-        beside = BesideBaseline(
-            run, _Baseline(comparison.baseline, run, launcher, may_narrow), sheet
-        )
-        beside.judge()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        may_narrow = is_emulated and visible == emulated.variables()["CUDA_VISIBLE_DEVICES"]
+        runs = BaselineRuns(comparison.baseline, run, launcher, may_narrow)
+        beside = BesideBaseline(run, runs, sheet, on_gpus=uses_cuda and not is_emulated)
         baseline = beside.baseline
+        judge_initial_weights(run, baseline, runs, sheet)
+        beside.judge(comparison.steps)
     else:
-        what = "the gradient itself, the order of the samples and the hyperparameters"
+        what = (
+            "the gradient itself, the initial weights, the order of the samples "
+            "and the hyperparameters"
+        )
         sheet.leave_out(what, "as there is no baseline")
+    judge_weights(run, baseline, runs, sheet)
+
     launcher.progress.show("the updates", "replaying")
-    judge_weights(run, baseline, sheet)
+    optimizers = (o for step in run.taken for r in step.ranks.values() for o in r.optimizers.values())
+    if any(optimizer.stock is None for optimizer in optimizers):
+        launcher.enter_a_sandbox()  # the replay imports the script's modules, and runs its code
     judge_updates(run, baseline, judge_optimizer_state(run, baseline, sheet), sheet)
     launcher.progress.end_line()
-    _add_notes(run, baseline, sheet)
-    for number, race in folder.races():  # one after the last step counts as that step's
+
+    name_unjudged(run, baseline, command, sheet)
+    if run.doubt:
+        sheet.doubt(run.doubt)
+    if run.abandoned:
+        sheet.note(f"the resume goes back {run.abandoned} steps, which count as taken again")
+    for number, race in command.folder.races():  # one after the last step counts as that step's
         sheet.add_race(run.steps[min(number, len(run.steps)) - 1], race)
-    for note in races.notes(comparison.backend):
+    for note in (*races.notes(comparison.backend), *launcher.notes):
         sheet.note(note)
 
     first, processes = run.steps[0].process, run.processes
     dtypes = {dtype for process in processes for dtype in process.dtypes}
-    backend = "nccl" if any(process.uses_cuda for process in processes) else "gloo"
+    backend = "nccl" if uses_cuda else "gloo"
     return ScriptResult(
         comparison=comparison,
         verdict=sheet.verdict(),
-        backend="emulated" if comparison.backend == "emulated" else backend,
+        backend="emulated" if is_emulated else backend,
         versions={name: own for process in processes for name, own in process.versions.items()},
         stand_ins=tuple(dict.fromkeys(name for process in processes for name in process.stand_ins)),
         command=comparison.repeat,
         steps=len(run.taken),
         ranks=first.ranks,
         trainer=first.trainer,
-        engine=" and ".join(first.engines) or "plain torch",
+        engine=launches.engine_of(run.steps[0]),
+        launches=launches.what_ran(run),
         precision=next((name for dtype, name in _PRECISIONS.items() if dtype in dtypes), "fp64"),
+        uses_tf32=any(p.uses_tf32 for each in (run, baseline or run) for p in each.processes),
     )
 
 
-class _Baseline:
-    def __init__(self, line: str, run: Recording, launcher: Launcher, may_narrow: bool) -> None:
-        """`may_narrow` says that the number of GPUs is our choice, and not the user's."""
-        self._line, self._run, self._launcher = line, run, launcher
-        self._may_narrow = may_narrow
-
-    def __call__(
-        self, purpose: str, jitter: float, draws: dict[int, dict[int, list[int]]]
-    ) -> Recording:
-        run = self._run
-        steps = len(run.steps) + (not run.was_ended)  # to see whether it ends there too
-        plan = Plan(
-            steps=steps,
-            attempts=steps,
-            without_dropout=True,
-            forced=Forced(run.blobs.folder, run.weights(), jitter),
-            seeds=[own.process.seeds for own in run.steps[0].openings.values()],
-            draws=draws,
-        )
-        if self._may_narrow:
-            self._may_narrow = False
-            with contextlib.suppress(CannotJudge):
-                baseline = self._recorded(plan, purpose)
-                match = match_of(run.steps[0], baseline.steps[0])
-                if match.theirs <= match.ours:
-                    return baseline
-            # Trainer and Lightning take all the GPUs that there are.
-            self._line = f"export CUDA_VISIBLE_DEVICES=0\n{self._line}"
-        return self._recorded(plan, purpose)
-
-    def _recorded(self, plan: Plan, purpose: str) -> Recording:
-        folder = self._launcher.run(self._line, plan, "the baseline", purpose)
-        return Recording(folder, "the baseline")
-
-
-def _add_notes(run: Recording, baseline: Recording | None, sheet: Sheet) -> None:
-    if run.doubt:
-        sheet.doubt(run.doubt)
-    if run.abandoned:
-        sheet.note(f"the resume goes back {run.abandoned} steps, which count as taken again")
-    if run.was_ended:
-        sheet.leave_out(f"what follows step {len(run.steps)}", "where the command was ended")
-    if baseline is None:
-        return
-    if any(process.had_dropout for own in (run, baseline) for process in own.processes):
-        sheet.note("dropout was turned off in both")
-    if others := tuple(sorted(baseline.steps[0].opening.started_otherwise)):
-        sheet.note(
-            f"the initial weights differ from the baseline's ({shortlist(others)}), "
-            "so it was given the command's"
+def _require_a_gradient(run: Recording, sheet: Sheet) -> None:
+    gradients = (step.gradient(name) for step in run.taken for name in step.gradients.of)
+    has_gradients = any(step.gradients.of for step in run.taken)
+    if has_gradients and not any(g.any() for g in gradients if g is not None):
+        sheet.doubt(
+            "every gradient is exactly zero, so the script learns nothing: look at its loss"
         )

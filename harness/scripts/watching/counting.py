@@ -2,10 +2,18 @@
 
 import contextlib
 import os
+import sys
 from typing import Any
 
 from harness.emulated import races
-from harness.scripts.folder import Plan, RunFolder
+from harness.scripts.folder import (
+    ANOTHER_LAUNCH,
+    DRY_RUN,
+    MOST_SKIPPED,
+    Plan,
+    RunFolder,
+    StoppedLaunch,
+)
 from harness.scripts.records import Record
 from harness.scripts.watching import environment
 from harness.scripts.watching.patching import wait_for_the_end
@@ -24,6 +32,10 @@ class StepCount:
         with contextlib.suppress(OSError):
             self.step, self._taken = self._folder.progress()
         self.first_step, self.is_new_launch = self.step + 1, True
+        self._launch_step = self.first_step  # which a resume within the process leaves as it is
+        steps = self._plan.longer_launches.get(self.first_step, self._plan.steps)
+        self._most_taken = self._taken + steps
+        self._last_step = min(self.step + steps + MOST_SKIPPED, self._plan.most_attempts)
         races.log_to(self._folder.race_log(self.step + 1))
 
     def resume_in_process(self) -> None:
@@ -34,6 +46,9 @@ class StepCount:
         return bool(self._optimizers) and all(optimizer is not o for o in self._optimizers)
 
     def begin_step(self) -> None:
+        if not self.records and self._folder.told(DRY_RUN):
+            self._folder.tell(ANOTHER_LAUNCH, _script())
+            wait_for_the_end()
         self.stop_if_done()
         self._usual_turns, self._optimizers = len(self._optimizers), []
         self.step, self._is_taken = self.step + 1, False
@@ -51,6 +66,11 @@ class StepCount:
             self.stop_if_done()
 
     def stop_if_done(self) -> None:
-        if self._taken >= self._plan.steps or self.step >= self._plan.attempts:
-            self._folder.finish(*environment.place())
+        if self._taken >= self._most_taken or self.step >= self._last_step:
+            self._folder.finish(*environment.place(), StoppedLaunch(self._launch_step, _script()))
             wait_for_the_end()
+
+
+def _script() -> str:
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    return spec.name.removesuffix(".__main__") if spec else os.path.basename(sys.argv[0])

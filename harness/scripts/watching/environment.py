@@ -50,10 +50,12 @@ def uses_tf32(roots: list[nn.Module]) -> bool:
     """On a real GPU, convolutions do unless they are told not to."""
     if "harness.emulated.device" in sys.modules or not torch.cuda.is_initialized():
         return False
-    kinds = nn.modules.conv._ConvNd, nn.RNNBase
-    has_cudnn_layers = any(isinstance(module, kinds) for root in roots for module in root.modules())
+    modules = [module for root in roots for module in root.modules()]
+    has_convolutions = any(isinstance(module, nn.modules.conv._ConvNd) for module in modules)
+    has_rnns = any(isinstance(module, nn.RNNBase) for module in modules)
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    try:
-        return matmul.allow_tf32 or (has_cudnn_layers and cudnn.allow_tf32)
-    except RuntimeError:  # the script has set it through `fp32_precision`
-        return True
+    if not hasattr(torch.backends, "fp32_precision"):  # before torch 2.9
+        return matmul.allow_tf32 or (cudnn.allow_tf32 and (has_convolutions or has_rnns))
+    # The older switches set these too, and raise when they are read after these were set.
+    used = [(matmul, True), (cudnn.conv, has_convolutions), (cudnn.rnn, has_rnns)]  # type: ignore[attr-defined]
+    return any(is_used and kernels.fp32_precision == "tf32" for kernels, is_used in used)

@@ -1,6 +1,5 @@
 """Where torch tells the watcher of passes, steps, clipping and batches."""
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -120,7 +119,10 @@ def _watch_optimizers(watcher: Watcher) -> None:
 
     @around(torch.amp.GradScaler, "step")
     def step(original: Callable[..., Any], scaler: Any, optimizer: Any, *a: Any, **k: Any) -> Any:
-        with steps.may_skip(optimizer) if scaler.is_enabled() else contextlib.nullcontext():
+        if not scaler.is_enabled():
+            return original(scaler, optimizer, *a, **k)
+        watcher.note_feature("loss scale")
+        with steps.may_skip(optimizer):
             return original(scaler, optimizer, *a, **k)
 
     for owner in (torch.optim.Optimizer, nn.Module):

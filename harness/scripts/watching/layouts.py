@@ -30,13 +30,24 @@ class Layout(NamedTuple):
     wrapper: Any = None  # the engine's own optimizer
 
 
+# Others have classes of these names too, as Megatron and Apex have a DistributedDataParallel.
+_LIBRARY_OF = {
+    **dict.fromkeys(("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"), "torch"),
+    **dict.fromkeys(("DeepSpeedEngine", "PipelineEngine"), "deepspeed"),
+    "ZeroRedundancyOptimizer": "torch",
+    "GeminiDDP": "colossalai",
+    "SeedableRandomSampler": "accelerate",
+}
+
+
 def is_a(thing: object, class_name: str) -> bool:
     """Without importing a library that the script may not use."""
     return _descends(type(thing), class_name)
 
 
 def _descends(kind: type, class_name: str) -> bool:
-    return any(base.__name__ == class_name for base in kind.__mro__)
+    library = f"{_LIBRARY_OF[class_name]}."
+    return any(b.__name__ == class_name and b.__module__.startswith(library) for b in kind.__mro__)
 
 
 def layout_of(root: nn.Module, optimizer: Any = NO_OPTIMIZER) -> Layout:

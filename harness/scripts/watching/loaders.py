@@ -52,10 +52,18 @@ class Loaders:
             self._latest_epoch, drawn = self._drawn_by(iterator)
             if drawn:
                 number, indices = drawn.popleft()
-                facts = self._latest_epoch, _has_ended(iterator), _never_repeats(iterator)
+                sampler = _innermost_sampler(iterator)
+                draw = Draw(
+                    number=number,
+                    indices=_plain(indices),
+                    epoch=self._latest_epoch,
+                    ends_epoch=_has_ended(iterator),
+                    never_repeats=_never_repeats(sampler),
+                    sampler_epoch=_epoch_of(sampler),
+                )
                 with races.unwatched():
                     digests = {digest_of(tensor) for _, tensor in data_in(batch)}
-                self._waiting.append(_Waiting(Draw(number, _plain(indices), *facts), digests))
+                self._waiting.append(_Waiting(draw, digests))
             return batch
 
     def _drawn_by(self, iterator: Any) -> tuple[int, collections.deque[tuple[int, Any]]]:
@@ -89,11 +97,20 @@ def _has_ended(iterator: Any) -> bool:
     return False
 
 
-def _never_repeats(iterator: Any) -> bool:
+def _innermost_sampler(iterator: Any) -> Any:
     sampler = iterator._index_sampler
     while (
         inner := getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
     ) is not None:
         sampler = inner
+    return sampler
+
+
+def _epoch_of(sampler: Any) -> int | None:
+    epoch = getattr(sampler, "epoch", None)
+    return epoch if hasattr(sampler, "set_epoch") and type(epoch) is int else None
+
+
+def _never_repeats(sampler: Any) -> bool:
     is_known = type(sampler).__name__ in _ONCE_EACH or is_a(sampler, "SeedableRandomSampler")
     return is_known and not getattr(sampler, "replacement", False)

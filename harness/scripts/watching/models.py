@@ -20,6 +20,10 @@ class Model:
     root: nn.Module  # with all its wrappers
     prefix: str
 
+    @property
+    def is_frozen(self) -> bool:
+        return self.prefix.startswith("frozen")
+
     def name_of(self, wrapped_name: str) -> str:
         *path, last = wrapped_name.split(".")
         return self.prefix + ".".join([*(part for part in path if part not in _WRAPPERS), last])

@@ -1,5 +1,6 @@
 """Gathers what leads up to a step: the weights that its passes use, and how the process trains."""
 
+import functools
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,6 +29,10 @@ class Openings:
         self.dtypes: set[torch.dtype] = set()
         self.dropout_rates: set[float] = set()
         self.compiles_functions = False
+
+    @functools.cached_property
+    def _asked_engines(self) -> dict[str, str]:
+        return {}
 
     def note_layouts(self, layouts: Iterable[Layout]) -> None:
         self._layouts |= {layout.engine: layout for layout in layouts}
@@ -72,6 +77,7 @@ class Openings:
             is_new_launch=count.is_new_launch,
             alike_ranks=max([(rank,), *(layout.alike_ranks for layout in layouts)], key=len),
             engines=tuple(filter(None, self._layouts)),
+            asked_engines=self._asked_engines,
             dtypes=frozenset(d for d in dtypes if d is not None and d.is_floating_point),
             uses_tf32=environment.uses_tf32([model.root for model in models]),
             had_dropout=bool(self.dropout_rates),

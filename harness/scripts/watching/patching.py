@@ -1,9 +1,9 @@
 """Puts a function around a library's, and keeps our own errors out of the user's script."""
 
 import functools
+import multiprocessing
 import os
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -11,7 +11,8 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from harness.emulated import races
-from harness.scripts.folder import RunFolder
+from harness.scripts.failures import explained
+from harness.scripts.folder import DRY_RUN, RunFolder
 from harness.startup.imports import WATCHED
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,14 +45,17 @@ def guarded(function: F) -> F:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                raise Unreadable(
+                    "it captures its step in a CUDA graph, whose replays cannot be watched: "
+                    "turn the graph off"
+                )
             with races.unwatched():
                 return function(*args, **kwargs)
         except Unreadable as error:
             reason = str(error)
-        except OSError as error:
-            reason = f"its steps cannot be written ({error.strerror}): make room, or set TMPDIR"
-        except Exception:
-            reason = f"its state cannot be read:\n{traceback.format_exc(limit=-4)}"
+        except Exception as error:
+            reason = explained(error, "shardcheck cannot read its state")
         try:
             RunFolder(Path(os.environ[WATCHED])).tell("refusal", reason)
         except OSError:
@@ -63,6 +67,9 @@ def guarded(function: F) -> F:
 
 def wait_for_the_end() -> NoReturn:
     """The supervisor ends all ranks together. One that left would fail the others."""
-    while os.path.exists(os.environ[WATCHED]):
-        time.sleep(1)
-    os._exit(1)
+    folder = RunFolder(Path(os.environ[WATCHED]))
+    while not folder.told(DRY_RUN):
+        time.sleep(0.05)
+    for worker in multiprocessing.active_children():  # which would hold a pipe open
+        worker.kill()
+    os._exit(0)  # as if the launch had ended well, so that whatever follows it begins

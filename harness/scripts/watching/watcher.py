@@ -12,6 +12,7 @@ from harness.scripts.blobs import Blobs
 from harness.scripts.folder import RunFolder
 from harness.scripts.records import Record
 from harness.scripts.watching import environment, seeds
+from harness.scripts.watching.averages import MovingAverages
 from harness.scripts.watching.clipping import Clipping
 from harness.scripts.watching.counting import StepCount
 from harness.scripts.watching.disk import require_room
@@ -35,7 +36,7 @@ class Call(NamedTuple):
 class Watcher:
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._plan, self.blobs = folder, folder.plan(), Blobs(folder.blobs)
-        self.forcing = self._plan.forced and Forcing(self._plan.forced)
+        self.forcing = self._plan.forced and Forcing(self._plan.forced, self.blobs)
         self.loaders = Loaders(lambda: self._plan.draws.get(environment.place()[0], {}))
         self.passes, self.clipping, self.steps = Passes(self.loaders), Clipping(), Steps(self)
         self.models = Models()
@@ -45,8 +46,12 @@ class Watcher:
         self._met: set[Model] = set()
         self._first_tensors: list[Any] = []  # by which a model is found that is never seen to run
 
-        seeds.start_from(self._plan.seeds)
-        self.openings = Openings(self.blobs, not self.forcing, seeds.starting_states())
+        self._features: set[str] = set()
+        self._averages = MovingAverages()
+
+        self.openings = Openings(self.blobs, not self.forcing, seeds.start(self._plan.seeds))
+        if self._plan.other_random_numbers:
+            seeds.draw_other_numbers()
         self._patches = contextlib.ExitStack()
         if self._plan.without_dropout:
             self.openings.dropout_rates = self._patches.enter_context(
@@ -101,6 +106,10 @@ class Watcher:
             return None
         self.looks = False
         if not torch.is_grad_enabled():
+            # A frozen model, or a part of one that trains, may run without gradients in each step.
+            is_a_part = model and called.training and called is not model.root
+            if not (model and model.is_frozen) and not is_a_part:
+                self.note_feature("evaluation")
             return Call(model, None)
         return Call(model, self.passes.begin(called, model, (args, kwargs)))
 
@@ -122,13 +131,19 @@ class Watcher:
             owners = [m for m in self.models.all if held & set(map(id, m.root.parameters()))]
             self.passes.clear(owners)
 
+    @guarded
+    def note_feature(self, name: str) -> None:
+        if name not in self._features:
+            self._features.add(name)
+            self._folder.note_feature(name)
+
     def _meet(self, model: Model) -> None:
         if model in self._met:
             return
         self._met.add(model)
         if self._plan.without_dropout and dropout.zero_rates(model.root):
             self.openings.dropout_rates.add(1.0)
-        if not (self.forcing or self._count.step or environment.place()[0]):
+        if not (self._plan.is_baseline or self._count.step or environment.place()[0]):
             require_room(self._folder, self._plan, [layout_of(each.root) for each in self._met])
 
     def continues_step(self, optimizer: Any) -> bool:
@@ -142,6 +157,9 @@ class Watcher:
                 self._meet(model)
             self._count.begin_step()
             opening = self.openings.take(self.models.all, self.passes.take(), self._count)
+            is_first_rank = not (self._plan.is_baseline or environment.place()[0])
+            if is_first_rank and self._averages.are_found(optimizer, self.models.all):
+                self.note_feature("moving averages")
         self._count.begin_turn(optimizer)
         record = Record(step=self._count.step, rank=environment.place()[0], opening=opening)
         if self.forcing:

@@ -1,0 +1,129 @@
+"""Runs the user's command so that each of its launches takes its steps.
+
+A launch is stopped after `--steps`, as it may be a training of a million. But the command may be
+`train --save && train --resume`, or a shell script that does the same, and then the first launch
+must run to its end. Whether anything follows is found by a dry run: the stopped ranks exit as if
+all were done, and the sandbox notes the programs that would be started next, without running them.
+If one is a Python, the command runs again, and that launch may go on.
+"""
+
+import contextlib
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.judge.verdict import CannotJudge
+from harness.sandbox.control import Sandbox
+from harness.scripts.comparison import MOST_STEPS, Comparison
+from harness.scripts.folder import ANOTHER_LAUNCH, DRY_RUN, MOST_SKIPPED, Plan, RunFolder
+from harness.scripts.launching import Launcher
+
+MOST_LAUNCHES = 4  # that are given all their steps
+DRY_RUN_SECONDS = 20
+# Another script may only evaluate or convert, so less is spent to reach it: this many `--steps`.
+PATIENCE_FOR_ANOTHER_SCRIPT = 10
+_STARTS_PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|colossalai|srun|uv|fabric")
+_ONE_LAUNCH = re.compile(r"(\w+=\S* )*(\S*/)?(torchrun|accelerate|deepspeed) [^;&|`\n]*")
+
+
+@dataclass
+class CommandRun:
+    folder: RunFolder
+    saved_files: list[str]
+    unreached: str = ""  # a program that follows the launch which was stopped
+    unreached_trains: bool = False  # it is the same script again
+
+
+def run_command(comparison: Comparison, launcher: Launcher) -> CommandRun:
+    plan = Plan(
+        steps=comparison.steps,
+        most_attempts=MOST_LAUNCHES * (comparison.steps + MOST_SKIPPED),
+        gradient_runs=3 if comparison.baseline else 1,
+        without_dropout=comparison.baseline is not None,
+    )
+    run = _run_once(comparison, launcher, plan, "")
+    while run.unreached and len(plan.longer_launches) < MOST_LAUNCHES - 1:
+        first_step = run.folder.stopped_launch().first_step
+        steps = MOST_STEPS if run.unreached_trains else PATIENCE_FOR_ANOTHER_SCRIPT * plan.steps
+        room = int(run.folder.told("steps_that_fit") or MOST_STEPS) - first_step - plan.steps
+        steps = min(steps, MOST_STEPS, room)
+        if first_step in plan.longer_launches or steps <= plan.steps:
+            break
+        plan = dataclasses.replace(
+            plan,
+            longer_launches={**plan.longer_launches, first_step: steps + 1},
+            most_attempts=plan.most_attempts + steps,
+        )
+        shutil.rmtree(run.folder.blobs)
+        run = _run_once(comparison, launcher, plan, " again, to reach its next launch")
+    return run
+
+
+def _run_once(comparison: Comparison, launcher: Launcher, plan: Plan, purpose: str) -> CommandRun:
+    saved_files: list[str] = []
+    following: list[str] = []
+
+    def look_ahead(folder: RunFolder, sandbox: Sandbox) -> None:
+        if not _ONE_LAUNCH.fullmatch(comparison.command):
+            following.extend(_what_follows(folder, sandbox))
+
+    def read_files(folder: RunFolder, sandbox: Sandbox) -> None:
+        written = sandbox.written.items()
+        saved_files.extend(_shown(path) for path, location in written if _holds_tensors(location))
+        if comparison.keep:
+            _keep(sandbox, comparison.keep)
+
+    folder = launcher.run(comparison.command, plan, "the command", purpose, look_ahead, read_files)
+    if not following:
+        return CommandRun(folder, saved_files)
+    names = [os.path.basename(word) for word in following]
+    is_the_same = folder.stopped_launch().script in names
+    script = next((name for name in names if name.endswith(".py")), names[0])
+    return CommandRun(folder, saved_files, script, is_the_same)
+
+
+def _what_follows(folder: RunFolder, sandbox: Sandbox) -> list[str]:
+    """The words of the Python programs that would run after the stopped launch."""
+    sandbox.begin_dry_run()
+    folder.tell(DRY_RUN, "yes")
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        sandbox.process.wait(DRY_RUN_SECONDS)
+    if script := folder.told(ANOTHER_LAUNCH):  # which was forked, and is no program of its own
+        return [script]
+    pythons = [words for file, *words in sandbox.programs_not_run if _is_python(file, words)]
+    return [word for words in pythons for word in words]
+
+
+def _is_python(file: str, words: list[str]) -> bool:
+    if any(_STARTS_PYTHON.fullmatch(os.path.basename(word)) for word in words):
+        return True
+    return bool(re.match(rb"#!.*python", _first_bytes(file, 200)))
+
+
+def _first_bytes(file: str, count: int) -> bytes:
+    with contextlib.suppress(OSError), open(file, "rb") as opened:
+        return opened.read(count)
+    return b""
+
+
+def _holds_tensors(file: str) -> bool:
+    """As torch, pickle, NumPy, HDF5 and safetensors begin their files."""
+    start = _first_bytes(file, 10)
+    is_known = start.startswith((b"PK\x03\x04", b"\x80", b"\x93NUMPY", b"\x89HDF"))
+    return is_known or start[4:] == b'\0\0\0\0{"'
+
+
+def _shown(path: str) -> str:
+    return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
+
+
+def _keep(sandbox: Sandbox, folder: Path) -> None:
+    """A later run of the command writes the same files again, and more."""
+    try:
+        sandbox.keep(folder)
+    except OSError as error:
+        raise CannotJudge(f"the command's files cannot be kept in {folder}: {error}") from None

@@ -1,0 +1,103 @@
+"""Notices that a run's ranks hang, and gets their stacks."""
+
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+
+import psutil
+
+import harness
+from harness.scripts.folder import STACK_SIGNAL, RunFolder
+
+# A rank that waits for another uses no CPU under gloo. Under NCCL it spins, until --timeout.
+IDLE_SHARE = 0.02
+HANG_SECONDS = 60
+HANG_SECONDS_AT_THE_START = 300  # a script may wait for a download, or for its data
+# By then the stacks are taken, in case a timeout of the script's own ends the ranks first.
+SECONDS_UNTIL_STACKS = 5
+FRAMES_SHOWN = 8
+_OUR_CODE = str(Path(harness.__file__).parent)
+
+
+class HangWatch:
+    def __init__(self, folder: RunFolder, tracer: int) -> None:
+        self._folder, self._tracer = folder, tracer
+        self._attempts, self._cpu_seconds = 0, 0.0
+        self._checked_at = self._busy_at = self._stepped_at = time.monotonic()
+        self.stacks = ""  # if the ranks are idle
+
+    @property
+    def idle_seconds(self) -> float:
+        return self._checked_at - self._busy_at
+
+    @property
+    def seconds_without_a_step(self) -> float:
+        return time.monotonic() - self._stepped_at
+
+    def hangs(self, attempts: int) -> bool:
+        """To be called often, with the number of steps so far."""
+        now = time.monotonic()
+        if attempts != self._attempts:
+            self._attempts, self._busy_at, self._stepped_at, self.stacks = attempts, now, now, ""
+        if now < self._checked_at + 1:
+            return False
+        ranks = self._ranks()
+        cpu_seconds, waits_for_disk = _activity(list(ranks))
+        share = abs(cpu_seconds - self._cpu_seconds) / (now - self._checked_at)
+        self._cpu_seconds, self._checked_at = cpu_seconds, now
+        if not ranks or waits_for_disk or share > IDLE_SHARE * len(ranks):
+            self._busy_at = now
+        elif not self.stacks and self.idle_seconds > SECONDS_UNTIL_STACKS:
+            self.take_stacks()
+        return self.idle_seconds > (HANG_SECONDS if attempts else HANG_SECONDS_AT_THE_START)
+
+    def take_stacks(self) -> None:
+        ranks = self._ranks()
+        for process in ranks:
+            with contextlib.suppress(psutil.Error, OSError):
+                os.truncate(self._folder.stack_file(process.pid), 0)
+                process.send_signal(STACK_SIGNAL)
+        time.sleep(0.2)
+        self.stacks = "".join(
+            f"\nrank {rank} is at (most recent call first):{self._stack_of(process.pid)}"
+            for process, rank in sorted(ranks.items(), key=lambda item: item[1])
+        )
+
+    def _stack_of(self, process: int) -> str:
+        text = self._folder.stack_file(process).read_text(errors="replace")
+        frames = [line for line in text.splitlines() if "File" in line and _OUR_CODE not in line]
+        # The innermost frames say what it waits for, and the script's own say where.
+        shown = [f for i, f in enumerate(frames) if i < 3 or "-packages/" not in f][:FRAMES_SHOWN]
+        return "".join(f"\n{frame}" for frame in shown) or "\n  (it does not answer)"
+
+    def _ranks(self) -> dict[psutil.Process, int]:
+        """The live ones. An id counts only while our tracer has it, so it is no stranger's."""
+        known, found = self._folder.ranks_by_process(), {}
+        for id in self._folder.processes():
+            with contextlib.suppress(psutil.Error, OSError):
+                if re.search(rf"TracerPid:\s+{self._tracer}\n", Path(f"/proc/{id}/status").read_text()):
+                    found[psutil.Process(id)] = known.get(id)
+        stepping = {process: rank for process, rank in found.items() if rank is not None}
+        return stepping or _by_their_variables(list(found))
+
+
+def _by_their_variables(processes: list[psutil.Process]) -> dict[psutil.Process, int]:
+    """Before the first step. Of a rank and its data loader's workers, the rank is the oldest."""
+    oldest: dict[int, psutil.Process] = {}
+    for process in sorted(processes, key=psutil.Process.create_time):
+        with contextlib.suppress(psutil.Error, KeyError, ValueError):
+            oldest.setdefault(int(process.environ()["RANK"]), process)
+    return {process: rank for rank, process in oldest.items()}
+
+
+def _activity(ranks: list[psutil.Process]) -> tuple[float, bool]:
+    """The CPU seconds of the ranks and their children, and whether any waits for a disk."""
+    seconds, waits_for_disk = 0.0, False
+    for rank in ranks:
+        with contextlib.suppress(psutil.Error):
+            for process in (rank, *rank.children(recursive=True)):
+                seconds += sum(process.cpu_times()[:4])
+                waits_for_disk |= process.status() == psutil.STATUS_DISK_SLEEP
+    return seconds, waits_for_disk
