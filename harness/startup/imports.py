@@ -1,4 +1,4 @@
-"""Adds to torch as soon as it is imported, in the processes that import it."""
+"""Adds to torch and other libraries as soon as they are imported, in the processes that do so."""
 
 import importlib
 import importlib.util
@@ -7,6 +7,8 @@ import sys
 
 EMULATED = "SHARDCHECK_EMULATED_GPUS"
 WATCHED = "SHARDCHECK_RECORDING"  # the folder that a script's steps are recorded in
+# With this before its name, a variable overrules what the user's line sets. An empty one unsets it.
+ENFORCED = "SHARDCHECK_ENFORCED_"
 
 
 def switch_on() -> None:
@@ -14,19 +16,40 @@ def switch_on() -> None:
     if os.environ.get(EMULATED):
         import_after("torch", "harness.emulated.device")
     if os.environ.get(WATCHED):
-        import_after("torch", "harness.scripts.watching.start")
+        _enforce_variables()
+        watching = "harness.scripts.watching"
+        import_after("torch", f"{watching}.start")
+        import_after("huggingface_hub.hf_api", f"{watching}.hub", "skip_writes")
+        import_after("huggingface_hub.repocard", f"{watching}.hub", "allow_cards_without_a_repo")
+        import_after("fsspec.spec", f"{watching}.remote_stores", "guard_fsspec")
+        import_after("botocore.endpoint", f"{watching}.remote_stores", "guard_botocore")
 
 
-def import_after(awaited: str, follower: str) -> None:
+def _enforce_variables() -> None:
+    for name in [name for name in os.environ if name.startswith(ENFORCED)]:
+        if value := os.environ[name]:
+            os.environ[name[len(ENFORCED) :]] = value
+        else:
+            os.environ.pop(name[len(ENFORCED) :], None)
+
+
+def import_after(awaited: str, follower: str, function: str = "") -> None:
+    """If a function of the follower is named, it is then called with the awaited module."""
     if awaited in sys.modules:
-        importlib.import_module(follower)
+        _follow(sys.modules[awaited], follower, function)
     else:
-        sys.meta_path.insert(0, _Watcher(awaited, follower))
+        sys.meta_path.insert(0, _Watcher(awaited, follower, function))
+
+
+def _follow(awaited: object, follower: str, function: str) -> None:
+    module = importlib.import_module(follower)
+    if function:
+        getattr(module, function)(awaited)
 
 
 class _Watcher:
-    def __init__(self, awaited: str, follower: str) -> None:
-        self._awaited, self._follower = awaited, follower
+    def __init__(self, awaited: str, follower: str, function: str) -> None:
+        self._awaited, self._follower, self._function = awaited, follower, function
         self._is_searching = False
 
     def find_spec(
@@ -44,7 +67,7 @@ class _Watcher:
 
             def execute_and_follow(module: object) -> None:
                 execute(module)  # type: ignore[arg-type]
-                importlib.import_module(self._follower)
+                _follow(module, self._follower, self._function)
 
             vars(spec.loader)["exec_module"] = execute_and_follow
         return spec
