@@ -2,18 +2,23 @@
 
 import random
 import shlex
+import subprocess
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
 
+from benchmarks.script_runs.recipe_draws import draw_recipe, flags
+from benchmarks.script_runs.recipe_models import write_pretrained
 from harness.judge.verdict import CannotJudge, Outcome, Verdict
 from harness.scripts.api import run_comparison
 from harness.scripts.comparison import Comparison
+from harness.termination import sigterm_interrupts
 
 AT_A_TIME = 2
-TRAINERS_SHARE = 0.12
+RECIPES = "benchmarks.script_runs.recipes"
 _TORCHS = ("ddp", "zero-redundancy", "fsdp", "fsdp2", "hsdp", "tp")
 _DEEPSPEEDS = (*(f"deepspeed{stage}" for stage in range(4)), "offload2", "offload3")
 _COLOSSALS = ("colossalai1", "colossalai2", "gemini")
@@ -23,6 +28,21 @@ _TWO_IN_FP16 = ("muon", "fp16")
 
 def _python(*words: object) -> str:
     return shlex.join([sys.executable, "-m", *map(str, words)])
+
+
+def _recipe(draw: random.Random, seed: int, folder: str) -> Comparison:
+    """It also writes the files that the recipe starts from."""
+    recipe = draw_recipe(draw, Path(folder))
+    if pretrained := recipe.baseline.get("pretrained"):
+        write_pretrained(pretrained, recipe.baseline["inputs"], recipe.baseline["width"], seed)
+    if recipe.earlier:
+        earlier = [sys.executable, "-m", RECIPES, *flags(recipe.earlier)]
+        subprocess.run(earlier, check=True, stdout=subprocess.DEVNULL, timeout=600)
+    return Comparison(
+        command=" && ".join(_python(RECIPES, *flags(launch)) for launch in recipe.launches),
+        baseline=_python(RECIPES, *flags(recipe.baseline)),
+        backend="gloo",
+    )
 
 
 def _loop(draw: random.Random, seed: int, folder: str) -> Comparison:
@@ -78,7 +98,8 @@ def _trainer(draw: random.Random, seed: int, folder: str) -> Comparison:
 def _verdict_of(seed: int) -> Verdict | None:
     draw = random.Random(seed)
     with tempfile.TemporaryDirectory() as folder:
-        comparison = (_trainer if draw.random() < TRAINERS_SHARE else _loop)(draw, seed, folder)
+        (family,) = draw.choices([_recipe, _loop, _trainer], [85, 12, 3])
+        comparison = family(draw, seed, folder)
         try:
             result = run_comparison(comparison)
         except CannotJudge as error:
@@ -91,8 +112,25 @@ def _verdict_of(seed: int) -> Verdict | None:
 
 
 def measure(seeds: Iterable[int]) -> None:
+    """On Ctrl-C or SIGTERM, it counts the runs that had ended by then."""
+    verdicts = []
     with ThreadPoolExecutor(AT_A_TIME) as pool:
-        verdicts = list(pool.map(_verdict_of, seeds))
-    counts = Counter(verdict.outcome.value if verdict else "no verdict" for verdict in verdicts)
-    closest = max(v.closest for v in verdicts if v and v.outcome is Outcome.AGREES)
-    print(f"{dict(counts)}; the closest came to {closest:.2f} of its bound")
+        try:
+            with sigterm_interrupts():
+                for run in as_completed([pool.submit(_verdict_of, seed) for seed in seeds]):
+                    verdicts.append(run.result())
+        except KeyboardInterrupt:
+            print("Stopped early. The runs under way will end, and are not counted.")
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            print(_summary(verdicts), flush=True)
+
+
+def _summary(verdicts: list[Verdict | None]) -> str:
+    counts = Counter(verdict.outcome if verdict else Outcome.CANNOT_JUDGE for verdict in verdicts)
+    closest = max((v.closest for v in verdicts if v and v.outcome is Outcome.AGREES), default=0)
+    return (
+        f"{len(verdicts)} runs: {counts[Outcome.AGREES]} agree, {counts[Outcome.DIVERGES]} diverge,"
+        f" {counts[Outcome.CANNOT_JUDGE]} cannot be judged;"
+        f" the closest agreement came to {closest:.2f} of its bound"
+    )
