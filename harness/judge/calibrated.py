@@ -12,6 +12,8 @@ from harness.judge.tensors import Gap, Tensors, all_finite, distance, fit, norm
 from harness.judge.trace import Bias, Figure, Fit
 
 CLIP_EPSILON = 1e-6  # torch adds it to the norm; an engine may or may not
+# In roundings. An engine's 1/ranks and 1/micro-batches may be in 16 bits, where DDP's are not.
+CONSTANTS_ROUNDING = 0.75
 
 
 class Forward(NamedTuple):
@@ -77,7 +79,12 @@ def gradient_figures(
         gap = Gap.of(gradient, truth, factor)
         error, fitted = math.sqrt(gap.squared), gap.fit()
         allowance = rounding.get(name, 0.0) + factor_error * fitted.truth
-        bias = Bias(gap.drift(own.baseline.elements), own.baseline.drift(), reference.eps)
+        bias = Bias(
+            drift=gap.drift(own.baseline.elements),
+            rounding=own.baseline.drift(),
+            allowed=CONSTANTS_ROUNDING * reference.eps + factor_error,
+            eps=reference.eps,
+        )
         figures.append(Figure("gradient", name, error, allowance, noise, size, "", fitted, 0, bias))
     return figures
 

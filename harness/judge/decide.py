@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from harness.emulated import race
+from harness.judge.bias import BiasTests
 from harness.judge.marks import Mark, mark_of
 from harness.judge.merging import merged
+from harness.judge.sensitivity import would_have_caught
 from harness.judge.trace import Figure, Figures, Moment, Trace
 from harness.judge.verdict import Finding, Measure, Verdict, shortlist
 
@@ -51,9 +53,6 @@ def decide(traces: Sequence[Trace]) -> Verdict:
 
 def _decide_one_run(traces: Sequence[Trace]) -> Verdict:
     judged = _with_bounds((trace.rank, trace.figures) for trace in traces)
-    import os, pickle, uuid  # DUMP
-    if os.environ.get("DUMP"):  # DUMP
-        pickle.dump((os.environ.get("PYTEST_CURRENT_TEST"), [(i.moment.step, i.figure.tensor, tuple(i.figure.bias.drift), i.figure.bias.rounding and tuple(i.figure.bias.rounding), i.figure.bias.eps, i.figure.allowance, i.figure.error, i.bound) for i in judged if i.figure.bias]), open(f"{os.environ['DUMP']}/{uuid.uuid4()}", "wb"))  # DUMP
     premises = _with_bounds((trace.rank, trace.premises) for trace in traces)
     baseline = _findings(_with_bounds((trace.rank, trace.baseline) for trace in traces))
     loose = _with_bounds((trace.rank, trace.loose) for trace in traces)
@@ -72,13 +71,22 @@ def _decide_one_run(traces: Sequence[Trace]) -> Verdict:
 
     shares = (item.figure.error / item.bound for item in judged if item.passes and item.bound > 0)
     everything = [*judged, *_disagreements(traces)]
+    bias = BiasTests((item.moment, item.figure) for item in judged)
+    if not doubts and all(item.passes for item in everything):  # or it would only follow from them
+        ranks = [trace.rank for trace in traces]
+        everything += (
+            _Bounded(moment, figure, figure.allowance, dict.fromkeys(ranks, figure.error))
+            for moment, figure in bias.failures()
+        )
     findings = (*_findings(everything), *_race_findings(traces))
+    bounds = [(item.moment, item.figure, item.bound) for item in judged]
     return Verdict(
         findings=tuple(sorted(findings, key=lambda finding: finding.step)),
         measures=_measures(everything),
         doubts=tuple(doubts),
         comparisons=len(judged),
         closest=max(shares, default=0.0),
+        caught="" if findings or doubts else would_have_caught(bounds, bias),
         loose_close=all(item.passes for item in loose) if loose else None,
         baseline_holds=not baseline,
         first_module=traces[0].first_module if traces else None,

@@ -85,7 +85,9 @@ class Gap(NamedTuple):
 
     def drift(self, elements: float | None = None) -> Drift:
         """`elements` are those of the whole tensor, if this is of a slice."""
-        return Drift(self.cross, self.summed / math.sqrt(elements or self.elements or 1), self.truth)
+        return Drift(
+            self.cross, self.summed / math.sqrt(elements or self.elements or 1), self.truth
+        )
 
     def fit(self) -> Fit:
         excess = self.cross / self.truth if self.truth else -1.0

@@ -36,6 +36,7 @@ class Bias(NamedTuple):
 
     drift: Drift
     rounding: Drift | None  # of a computation that is known to be right, and was rounded too
+    allowed: float  # as a share: a constant such as 1/3 is rounded the same way in each step
     eps: float
 
 

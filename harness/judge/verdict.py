@@ -118,6 +118,7 @@ class Verdict:
     loose_close: bool | None  # None where the loose comparison was not run beside
     notes: tuple[str, ...]
     first_module: tuple[str, str] | None = None  # its name, and what is wrong with it
+    caught: str = ""  # for an agreement, how large an error would have shown
     unjudged: tuple[str, ...] = ()  # what was left out, and why
     baseline_holds: bool = True  # DDP itself was as near the truth as rounding allows
     # Every comparison that has a bound, and the exact ones that failed.
@@ -143,6 +144,7 @@ class Verdict:
             doubts=tuple(dict.fromkeys(self.doubts + later.doubts)),
             comparisons=self.comparisons + later.comparisons,
             closest=max(self.closest, later.closest),
+            caught=self.caught or later.caught,
             loose_close=self.loose_close,
             notes=tuple(dict.fromkeys(self.notes + later.notes)),
             baseline_holds=self.baseline_holds and later.baseline_holds,
@@ -173,6 +175,8 @@ class Verdict:
             lines = [
                 f"{self.comparisons} comparisons; the closest at {self.closest:.2f} of its bound"
             ]
+            if self.caught:
+                lines.append(f"would have caught: {self.caught}")
         if self.unjudged:
             lines.append(f"not judged: {'; '.join(self.unjudged)}")
         if self.findings and self.notes:  # a divergence must read in ten lines

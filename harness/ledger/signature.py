@@ -13,7 +13,18 @@ from harness.judge.marks import Mark
 from harness.judge.verdict import Finding
 
 Range = tuple[float, float]
-KEYS = ("when", "unless", "quantity", "situation", "factor", "size", "tensors", "steps", "places", "cause")
+KEYS = (
+    "when",
+    "unless",
+    "quantity",
+    "situation",
+    "factor",
+    "size",
+    "tensors",
+    "steps",
+    "places",
+    "cause",
+)
 TENSORS_LISTED = 8
 
 

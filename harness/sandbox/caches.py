@@ -7,7 +7,13 @@ from collections.abc import Iterator, Mapping
 
 # Not all of ~/.cache, since some training code keeps its checkpoints there.
 _IN_THE_CACHE_HOME = (
-    *("shardcheck", "torch_extensions", "torch/hub", "torch/kernels", "colossalai/torch_extensions"),
+    *(
+        "shardcheck",
+        "torch_extensions",
+        "torch/hub",
+        "torch/kernels",
+        "colossalai/torch_extensions",
+    ),
     *("pip", "uv", "flashinfer"),
 )
 _IN_THE_HF_HOME = ("hub", "xet", "datasets", "modules")

@@ -128,7 +128,9 @@ class Calls:
             thread.answer(0)
 
     def create(self, thread: Thread, at: PathArgument) -> None:
-        self._redirect(thread, at, self._overlay.for_creating(self._find(thread, at, follow=False).place))
+        self._redirect(
+            thread, at, self._overlay.for_creating(self._find(thread, at, follow=False).place)
+        )
 
     def make_folder(self, thread: Thread, at: PathArgument) -> None:
         mode = thread.arguments[at.path + 1] & 0o7777

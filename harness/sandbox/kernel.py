@@ -94,7 +94,10 @@ def install_filter() -> None:
         program += [(if_any_bit, 0, 1, AT_EMPTY_PATH), (give, 0, 0, allow), (give, 0, 0, trace)]
     for name, number in NUMBERS.items():
         if name != "exit_group":
-            program += [(if_equal, 0, 1, number), (give, 0, 0, absent if name in _HIDDEN else trace)]
+            program += [
+                (if_equal, 0, 1, number),
+                (give, 0, 0, absent if name in _HIDDEN else trace),
+            ]
     program.append((give, 0, 0, allow))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
     header = ctypes.create_string_buffer(struct.pack("HP", len(program), ctypes.addressof(code)))

@@ -118,5 +118,8 @@ def _supervised(
             for sandbox in home.glob("*/sandbox"):  # in case the supervisor was killed
                 discard(sandbox)
     if not (home / "outcome").exists():
-        return full_disk(home) or f"the judging process ended with status {supervisor.returncode}: is memory short?"
+        return (
+            full_disk(home)
+            or f"the judging process ended with status {supervisor.returncode}: is memory short?"
+        )
     return pickle.loads((home / "outcome").read_bytes())

@@ -19,8 +19,9 @@ from pathlib import Path
 from harness.judge.verdict import CannotJudge
 from harness.sandbox.control import Sandbox
 from harness.scripts.comparison import MOST_STEPS, Comparison
-from harness.scripts.folder import ANOTHER_LAUNCH, DRY_RUN, MOST_SKIPPED, Plan, RunFolder
+from harness.scripts.folder import ANOTHER_LAUNCH, MOST_SKIPPED, Plan, RunFolder
 from harness.scripts.launching import Launcher
+from harness.scripts.watching.refusing import DRY_RUN
 
 MOST_LAUNCHES = 4  # that are given all their steps
 DRY_RUN_SECONDS = 20

@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 MOST_SKIPPED = 40
 # It has a process write its stack. Scripts have their own uses for SIGUSR1 and SIGUSR2.
 STACK_SIGNAL = signal.SIGRTMIN + 7
-# Told by the supervisor, when it wants to see what follows a launch, and then by any that does.
-DRY_RUN, ANOTHER_LAUNCH = "dry_run", "another_launch"
+ANOTHER_LAUNCH = "another_launch"  # told by one that begins during a dry run
 
 # By a parameter's name, and then by the number of a step.
 Weights = Mapping[str, Mapping[int, Sequence["Part"]]]

@@ -77,7 +77,9 @@ class HangWatch:
         known, found = self._folder.ranks_by_process(), {}
         for id in self._folder.processes():
             with contextlib.suppress(psutil.Error, OSError):
-                if re.search(rf"TracerPid:\s+{self._tracer}\n", Path(f"/proc/{id}/status").read_text()):
+                if re.search(
+                    rf"TracerPid:\s+{self._tracer}\n", Path(f"/proc/{id}/status").read_text()
+                ):
                     found[psutil.Process(id)] = known.get(id)
         stepping = {process: rank for process, rank in found.items() if rank is not None}
         return stepping or _by_their_variables(list(found))

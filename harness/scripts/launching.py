@@ -13,7 +13,7 @@ from harness.emulated import races
 from harness.judge.verdict import CannotJudge
 from harness.ranks.descendants import kill_descendants
 from harness.sandbox.control import Sandbox, discard, python_calling
-from harness.scripts import failures
+from harness.scripts import failures, uploads
 from harness.scripts.folder import Plan, RunFolder, for_the_owner
 from harness.scripts.hangs import SECONDS_UNTIL_STACKS, HangWatch
 from harness.scripts.progress import Progress
@@ -37,6 +37,7 @@ class Launcher:
         self._home, self._timeout = home, timeout
         self.folders: list[RunFolder] = []  # of its runs so far
         self.progress = Progress()
+        self._may_download = False
         self.notes: list[str] = []  # for the verdict
         path = f"{_shims(home / 'bin')}:{variables.get('PATH', '')}"
         self._variables = {**variables, "PYTHONPATH": startup.python_path(), "PATH": path}
@@ -60,6 +61,9 @@ class Launcher:
         self.folders.append(folder)
         output = folder.path / "output"
         variables = self._variables | {WATCHED: str(folder.path), "PYTHONUNBUFFERED": "1"}
+        variables |= uploads.variables(
+            plan.is_baseline, folder.path, may_download=self._may_download
+        )
         if plan.is_baseline:  # a baseline's races do not change what it computes here
             variables[races.SWITCH] = "0"
         with open(output, "wb", opener=for_the_owner) as file:
@@ -73,20 +77,25 @@ class Launcher:
                 sandbox.end()
                 kill_descendants()
                 self.progress.end_line()
+            was_full = failures.full_disk(self._home)
             if when_ended:
                 when_ended(folder, sandbox)
-            refusal = folder.told("refusal") or (not folder.is_finished() and sandbox.refusal)
-            if refusal:
-                raise CannotJudge(f"{who}: {refusal}")
-            if problem := problem or _why_no_step(folder):
-                text = failures.end_of(output)
-                if full := failures.full_disk(self._home, text):
-                    raise CannotJudge(f"{who} failed, as {full}")
-                lines = failures.last_lines(text, is_emulated=EMULATED in variables)
-                raise CannotJudge(f"{who} {problem}{lines}{stacks}")
         finally:
             discard(folder.sandbox)
-        return folder
+        refusal = folder.told("refusal") or (not folder.is_finished() and sandbox.refusal)
+        if refusal:
+            raise CannotJudge(f"{who}: {refusal}")
+        if not (problem := problem or _why_no_step(folder)):
+            return folder
+        text = failures.end_of(output)
+        if plan.is_baseline and not self._may_download and uploads.needed_the_hub(text):
+            self._may_download = True
+            self.notes.append("the baseline failed with the hub offline, so it could download")
+            return self.run(line, plan, who, purpose)
+        if full := was_full or failures.full_disk(self._home, text):
+            raise CannotJudge(f"{who} failed, as {full}")
+        lines = failures.last_lines(text, is_emulated=EMULATED in variables)
+        raise CannotJudge(f"{who} {problem}{lines}{stacks}")
 
     def _wait(self, sandbox: Sandbox, folder: RunFolder, plan: Plan, title: str) -> tuple[str, str]:
         """Returns what went wrong, if anything did, and the ranks' stacks if they hung."""
@@ -106,7 +115,9 @@ class Launcher:
                 watch.take_stacks()
                 return f"hung after {done.steps} steps: {idle}", watch.stacks
             if time.monotonic() > deadline:
-                problem = f"was ended after {self._timeout:g} s and {done.steps} steps (see --timeout)"
+                problem = (
+                    f"was ended after {self._timeout:g} s and {done.steps} steps (see --timeout)"
+                )
                 watch.take_stacks()
                 if watch.stacks and watch.seconds_without_a_step > SECONDS_UNTIL_STACKS:
                     problem += f": a rank hung, or took over {watch.seconds_without_a_step:.0f} s for a step"
@@ -126,7 +137,9 @@ class Launcher:
         folder = self._home / "supervisor"
         folder.mkdir(mode=0o700)
         with open(os.devnull, "wb") as nowhere:
-            sandbox = Sandbox("exec sleep 1000000", folder / "sandbox", self._home, os.environ, nowhere)
+            sandbox = Sandbox(
+                "exec sleep 1000000", folder / "sandbox", self._home, os.environ, nowhere
+            )
         try:
             sandbox.take_in_this_thread()
         except OSError as error:

@@ -50,7 +50,7 @@ def watched(tmp_path, server):
 
     def run(code, is_baseline=False, users=None):
         folder = RunFolder(tmp_path / "run")
-        folder.create(Plan(steps=100, attempts=100))
+        folder.create(Plan(steps=100, most_attempts=100))
         environment = os.environ | variables(is_baseline, tmp_path / "scratch") | (users or {})
         environment |= {WATCHED: str(folder.path), "PYTHONPATH": startup.python_path()}
         environment |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf")}

@@ -95,7 +95,9 @@ class BesideBaseline:
             if any(step.resumes for step in run.steps[theirs:]):
                 self._sheet.doubt(f"the baseline ends after {theirs} steps, before the resume")
             else:
-                self._sheet.leave_out(f"the gradient after step {theirs}", "where the baseline ends")
+                self._sheet.leave_out(
+                    f"the gradient after step {theirs}", "where the baseline ends"
+                )
         elif ours > theirs:
             cause = f"it goes on where the baseline ends, after {theirs} steps"
             self._sheet.add(run.steps[theirs], holds("samples", "", False, cause))

@@ -26,6 +26,8 @@ LARGEST_CORNER = 0.2
 CORNER_MOVES = {False: ((16, -16, 17, -17), 2.0), True: ((4, -4, 5, -5), 1.0)}
 # A shard's norm is a shorter sum than the whole tensor's, and rounds by less.
 CLIP_MARGIN = 2
+# In roundings. Each command may have its 1/samples and 1/micro-batches in 16 bits.
+CONSTANTS_ROUNDING = 1.5
 LONGEST_FLAT_SHARD = 2**26
 SMOOTH = 100  # roundings, that a gradient moves by at most while no corner is crossed
 
@@ -95,7 +97,9 @@ class Gradients:
             for step, other in zip(run.steps, baseline.steps, strict=False)
             if not any(record.is_skipped for s in (step, other) for record in s.ranks.values())
         ]
-        self._clip_rounding = CLIP_MARGIN * max((own.clip_rounding() for own in self.steps), default=0)
+        self._clip_rounding = CLIP_MARGIN * max(
+            (own.clip_rounding() for own in self.steps), default=0
+        )
         self._shares: dict[str, float] = {}
         self._is_coarse = self.eps > 1e-4
         self.corner_moves, self._corner_margin = CORNER_MOVES[self._is_coarse]
@@ -150,7 +154,12 @@ class Gradients:
                 noise=self._shares.get(name, 0.0) * own.size,
                 size=own.size,
                 fit=gap.fit(),
-                bias=Bias(gap.drift(), own.noise_drifts.get(name), self.eps),
+                bias=Bias(
+                    drift=gap.drift(),
+                    rounding=own.noise_drifts.get(name),
+                    allowed=CONSTANTS_ROUNDING * self.eps + self._clip_rounding,
+                    eps=self.eps,
+                ),
             )
             for name, gap in own.gaps.items()
         ]

@@ -4,6 +4,7 @@ from harness.scripts.command import CommandRun
 from harness.scripts.judging.samples import match_of
 from harness.scripts.judging.sheet import Sheet
 from harness.scripts.recording import Recording, Step
+from harness.scripts.watching.asked import never_ran
 
 
 def drop_abandoned_steps(run: Recording) -> None:
@@ -59,7 +60,3 @@ def judge_launches(run: Recording, command: CommandRun, has_gpus: bool, sheet: S
         following = f", with {command.unreached}" if command.unreached else ""
         why = "where the command was ended"
         sheet.leave_out(f"what follows step {len(run.steps)}{following}", why)
-
-
-def never_ran(asked, ran):  # STUB
-    return {}  # STUB

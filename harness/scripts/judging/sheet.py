@@ -18,9 +18,9 @@ ORDER = (
 
 
 class Sheet:
-    def __init__(self, prefix: str = "") -> None:
+    def __init__(self, prefix: str = "", ranks: int = 1) -> None:
         """`prefix` is left off the names of tensors."""
-        self._prefix, self._traces = prefix, [Trace(0)]
+        self._prefix, self._traces = prefix, [Trace(rank) for rank in range(ranks)]
         self._unjudged: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
 
     def add(self, step: Step, figure: Figure, ranks: Iterable[int] = ()) -> None:

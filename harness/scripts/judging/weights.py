@@ -97,7 +97,9 @@ def _judge_beside(
         sheet.add(step, Figure("weights", name, error, allowance))
         return
     if identical(new, old):
-        cause = "the baseline changes them between steps, as a projection does; the command does not"
+        cause = (
+            "the baseline changes them between steps, as a projection does; the command does not"
+        )
     elif step.resumes:
         cause = _how_changed(step, name, new, old, run)
     else:
@@ -155,9 +157,12 @@ def _is_constrained(new: Tensor, old: Tensor, resumes: bool) -> bool:
     # After a resume, weights that were not loaded at all may be constants too.
     if len(new[is_changed].unique()) <= 2 and not (resumes and is_changed.all()):
         return True
-    by_rows = [new.reshape(1, -1), old.reshape(1, -1)], *(
-        [each.movedim(dimension, 0).reshape(each.shape[dimension], -1) for each in (new, old)]
-        for dimension in range(new.ndim if new.ndim > 1 else 0)
+    by_rows = (
+        [new.reshape(1, -1), old.reshape(1, -1)],
+        *(
+            [each.movedim(dimension, 0).reshape(each.shape[dimension], -1) for each in (new, old)]
+            for dimension in range(new.ndim if new.ndim > 1 else 0)
+        ),
     )
     return any(_is_scaled_to_one_norm(*rows) for rows in by_rows)
 

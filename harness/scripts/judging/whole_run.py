@@ -30,7 +30,7 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
     run, baseline, runs = Recording(command.folder, "the command"), None, None
     launches.drop_abandoned_steps(run)
     trained = {model_of(name) for step in run.steps for name in step.before.of}
-    sheet = Sheet(trained.pop() if len(trained) == 1 else "")
+    sheet = Sheet(trained.pop() if len(trained) == 1 else "", run.steps[0].process.ranks)
     is_emulated = comparison.backend == "emulated"
     uses_cuda = any(process.uses_cuda for process in run.processes)
     launches.judge_launches(run, command, is_emulated or uses_cuda, sheet)
@@ -53,7 +53,9 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
     judge_weights(run, baseline, runs, sheet)
 
     launcher.progress.show("the updates", "replaying")
-    optimizers = (o for step in run.taken for r in step.ranks.values() for o in r.optimizers.values())
+    optimizers = (
+        o for step in run.taken for r in step.ranks.values() for o in r.optimizers.values()
+    )
     if any(optimizer.stock is None for optimizer in optimizers):
         launcher.enter_a_sandbox()  # the replay imports the script's modules, and runs its code
     judge_updates(run, baseline, judge_optimizer_state(run, baseline, sheet), sheet)

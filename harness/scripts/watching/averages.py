@@ -29,11 +29,15 @@ class MovingAverages:
         trained = [p for p in parameters if p.requires_grad and _can_be_read(p)]
         if len(self._seen) > 1 or not trained:
             return False
-        followed = max(trained, key=lambda parameter: (parameter.ndim > 1, local(parameter).numel()))
+        followed = max(
+            trained, key=lambda parameter: (parameter.ndim > 1, local(parameter).numel())
+        )
         self._seen.append(now := _beginning(followed))
         if len(self._seen) == 1:
             return False
-        state = [value for each in getattr(optimizer, "state", {}).values() for value in each.values()]
+        state = [
+            value for each in getattr(optimizer, "state", {}).values() for value in each.values()
+        ]
         known = {id(tensor) for value in (*parameters, *state) for tensor in (value, local(value))}
         frozen_models = {id(p) for m in models if m.is_frozen for p in m.root.parameters()}
         known -= frozen_models

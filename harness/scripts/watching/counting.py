@@ -8,7 +8,6 @@ from typing import Any
 from harness.emulated import races
 from harness.scripts.folder import (
     ANOTHER_LAUNCH,
-    DRY_RUN,
     MOST_SKIPPED,
     Plan,
     RunFolder,
@@ -16,7 +15,7 @@ from harness.scripts.folder import (
 )
 from harness.scripts.records import Record
 from harness.scripts.watching import environment
-from harness.scripts.watching.patching import wait_for_the_end
+from harness.scripts.watching.refusing import DRY_RUN, wait_for_the_end
 
 
 class StepCount:

@@ -90,7 +90,9 @@ class Forcing:
                     self._note_initial(name, copies[0], whole, loaded)
                 for target in copies:
                     _overwrite(name, target, whole)
-        self._digests |= {name: _digest(held) for name, held in self._masters(model, reader, targets)}
+        self._digests |= {
+            name: _digest(held) for name, held in self._masters(model, reader, targets)
+        }
 
     def _note_initial(
         self, name: str, held: Tensor | Slice, commands: Tensor, loaded: Mapping[str, str]

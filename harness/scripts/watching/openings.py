@@ -12,6 +12,7 @@ import torch.distributed as dist
 from harness.scripts.blobs import Blobs
 from harness.scripts.records import Opening, Parts, Pass, Process
 from harness.scripts.watching import environment
+from harness.scripts.watching.asked import asked_engines
 from harness.scripts.watching.counting import StepCount
 from harness.scripts.watching.layouts import Layout, layout_of
 from harness.scripts.watching.models import Model, modules_in
@@ -32,7 +33,7 @@ class Openings:
 
     @functools.cached_property
     def _asked_engines(self) -> dict[str, str]:
-        return {}
+        return asked_engines()
 
     def note_layouts(self, layouts: Iterable[Layout]) -> None:
         self._layouts |= {layout.engine: layout for layout in layouts}

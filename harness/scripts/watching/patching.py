@@ -1,19 +1,14 @@
 """Puts a function around a library's, and keeps our own errors out of the user's script."""
 
 import functools
-import multiprocessing
-import os
-import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from harness.emulated import races
 from harness.scripts.failures import explained
-from harness.scripts.folder import DRY_RUN, RunFolder
-from harness.startup.imports import WATCHED
+from harness.scripts.watching.refusing import refuse
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,20 +51,6 @@ def guarded(function: F) -> F:
             reason = str(error)
         except Exception as error:
             reason = explained(error, "shardcheck cannot read its state")
-        try:
-            RunFolder(Path(os.environ[WATCHED])).tell("refusal", reason)
-        except OSError:
-            raise SystemExit(f"shardcheck: {reason}") from None
-        wait_for_the_end()
+        refuse(reason)
 
     return torch._disable_dynamo(call)  # type: ignore[return-value]
-
-
-def wait_for_the_end() -> NoReturn:
-    """The supervisor ends all ranks together. One that left would fail the others."""
-    folder = RunFolder(Path(os.environ[WATCHED]))
-    while not folder.told(DRY_RUN):
-        time.sleep(0.05)
-    for worker in multiprocessing.active_children():  # which would hold a pipe open
-        worker.kill()
-    os._exit(0)  # as if the launch had ended well, so that whatever follows it begins

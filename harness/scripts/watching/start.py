@@ -11,7 +11,9 @@ _folder = RunFolder(Path(os.environ[WATCHED]))
 
 
 def _answer_with_the_stack() -> None:
-    file = for_the_owner(str(_folder.stack_file(os.getpid())), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    file = for_the_owner(
+        str(_folder.stack_file(os.getpid())), os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    )
     faulthandler.register(STACK_SIGNAL, file, all_threads=False)
 
 
