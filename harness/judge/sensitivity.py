@@ -36,8 +36,9 @@ def _in_words(quantity: str, sized: list[tuple[Moment, str, float, float]], bias
         f"any error above {_percent(anywhere)} of the {quantity}'s norm, "
         f"and a factor that is {_percent(common)} off"
     )
-    if judged := [factor for factor in factors.values() if factor < 1]:
-        words += f" ({_percent(max(judged))} if only in one tensor)"
+    in_one_tensor = max((factor for factor in factors.values() if factor < 1), default=0.0)
+    if in_one_tensor > 1.5 * common:
+        words += f" ({_percent(in_one_tensor)} if only in one tensor)"
     if blind := tuple(name for name, factor in factors.items() if factor >= 1):
         words += f", but no factor in {shortlist(blind)}, whose {quantity} is lost in rounding"
     return words

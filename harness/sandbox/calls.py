@@ -78,15 +78,9 @@ class Calls:
         thread.point_argument_at(at.path, os.fsencode(location) + b"\0")
 
     def read(self, thread: Thread, at: PathArgument) -> None:
-        # Importing torch asks after the same few thousand files some thirty thousand times.
-        path = thread.text_at(thread.arguments[at.path])
-        if path in self._overlay.untouched_paths:
-            return
         place, is_diverted = self._find(thread, at)
         if is_diverted:
             self._redirect(thread, at, place.location)
-        elif path == place.location and not os.path.islink(path):
-            self._overlay.untouched_paths.add(path)
 
     def open(self, thread: Thread, at: PathArgument, flags_index: int | None) -> None:
         flags = os.O_CREAT | os.O_WRONLY | os.O_TRUNC

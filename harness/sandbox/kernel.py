@@ -6,6 +6,8 @@ import os
 import struct
 from typing import NamedTuple
 
+from harness.sandbox.libraries import UNTRACED
+
 # By name, a call's number on x86-64 and on Arm, which lacks the older ones.
 _NUMBERS = {
     "open": (2, None), "creat": (85, None), "openat": (257, 56),
@@ -62,6 +64,8 @@ _RED_ZONE = 128  # bytes below the stack pointer that a function may be using
 _LONGEST_PATH = 4096
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_ptrace = _libc.ptrace
+_ptrace.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
 
 def _checked(result: int) -> None:
@@ -70,7 +74,7 @@ def _checked(result: int) -> None:
 
 
 def ptrace(request: int, thread: int, address: int = 0, data: int = 0) -> None:
-    _checked(_libc.ptrace(request, thread, ctypes.c_void_p(address), ctypes.c_void_p(data)))
+    _checked(_ptrace(request, thread, address, data))
 
 
 def prctl(option: int, first: int, second: int = 0) -> None:
@@ -90,8 +94,9 @@ def install_filter() -> None:
     program += [(load, 0, 0, 0), (if_at_least, 0, 1, _FIRST_UNKNOWN_NUMBER), (give, 0, 0, absent)]
     # `fstat` is often one of these two with an empty path, and needs no stop.
     for name, flags in (("newfstatat", 3), ("statx", 2)):
-        program += [(if_equal, 0, 4, NUMBERS[name]), (load, 0, 0, 16 + 8 * flags)]
-        program += [(if_any_bit, 0, 1, AT_EMPTY_PATH), (give, 0, 0, allow), (give, 0, 0, trace)]
+        program += [(if_equal, 0, 6, NUMBERS[name]), (load, 0, 0, 16), (if_equal, 2, 0, UNTRACED)]
+        program += [(load, 0, 0, 16 + 8 * flags), (if_any_bit, 0, 1, AT_EMPTY_PATH)]
+        program += [(give, 0, 0, allow), (give, 0, 0, trace)]
     for name, number in NUMBERS.items():
         if name != "exit_group":
             program += [

@@ -17,6 +17,7 @@ import tempfile
 from collections.abc import Collection, Iterator
 from typing import NamedTuple, NoReturn
 
+from harness.sandbox import libraries
 from harness.sandbox.caches import is_cache_by_its_name
 
 SHARED_MEMORY = "/dev/shm"
@@ -171,7 +172,6 @@ class Overlay:
         self.root = Folder(None, "", "/")
         self.root.entries[""] = self.root
         self.known_folders: dict[tuple[Folder, str], tuple[Folder, bool]] = {}
-        self.untouched_paths: set[str] = set()  # some of those that show the real file
 
     def folder_at(self, place: Place) -> Folder:
         if isinstance(entry := place.entry, Folder):
@@ -190,9 +190,9 @@ class Overlay:
         return parent.is_shared or is_ours or is_cache_by_its_name(path)
 
     def scratch_of(self, folder: Folder) -> str:
-        """Every change to the tree begins here."""
-        self.untouched_paths.clear()
         if folder.scratch is None:
+            if libraries.is_in_a_library(f"{folder.path}/"):
+                os.close(os.open(f"{self._scratch}/{libraries.CHANGED}", os.O_CREAT, 0o600))
             self._count += 1
             home, name = self._scratch_home(folder), str(self._count)
             with _room_for(folder.path):

@@ -72,8 +72,10 @@ class Tracer:
         while True:
             id, status = os.waitpid(-1, _ANY_THREAD)
             if os.WIFSTOPPED(status):
-                with contextlib.suppress(ProcessLookupError):  # it was killed meanwhile
+                try:
                     self._resume(id, event=status >> 16, by=os.WSTOPSIG(status))
+                except ProcessLookupError:  # it was killed meanwhile
+                    continue
             elif id == shell:
                 code = os.waitstatus_to_exitcode(status)
                 return code if code >= 0 else 128 - code

@@ -81,6 +81,7 @@ class Optimizer(NamedTuple):
     device: str
     stock: str | None  # the class of torch.optim that it must behave as
     pickled: bytes | None = None  # any other's class and attributes
+    tensor_settings: tuple[str, ...] = ()  # the settings that it keeps as tensors
 
 
 @dataclass(kw_only=True)

@@ -14,6 +14,8 @@ if "SHARDCHECK_SANDBOX" in os.environ:
     with open("/proc/self/status", "rb") as _status:
         if b"TracerPid:\t0\n" in _status.read():  # a daemon has started this Python
             importlib.import_module("harness.sandbox.joining").join_or_exit()
+    _libraries = importlib.import_module("harness.sandbox.libraries")
+    _libraries.skip_the_tracer(os.environ["SHARDCHECK_SANDBOX"])
 
 # By its path: the package around it would slow the start of every Python.
 _own = importlib.util.spec_from_file_location("imports", os.path.join(_here, "imports.py"))

@@ -69,7 +69,10 @@ class Rebuilt:
 
         def take_recorded(*call: object) -> None:
             for group, (name, _) in zip(optimizer.param_groups, groups.values(), strict=True):
-                group.update(self._settings(name))
+                for key, value in self._settings(name).items():
+                    # Some optimizers insist on a tensor for their learning rate.
+                    is_a_tensor = isinstance(group.get(key), Tensor)
+                    group[key] = torch.full_like(group[key], value) if is_a_tensor else value
             for name in self._new_state:
                 if name in tensors:
                     optimizer.state[tensors[name]] = self._state(name, tensors[name])
@@ -100,6 +103,8 @@ class Rebuilt:
         kind, attributes = _Unpickler(self._optimizer.pickled, tensors).load()
         optimizer = object.__new__(kind)
         groups = [attributes.get("defaults", {}) | group for group in groups]
+        for group in groups:
+            group.update({key: torch.tensor(0.0) for key in self._optimizer.tensor_settings})
         vars(optimizer).update(attributes, state=collections.defaultdict(dict), param_groups=groups)
         optimizer._patch_step_function()
         return optimizer

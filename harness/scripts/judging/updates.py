@@ -81,7 +81,7 @@ def _units(run: Recording) -> Iterator[list[str]]:
     by_optimizer: defaultdict[tuple[int, str, bool], dict[str, int]] = defaultdict(dict)
     for step in run.taken:
         for name, record in step.stepped.items():
-            number, kind, _, stock, _ = record.optimizers[name]
+            number, kind, _, stock, *_ = record.optimizers[name]
             size = math.prod(record.before[name].region.shape)
             by_optimizer[number, kind, bool(stock)][name] = size
     for (*_, is_stock), sizes in by_optimizer.items():

@@ -63,7 +63,9 @@ def described(optimizer: Any, number: int, names: Mapping[int, str]) -> Optimize
         _Pickler(file, names).dump((type(optimizer), attributes))
     except Exception:  # it holds a process group, a file or the like
         return Optimizer(*facts, None)
-    return Optimizer(*facts, None, file.getvalue())
+    group = optimizer.param_groups[0]
+    tensor_settings = tuple(key for key in settings_of(group) if isinstance(group[key], Tensor))
+    return Optimizer(*facts, None, file.getvalue(), tensor_settings)
 
 
 def _stock_class(optimizer: Any) -> str | None:
