@@ -91,13 +91,27 @@ def calls_without_effect(listener: Listener | None = None) -> Iterator[set[float
     with contextlib.ExitStack() as stack:
         if not _scopes:
             stack.enter_context(_kernels_replaced())
-            # This cache's key is the graph from before the dispatcher. It would serve code that
-            # drops to us, and code that does not to the user's real training.
-            uncached = torch._functorch.config.patch(enable_autograd_cache=False)  # type: ignore[attr-defined]
-            stack.enter_context(uncached)
+            stack.enter_context(_without_autograd_cache())
         _scopes.append(scope := _Scope(set(), listener))
         stack.callback(_scopes.pop)
         yield scope.rates
+
+
+@contextlib.contextmanager
+def _without_autograd_cache() -> Iterator[None]:
+    """torch.compile keys this cache by the graph from before the dispatcher.
+
+    It would serve us code that drops, and the user's real training code that does not. A setting
+    holds for one thread and yields to the environment, so this forces it as the environment does.
+    """
+    settings: Any = vars(torch._functorch.config)["_config"]
+    with contextlib.ExitStack() as stack:
+        for name in ("enable_autograd_cache", "enable_remote_autograd_cache"):
+            # A torch whose settings cannot be forced has the cache off by default.
+            if hasattr(setting := settings.get(name), "env_value_force"):
+                stack.callback(setattr, setting, "env_value_force", setting.env_value_force)
+                setting.env_value_force = False
+        yield
 
 
 @contextlib.contextmanager

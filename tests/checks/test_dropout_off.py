@@ -1,5 +1,7 @@
 """Turning dropout off reaches every caller, and changes nothing else."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -86,8 +88,8 @@ def test_compiled_code_is_not_shared_with_real_training(monkeypatch, tmp_path):
         torch.compiler.reset()
         return torch.compile(lambda x: F.dropout(x, 0.5), fullgraph=True)(X)
 
-    with calls_without_effect() as rates:
-        assert torch.equal(compiled_afresh(), X)
+    with calls_without_effect() as rates, ThreadPoolExecutor() as other_thread:
+        assert torch.equal(other_thread.submit(compiled_afresh).result(), X)
     assert rates == {0.5}
     assert not compiled_afresh().all()
 
