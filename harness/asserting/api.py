@@ -13,13 +13,7 @@ from harness.asserting.causes import ENOUGH_ELEMENTS, likely_cause
 from harness.asserting.comparison import Comparison, Size
 from harness.asserting.nesting import Leaves, is_inexact, leaves_of
 from harness.asserting.precisions import coarsest_of
-from harness.asserting.rounding import (
-    SHAKES_FOR_ONE_ELEMENT,
-    Expected,
-    Reference,
-    as_double,
-    expected_of,
-)
+from harness.asserting.rounding import Expected, Reference, as_double, expected_of
 from harness.judge.tensors import identical
 from harness.judge.verdict import CannotJudge, Divergence, shortlist
 from harness.results.assertions import Assertion
@@ -84,7 +78,7 @@ def assert_agrees(
     if expected.communicates or any(
         each.agrees and each.may_have_a_local_fault for each in comparisons.values()
     ):
-        thorough = expected_of(reference, dtype, stored, SHAKES_FOR_ONE_ELEMENT).tolerances
+        thorough = expected_of(reference, dtype, stored, thorough=True).tolerances
         comparisons = {
             path: replace(each, thorough_tolerance=thorough[path])
             for path, each in comparisons.items()

@@ -34,7 +34,7 @@ class Comparison:
     actual: Tensor
     truth: Tensor
     tolerance: Tensor
-    # From many more shakes. Without it, no element or slice is judged by itself.
+    # From more shakes. Without it, no element or slice is judged by itself.
     thorough_tolerance: Tensor | None = None
 
     @functools.cached_property
@@ -99,7 +99,7 @@ class Comparison:
     def _local_faults(self, tolerance: Tensor) -> Iterator[Size]:
         """Slices and elements, each by its own tolerance, so that large ones hide no others.
 
-        A tolerance may miss some rounding, as where terms cancel. So an element must also pass
+        A tolerance may be small by chance. So an element must also pass
         the tensor's median tolerance, and a slice must be wrong in most of its elements.
         """
         counts = self.truth.isfinite() & (self.truth != 0)

@@ -29,7 +29,7 @@ Reference = Callable[[torch.dtype], object]
 # Each is run twice, with opposite signs, so that an element near a kink is seen on both sides.
 SHAKES = 4
 # Among thousands of elements near a kink, a few stay on one side in all of those shakes.
-SHAKES_FOR_ONE_ELEMENT = 16
+THOROUGH_SHAKES = 16
 # In units of eps. One rounding is 0.2, as a root mean square.
 LONG_SUM_SHAKE, ADDITION_SHAKE = 1.5, 0.5
 # Kernels add up 16-bit terms in fp32 and round once. A sum in fp32 or fp64 rounds at every term.
@@ -57,9 +57,11 @@ def expected_of(
     reference: Reference,
     precision: torch.dtype,
     stored: Mapping[str, torch.dtype],
-    shakes: int = SHAKES,
+    thorough: bool = False,
 ) -> Expected:
     """A value with a dtype in `stored` is judged in that, unless coarser rounding went into it.
+
+    `thorough` tolerances take longer, and hold for each element by itself.
 
     The call in `precision` comes last: there `.to(dtype)` may alias the user's own tensors.
     """
@@ -70,7 +72,7 @@ def expected_of(
             "it must cast its weights and inputs to the dtype that it is given"
         )
     _require_alike(truth, _run(reference, torch.float64, _Sums()))
-    moves_in = functools.cache(lambda dtype: _moves(reference, truth, dtype, shakes))
+    moves_in = functools.cache(lambda dtype: _moves(reference, truth, dtype, thorough))
     for dtype in dict.fromkeys([precision, *stored.values()]):
         moves_in(dtype)
     rounded = _run(reference, precision, followed := _FollowedSums())
@@ -134,13 +136,14 @@ def _gap(leaves: Leaves, path: str, truth: Tensor) -> Tensor:
 
 
 def _moves(
-    reference: Reference, truth: Leaves, precision: torch.dtype, shakes: int
+    reference: Reference, truth: Leaves, precision: torch.dtype, thorough: bool
 ) -> dict[str, Tensor]:
     true = {path: as_double(value) for path, value in truth.items() if is_inexact(value)}
     moves = {path: torch.zeros_like(value) for path, value in true.items()}
-    for seed in range(shakes):
+    shaking = _ThoroughlyShakenSums if thorough else _ShakenSums
+    for seed in range(THOROUGH_SHAKES if thorough else SHAKES):
         for sign in (1, -1):
-            shaken = _run(reference, torch.float64, _ShakenSums(precision, seed, sign))
+            shaken = _run(reference, torch.float64, shaking(precision, seed, sign))
             for path in moves:
                 # A shaken variance may fall below zero, which says nothing of its rounding.
                 moves[path] = moves[path].maximum(_gap(shaken, path, true[path]).nan_to_num(0, 0))
@@ -263,3 +266,22 @@ class _ShakenSums(_Sums):
         if of_whole:
             is_exact |= (term == term.round()) & (term.abs() <= 2 / info.eps)
         return torch.empty_like(term).copy_(term + shake.masked_fill(is_exact, 0))
+
+
+class _ThoroughlyShakenSums(_ShakenSums):
+    """Also shakes the sums inside activations, which cancel in their tails.
+
+    That rounding is nothing in a tensor's norm, but may be all of a small element's.
+    """
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func.overloadpacket.__name__
+        if name in ("tanh_backward", "sigmoid_backward"):  # which take their output from 1
+            args = (args[0], self._shaken(args[1], ADDITION_SHAKE))
+        result = super().call(func, args, kwargs)
+        if name in ("gelu", "gelu_backward"):
+            # Both multiply their first argument by 1 + erf, in fp32 at the least.
+            factor = args[0].to(finest_of([self._precision, torch.float32]))
+            shake = self._shaken(factor, LONG_SUM_SHAKE) - factor
+            result = result + shake.to(result.dtype)
+        return result

@@ -138,6 +138,17 @@ def test_a_large_part_does_not_hide_a_lost_one(large, lost):
         assert_agrees(actual, reference)
 
 
+def test_cancellation_in_gelus_tail_is_no_fault_of_a_small_element():
+    inputs = torch.cat([torch.linspace(-9, -6, 4096), torch.tensor([-4.0, 5.0])])
+
+    def reference(dtype):
+        return torch.nn.functional.gelu(inputs.double()).to(dtype)  # so it has no error by luck
+
+    actual = reference(torch.float32)
+    actual[-2] += 2 * torch.finfo(torch.float32).eps  # as x / 2 * (1 + erf) may be off at -4
+    assert_agrees(actual, reference)
+
+
 def test_an_agreement_says_what_it_would_have_caught(monkeypatch):
     heard = []
     monkeypatch.setattr(notes, "add", lambda kind, note: heard.append(Assertion.heard(note)))
