@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from harness.emulated.library import native, ops, untraced
+from harness.emulated.library import native, ops
+from harness.emulated.tracing import untraced
 
 MEMORY_BYTES = 80 * 2**30
 MOST_DEVICES = 127

@@ -4,9 +4,8 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -15,8 +14,6 @@ from harness.emulated import build
 #: Its plain functions, and those that take tensors. native/device.cpp defines both.
 native: Any = ctypes.CDLL(str(build()))
 ops: Any = torch.ops.emulated
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # A place is the innermost frame that does more than pass a call on. The first rule that fits a
 # frame's "path:function" decides whether it is passed over.
@@ -73,18 +70,6 @@ def short_path(file: str) -> str:
     if "site-packages" not in path.parts and path.is_relative_to(Path.cwd()):
         roots = [Path.cwd()]
     return min((str(path.relative_to(root)) for root in roots), key=len, default=str(path))
-
-
-def untraced(function: _Function) -> _Function:
-    """torch.compile leaves it and its callees alone, as it must CUDA's compiled code.
-
-    `torch.compiler.disable` would import all of Dynamo, and keep the caller's tensors alive.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return function
 
 
 def caller() -> Place:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from harness.emulated import collectives, communicator
 from harness.emulated.communicator import Group, Request
-from harness.emulated.library import untraced
+from harness.emulated.tracing import untraced
 
 TIMEOUT = timedelta(minutes=10)
 VERSION = (2, 27, 0)

@@ -10,7 +10,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from harness.emulated import races
-from harness.emulated.library import native, ops, untraced
+from harness.emulated.library import native, ops
+from harness.emulated.tracing import untraced
 
 _numpy = torch.Tensor.numpy
 _as_array = torch.Tensor.__array__

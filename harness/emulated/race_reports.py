@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 
 from harness.emulated import pinned_arrays, races
-from harness.emulated.library import Place, native, ops, short_path, untraced
+from harness.emulated.library import Place, native, ops, short_path
 from harness.emulated.race import Access, Race
 from harness.emulated.tensor_names import name_of
+from harness.emulated.tracing import untraced
 
 #: By a stream's id, the group whose NCCL stream it is.
 nccl_streams: dict[int, str] = {}

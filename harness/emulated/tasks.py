@@ -25,7 +25,8 @@ import torch.distributed as dist
 
 from harness.emulated import deadlocks, races
 from harness.emulated.deadlocks import Meeting, Pending, Waiting
-from harness.emulated.library import caller, native, ops, untraced
+from harness.emulated.library import caller, native, ops
+from harness.emulated.tracing import untraced
 
 POLL_SECONDS = 0.1
 # After this long a host runs ahead even if its peers have said nothing: they may be waiting for

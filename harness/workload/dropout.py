@@ -9,6 +9,7 @@ import contextlib
 import functools
 import re
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ import torch
 import torch._functorch.config
 from torch import Tensor, nn
 from torch._C import DispatchKey
+
+from harness.emulated.tracing import untraced
 
 _RATE = re.compile(r"(?!.*keep).*(dropout|layerdrop|drop_?(prob|rate|ratio|path|p$)|_p?drop$)")
 _LAYER = re.compile("Drop|StochasticDepth")  # whose rate is called p
@@ -37,6 +40,8 @@ _ATTENTIONS = [
 ]
 # TorchScript's optimiser rewrites dropout as this pair, and works out the backward scale itself.
 _NATIVE, _NATIVE_BACKWARD = "native_dropout", "native_dropout_backward"
+# Under vmap and grad, torch has another dropout at this dispatch key.
+_UNDER_TORCH_FUNC = "FuncTorchDynamicLayerFrontMode"
 # By operator, the argument that is replaced and the value at which it has no effect.
 _NEUTRAL_ARGUMENTS = {
     **dict.fromkeys([*_DROPOUTS, _NATIVE], ("p", 0.0)),
@@ -123,11 +128,15 @@ def _kernels_replaced() -> Iterator[None]:
             keys = ["AutogradCPU", "AutogradCUDA", "AutogradNestedTensor"]
             if _is_composite(operator):
                 keys += ["CPU", "CUDA"]  # where it arrives in inference mode
+            if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _UNDER_TORCH_FUNC):
+                keys.append(_UNDER_TORCH_FUNC)
             kernels = {key: _neutral(name, _present_kernel(operator, key)) for key in keys}
             # Emulated GPUs have an attention of their own, which returns when ours is removed.
             overriding = {"allow_override": True} if hasattr(torch.library, "get_kernel") else {}
-            for key, kernel in kernels.items():
-                library.impl(name, kernel, key, with_keyset=True, **overriding)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # that kernels are overridden
+                for key, kernel in kernels.items():
+                    library.impl(name, kernel, key, with_keyset=True, **overriding)
         yield
 
 
@@ -150,6 +159,7 @@ def _neutral(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     schema = getattr(torch.ops.aten, name).default._schema
     position = [formal.name for formal in schema.arguments].index(argument)
 
+    @untraced
     def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
         # The dispatcher passes by position, and leaves out trailing defaults.
         if len(args) <= position or args[position] == neutral or _thread.is_in_listener:

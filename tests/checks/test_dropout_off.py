@@ -40,6 +40,10 @@ def jagged(x, rate):
     return F.dropout(nested, rate).values()
 
 
+def mapped(x, rate):
+    return torch.vmap(lambda row: F.dropout(row, rate), randomness="different")(x)
+
+
 def output_and_gradient(function, rate):
     x = X.clone().requires_grad_()
     output = function(x, rate)
@@ -47,7 +51,7 @@ def output_and_gradient(function, rate):
 
 
 @pytest.mark.parametrize(
-    "function", [layer, biased, imported, of_channels_in_place, native, jagged]
+    "function", [layer, biased, imported, of_channels_in_place, native, jagged, mapped]
 )
 def test_a_call_computes_what_it_does_at_rate_zero(function):
     expected = output_and_gradient(function, 0.0)
@@ -92,6 +96,13 @@ def test_compiled_code_is_not_shared_with_real_training(monkeypatch, tmp_path):
         assert torch.equal(other_thread.submit(compiled_afresh).result(), X)
     assert rates == {0.5}
     assert not compiled_afresh().all()
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_torch_compile_does_not_trace_into_it_from_a_frame_that_it_skips():
+    skipped = torch.compiler.disable(lambda x: torch.dropout(x, 0.5, True), recursive=False)
+    with calls_without_effect():
+        assert torch.equal(torch.compile(lambda x: skipped(x + 0), backend="eager")(X), X)
 
 
 def test_the_innermost_listener_can_draw_real_masks():
