@@ -29,6 +29,8 @@ class Plain:
         self.model = self.wrap(model if args.meta else model.to(self.device))
         if args.meta:
             self.model.to_empty(device=self.device)
+            # On the CPU, DTensor has each rank draw the same numbers for its shard.
+            torch.manual_seed(1000 * args.seed + self.data_rank[0])
             for module in self.model.modules():
                 getattr(module, "reset_parameters", lambda: None)()
             model.gain.copy_(torch.linspace(1, 1 if args.fault == "lost_buffer" else 2, WIDTH))

@@ -1,4 +1,5 @@
 import shlex
+import shutil
 import sys
 import textwrap
 from pathlib import Path
@@ -15,6 +16,9 @@ LOOP = f"{shlex.quote(sys.executable)} -m benchmarks.script_runs.loop"
 @pytest.fixture(autouse=True)
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     (tmp_path / "scratch").mkdir()
+    # The one place where a command's writes last, and so where it can tell a test something.
+    (tmp_path / "cache").mkdir()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
@@ -42,3 +46,19 @@ def script(tmp_path):
         (tmp_path / name).write_text(textwrap.dedent(text))
 
     return write
+
+
+@pytest.fixture
+def switches(tmp_path):
+    """Judges `train_with_switches.py`. The command has the baseline's flags, and then its own."""
+    shutil.copy(Path(__file__).with_name("train_with_switches.py"), tmp_path / "train.py")
+
+    def judge(both, *launches, baseline="", steps=4, **settings):
+        command = " && ".join(f"python train.py {both} {flags}" for flags in launches or [""])
+        baseline = None if baseline is None else f"python train.py {both} {baseline}"
+        settings = {"backend": "gloo", "timeout": 600} | settings
+        return run_comparison(
+            Comparison(command=command, baseline=baseline, steps=steps, **settings)
+        )
+
+    return judge

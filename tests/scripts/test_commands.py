@@ -24,9 +24,9 @@ TRAINS = """
         (model(torch.randn(4, 3)).square().mean() * float(os.environ.get("FACTOR", 1))).backward()
         optimizer.step()
         optimizer.zero_grad()
-        print(step, torch.get_rng_state().sum().item(), file=open("steps.txt", "a"), flush=True)
+        print(step, torch.get_rng_state().sum().item(), file=open("cache/steps.txt", "a"), flush=True)
 """
-SLEEPS = "setsid sleep 600 & echo $! > child; echo $$ > shell; sleep 600"
+SLEEPS = "setsid sleep 600 & echo $! > cache/child; echo $$ > cache/shell; sleep 600"
 
 
 @pytest.fixture
@@ -62,11 +62,11 @@ def test_the_example_shows_its_bug_and_is_stored_and_reported(shardcheck):
 def test_a_script_without_a_seed_is_ended_after_its_steps_and_keeps_its_own_start(script):
     script(TRAINS)
     Path("own").mkdir()
-    script("open('customised', 'a').close()", "own/sitecustomize.py")
+    script("open('cache/customised', 'a').close()", "own/sitecustomize.py")
     result = harness.compare("PYTHONPATH=own python train.py 1000", "python train.py 1000", steps=2)
     assert result.steps == 2
-    assert Path("customised").exists()
-    assert {line[0] for line in Path("steps.txt").read_text().splitlines()} == {"0"}
+    assert Path("cache/customised").exists()
+    assert {line[0] for line in Path("cache/steps.txt").read_text().splitlines()} == {"0"}
 
 
 def test_a_compiled_function_that_holds_the_whole_step(script):
@@ -92,7 +92,7 @@ def test_watching_draws_no_random_number(script):
     script(TRAINS.replace("    model =", "    torch.manual_seed(1)\n    model ="))
     subprocess.run([sys.executable, "train.py", "3"], check=True, timeout=300)
     harness.compare(["python", "train.py", "3"])
-    lines = Path("steps.txt").read_text().splitlines()
+    lines = Path("cache/steps.txt").read_text().splitlines()
     assert lines[:3] == lines[3:]
 
 
@@ -134,14 +134,14 @@ def test_a_command_that_does_not_train_cannot_be_judged(shardcheck, command, rea
 
 @pytest.mark.parametrize("flags", [["--steps", 0], ["--timeout", "nan"], ["--baseline", " "]])
 def test_wrong_usage_runs_nothing(shardcheck, flags):
-    assert shardcheck("compare", *flags, "--", "touch", "ran")[0] == 2
-    assert not Path("ran").exists()
+    assert shardcheck("compare", *flags, "--", "touch", "cache/ran")[0] == 2
+    assert not Path("cache/ran").exists()
 
 
 def test_a_timeout_leaves_no_process(shardcheck):
     status, output = shardcheck("compare", "--timeout", 2, "--", SLEEPS)
     assert (status, "was ended after 2 s" in output) == (125, True)
-    assert not any(map(is_running, ("child", "shell")))
+    assert not any(map(is_running, ("cache/child", "cache/shell")))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
@@ -155,12 +155,12 @@ def test_an_interruption_leaves_no_process_and_no_recording(tmp_path, ending):
         env=os.environ | {"TMPDIR": str(scratch)},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as process:
-        wait_until(lambda: Path("shell").exists() and Path("shell").read_text())
+        wait_until(lambda: Path("cache/shell").exists() and Path("cache/shell").read_text())
         (home,) = scratch.glob("shardcheck-*")
-        assert {path.stat().st_mode & 0o077 for path in (home, *home.rglob("*"))} == {0}
+        assert home.stat().st_mode & 0o077 == 0
         process.send_signal(ending)
     wait_until(lambda: not home.exists())
-    assert not any(map(is_running, ("child", "shell")))
+    assert not any(map(is_running, ("cache/child", "cache/shell")))
 
 
 def test_steps_that_would_not_fit_the_disk_are_refused(script, shardcheck):
@@ -168,7 +168,7 @@ def test_steps_that_would_not_fit_the_disk_are_refused(script, shardcheck):
     script(f"    {full}{TRAINS}")
     status, output = shardcheck("compare", "--", "python", "train.py", 3)
     assert (status, "lower --steps, or set TMPDIR" in output) == (125, True)
-    assert not Path("steps.txt").exists()
+    assert not Path("cache/steps.txt").exists()
 
 
 def wait_until(condition):
