@@ -19,7 +19,7 @@ def beginning(values: Tensor) -> tuple[float, ...]:
 
 
 def drawn_figures(name: str, values: Tensor, plain: Tensor, whose: str) -> Iterator[Figure]:
-    """`values` are flat, and may be a slice. `plain` is whole, and `whose` is its name in a cause."""
+    """`values` are flat, and may be a slice. `plain` is whole, and `whose` names it."""
     ours, theirs = values.double(), plain.double()
     yield holds("initial weights", name, bool(ours.isfinite().all()), "they were never drawn")
     if len(ours) < FEWEST_ELEMENTS or not ours.isfinite().all():

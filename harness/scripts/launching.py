@@ -119,8 +119,9 @@ class Launcher:
                     f"was ended after {self._timeout:g} s and {done.steps} steps (see --timeout)"
                 )
                 watch.take_stacks()
-                if watch.stacks and watch.seconds_without_a_step > SECONDS_UNTIL_STACKS:
-                    problem += f": a rank hung, or took over {watch.seconds_without_a_step:.0f} s for a step"
+                waited = watch.seconds_without_a_step
+                if watch.stacks and waited > SECONDS_UNTIL_STACKS:
+                    problem += f": a rank hung, or took over {waited:.0f} s for a step"
                 return problem, watch.stacks
             stage = "starting"
             if done.attempts:

@@ -72,6 +72,8 @@ class Step:
         self.before, self.after = self._spread(lambda r: r.before), self._spread(lambda r: r.after)
         self.gradients = self._spread(lambda record: record.gradients)
         self.changed = self._spread(lambda record: record.changed)
+        initial = ((rank, opening.initial_weights) for rank, opening in self.openings.items())
+        self.initial = Spread(initial, blobs)
         self.working = [
             Spread(((rank, own.working[index]) for rank, own in self.openings.items()), blobs)
             for index in range(len(self.opening.working))

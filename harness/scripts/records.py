@@ -120,7 +120,7 @@ class Opening:
     clip_factor: float | None = None  # if clipping was seen
     # A baseline's parameters that its script has changed since the last step.
     altered: set[str] = field(default_factory=set)
-    # A baseline's own initial weights, where they are not the command's.
+    # From before the first pass. Of a baseline that is given the command's, those that differed.
     initial_weights: Parts = field(default_factory=dict)
     loaded: set[str] = field(default_factory=set)  # of those, the ones from `load_state_dict`
 

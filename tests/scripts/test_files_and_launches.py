@@ -24,7 +24,9 @@ def files():
 
 
 def test_a_script_that_resumes_by_itself_and_rotates_its_checkpoints(switches):
-    subprocess.run([sys.executable, "train.py", "save", "steps=4"], check=True, timeout=300)
+    subprocess.run(
+        [sys.executable, "train.py", "save", "extras", "steps=4"], check=True, timeout=300
+    )
     before = files()
     result = switches("save resume extras", "ranks=2", steps=5, keep=Path("kept"))
     assert result.verdict.outcome is Outcome.AGREES, str(result)

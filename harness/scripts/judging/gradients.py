@@ -113,7 +113,7 @@ class Gradients:
         return True
 
     def measure_noise(self, moved: Recording, first_step: int) -> None:
-        """The weights were moved from `first_step` on. Earlier steps borrow the next one's noise."""
+        """The weights were moved from `first_step` on. Earlier steps borrow its noise."""
         measured = [pair for pair in self._beside(moved) if pair[0].step.number >= first_step]
         for own, there in measured:
             gaps = own.gaps_in(there)

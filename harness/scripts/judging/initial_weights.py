@@ -8,6 +8,7 @@ drawn, and the command's must look like a draw from the same distribution.
 
 import collections
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def judge_initial_weights(
     run: Recording, baseline: Recording, runs: BaselineRuns, sheet: Sheet
 ) -> None:
     first = baseline.steps[0]
-    differing = Spread(((r, o.initial_weights) for r, o in first.openings.items()), first.blobs)
+    differing = first.initial
     if not differing.of:
         return
     # One that is loaded from another, as a moving average is, has been drawn with that one.
@@ -53,32 +54,54 @@ def _judge(
     step, drawn = run.steps[0], []
     with runs.drawn_anew() as anew:
         for name in differing.of:
-            if (held := _at_the_start(run, name)) is None:
+            views = zip(_at_the_start(run, name), _at_the_start(anew, name), strict=False)
+            outcomes = [
+                _compared(name, ours, differing, again, name in loaded) for ours, again in views
+            ]
+            if not outcomes:
                 continue
-            spread, key = held
-            ours = spread.whole(key)
-            theirs = differing.laid_over(ours, name)
-            held_again = _at_the_start(anew, name)
-            again = theirs if held_again is None else held_again[0].whole(held_again[1])
-            if name in loaded or identical(again, theirs):
-                figures = [_fixed_figure(name, ours, theirs, "the baseline loads or sets them")]
-            else:
+            is_drawn, figures = next((each for each in outcomes if _pass(each[1])), outcomes[0])
+            if is_drawn:
                 drawn.append(name)
-                figures = list(_partly_drawn_figures(name, ours, theirs, again))
-                figures += _repeated_shards(name, spread, key, again)
             for figure in figures:
-                sheet.add(step, figure, spread.ranks(key) if figure.error else ())
+                sheet.add(step, figure, () if _pass([figure]) else step.ranks)
     return drawn
 
 
-def _at_the_start(run: Recording, name: str) -> tuple[Spread, str] | None:
-    """Where a run holds a parameter before its first update, and under which of its names."""
+class _Held(NamedTuple):
+    spread: Spread
+    name: str  # a tied parameter has several
+
+
+def _at_the_start(run: Recording, name: str) -> Iterator[_Held]:
+    """A parameter as its first update found it, and then as it was before the first pass.
+
+    A pass may change it, as an embedding with a `max_norm` does. And a script may load it only
+    after a trial pass.
+    """
     for step in run.steps:
-        first_name = step.opening.first_names.get(name, name)
-        for spread in (step.before, step.working[-1]):
-            if first_name in spread:
-                return spread, first_name
-    return None
+        key = step.opening.first_names.get(name, name)
+        if found := [spread for spread in (step.before, step.working[-1]) if key in spread]:
+            yield _Held(found[0], key)
+            break
+    if name in run.steps[0].initial:
+        yield _Held(run.steps[0].initial, name)
+
+
+def _compared(
+    name: str, held: _Held, differing: Spread, held_again: _Held, is_loaded: bool
+) -> tuple[bool, list[Figure]]:
+    """Whether the baseline draws it, and the figures."""
+    ours, again = (each.spread.whole(each.name) for each in (held, held_again))
+    theirs = differing.laid_over(ours, name)
+    if is_loaded or identical(again, theirs.to(again.dtype)):
+        return False, [_fixed_figure(name, ours, theirs, "the baseline loads or sets them")]
+    figures = list(_partly_drawn_figures(name, ours, theirs, again))
+    return True, [*figures, *_repeated_shards(name, *held, again)]
+
+
+def _pass(figures: list[Figure]) -> bool:
+    return all(figure.error <= figure.allowance for figure in figures)
 
 
 def _fixed_figure(name: str, ours: Tensor, theirs: Tensor, why: str) -> Figure:

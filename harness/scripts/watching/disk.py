@@ -16,8 +16,9 @@ def require_room(folder: RunFolder, plan: Plan, layouts: list[Layout]) -> None:
     free = shutil.disk_usage(folder.path).free
     if need > free:
         raise Unreadable(
-            f"the disk is too full: {plan.steps} steps need about {need / GIB:,.1f} GiB in {folder.path.parents[1]}, "
-            f"which has {free / GIB:,.1f} GiB free: lower --steps, or set TMPDIR"
+            f"the disk is too full: {plan.steps} steps need about {need / GIB:,.1f} GiB in "
+            f"{folder.path.parents[1]}, which has {free / GIB:,.1f} GiB free: "
+            "lower --steps, or set TMPDIR"
         )
     folder.tell("steps_that_fit", str(plan.steps * free // max(need, 1)))
     folder.tell("disk", f"{need / GIB:,.1f} GiB" if need > GIB / 10 else "")

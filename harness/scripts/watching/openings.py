@@ -26,6 +26,7 @@ class Openings:
     def __init__(self, blobs: Blobs, keeps_weights: bool, seeds: Mapping[str, Any]) -> None:
         self._blobs, self._keeps_weights, self._seeds = blobs, keeps_weights, dict(seeds)
         self._working: dict[Model, list[Parts]] = {}
+        self._initial: Parts = {}
         self._layouts: dict[str, Layout] = {}
         self.dtypes: set[torch.dtype] = set()
         self.dropout_rates: set[float] = set()
@@ -37,6 +38,10 @@ class Openings:
 
     def note_layouts(self, layouts: Iterable[Layout]) -> None:
         self._layouts |= {layout.engine: layout for layout in layouts}
+
+    def read_initial(self, model: Model) -> None:
+        held = layout_of(model.root).reader.working_weights()
+        self._initial |= parts_of(model, held, self._blobs, keep=True)
 
     def read_working(self, model: Model) -> None:
         readings = self._working.setdefault(model, [])
@@ -50,6 +55,7 @@ class Openings:
         working = self._take_working(models)
         self.dtypes |= {part.dtype for part in working[0].values()}
         opening = Opening(process=self._process(models, count), passes=passes, working=working)
+        opening.initial_weights, self._initial = self._initial, {}
         for model, layout in layouts.items():
             reader, name_of = layout.reader, model.name_of
             opening.first_names |= {name_of(n): name_of(f) for n, f in reader.first_names().items()}

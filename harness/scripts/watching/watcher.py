@@ -145,6 +145,8 @@ class Watcher:
             self.openings.dropout_rates.add(1.0)
         if not (self._plan.is_baseline or self._count.step or environment.place()[0]):
             require_room(self._folder, self._plan, [layout_of(each.root) for each in self._met])
+        if not (self.forcing or self._count.step):
+            self.openings.read_initial(model)
 
     def continues_step(self, optimizer: Any) -> bool:
         return self._count.awaits(optimizer) and not self.passes.has_gradient
