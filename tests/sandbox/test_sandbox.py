@@ -88,7 +88,7 @@ def assert_as_without(start, files, line):
         "echo more >> out/log; echo new > out/step-1/meta; truncate -s 2 out/latest/shards/0",
         "rm -rf out; mkdir -p out/step-1; echo again > out/step-1/meta",
         "mv out/step-1 out/old && mkdir out/step-1 && rm -r out/old && ls out/latest/",
-        "cp -a out out2 && chmod 600 out/log && touch -d 2001-01-01 out/log && stat -c '%a %Y' out/log",
+        "cp -a out out2 && cd out && chmod 600 log && touch -d 2001-01-01 log && stat -c %a,%Y log",
         "mkdir -p run/today && cd run/today && /bin/pwd && echo x > ../../out/x && ls ../../out",
         "ln out/log hard && echo through >> hard; ln -sf ../notes out/latest && cat out/latest",
         "printf '#!/bin/sh\\necho ran\\n' > run.sh && chmod +x run.sh && ./run.sh",
@@ -157,7 +157,7 @@ def test_shared_memory_is_private_too(start, tmp_path):
 
 
 def test_caches_grow_and_the_rest_of_their_folder_does_not(start, tmp_path):
-    line = "cd $XDG_CACHE_HOME/..; for d in huggingface/hub mine; do mkdir -p c/$d; echo > c/$d/f; done"
+    line = "cd $XDG_CACHE_HOME; for d in huggingface/hub mine; do mkdir -p $d; echo > $d/f; done"
     (tmp_path / "c").mkdir()
     output_of(start(line, XDG_CACHE_HOME=str(tmp_path / "c"), HF_HOME=""))
     assert (tmp_path / "c/huggingface/hub/f").exists()
@@ -208,7 +208,8 @@ def test_a_python_that_a_daemon_starts_joins_and_ends_with_the_run(start):
     sandbox = start("echo first > notes; echo ready; sleep 600")
     wait_for(sandbox, "ready")
     variables = {"PYTHONPATH": startup.FOLDER, "SHARDCHECK_SANDBOX": str(sandbox.folder)}
-    code = "import os, time; print(open('notes').read(), flush=True); os.remove('twin'); time.sleep(600)"
+    code = "import os, time; print(open('notes').read(), flush=True); os.remove('twin')"
+    code += "; time.sleep(600)"
     with subprocess.Popen(
         [sys.executable, "-c", code], env=variables, stdout=subprocess.PIPE
     ) as task:

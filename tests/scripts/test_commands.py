@@ -24,7 +24,8 @@ TRAINS = """
         (model(torch.randn(4, 3)).square().mean() * float(os.environ.get("FACTOR", 1))).backward()
         optimizer.step()
         optimizer.zero_grad()
-        print(step, torch.get_rng_state().sum().item(), file=open("cache/steps.txt", "a"), flush=True)
+        with open("cache/steps.txt", "a") as file:
+            print(step, torch.get_rng_state().sum().item(), file=file)
 """
 SLEEPS = "setsid sleep 600 & echo $! > cache/child; echo $$ > cache/shell; sleep 600"
 

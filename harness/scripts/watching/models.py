@@ -24,6 +24,16 @@ class Model:
     def is_frozen(self) -> bool:
         return self.prefix.startswith("frozen")
 
+    def is_all_in(self, module: nn.Module) -> bool:
+        """Whether nothing but wrappers lies around the module."""
+        inner = self.root
+        while inner is not module:
+            wrapped = [child for name, child in inner._modules.items() if name in _WRAPPERS]
+            if not wrapped or wrapped[0] is None:
+                return False
+            inner = wrapped[0]
+        return True
+
     def name_of(self, wrapped_name: str) -> str:
         *path, last = wrapped_name.split(".")
         return self.prefix + ".".join([*(part for part in path if part not in _WRAPPERS), last])

@@ -107,7 +107,7 @@ class Watcher:
         self.looks = False
         if not torch.is_grad_enabled():
             # A frozen model, or a part of one that trains, may run without gradients in each step.
-            is_a_part = model and called.training and called is not model.root
+            is_a_part = model and called.training and not model.is_all_in(called)
             if not (model and model.is_frozen) and not is_a_part:
                 self.note_feature("evaluation")
             return Call(model, None)
