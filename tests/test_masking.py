@@ -41,6 +41,14 @@ FORMS = [
     "{{'Authorization': 'Basic {}'}} train.py",
     "-H 'X-Api-Key: {}' train.py",
     "curl -s -u me:{} host.invalid/train.py",
+    "WANDB_API_KEY=${{WANDB_API_KEY:-{}}} train.py",
+    "  wandb_api_key ........ {}\n  script ........ train.py",
+    "s3://me:a/b{}@host.invalid/train.py",
+    "AZURE_STORAGE_KEY={}{} train.py",
+    "WANDB_API_KEY_TEAM={}{} train.py",
+    "--wandb_api {}{} train.py",
+    'wandb.login(key="{}{}") train.py',
+    "https://host.invalid/a?auth={}{}&file=train.py",
 ]
 
 
@@ -83,6 +91,7 @@ def test_a_well_known_shape_needs_no_name(token):
         "--placeholder_token cat-toy2 --experts_per_token 2 --trigger_token sks",
         "--average_tokens_across_devices true TOKENIZERS_PARALLELISM=false EOS_TOKEN=end",
         "--revision 5be1b4c33342876576f19f2fbb6fc67ad101abcd --cache-key 5be1b4c3334",
+        "--cache-key 5be1b4c33342876576f19f2fbb6fc67ad101abcd --api_model org/Llama-3-8B-Instruct",
         "--text_key content --num_key_value_heads 8 --rdzv-id 12345678 --rdzv_endpoint a:1",
         "--use_auth_token train.py --hub-token --lr 3 use_auth_token=True hub_token=None",
         "HF_TOKEN=$HF_TOKEN t.py --hub-token \"$(cat file)\" api_key='${oc.env:KEY}'",
@@ -126,6 +135,11 @@ def test_a_known_secret_is_masked_where_it_stands_bare_or_cut(monkeypatch, sourc
     shown = masked(line, f"t.py --hub-token {OTHER}" if source == "command" else "")
     assert OTHER[:4] not in shown
     assert OTHER[-4:] not in shown
+
+
+@pytest.mark.parametrize("key", ["a1" * 20, f"'{'a1' * 20}'", f"local-{'a1' * 20}"])
+def test_the_key_of_a_wandb_login(key):
+    assert "a1" not in masked(f"wandb login --host https://host.invalid {key} && train.py")
 
 
 def test_a_password_that_is_a_plain_word_does_not_garble_the_rest(monkeypatch):

@@ -22,6 +22,9 @@ _OF_A_VOCABULARY = {
     *("start", "end", "stop", "first", "last", "next", "per", "max", "min", "num", "class"),
     *("image", "video", "audio", "placeholder", "initializer", "blank", "think"),
 }
+# With one of these anywhere in its name, a value that is long and random is a secret.
+_HINTS = {"key", "token", "secret", "auth", "api", "apikey", "password"}
+_LONG_AND_RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20}")
 _NO_SECRET = re.compile(
     r"""
       (?i:true|false|none|null|auto)?
@@ -38,6 +41,9 @@ def is_secret(name: str, value: str) -> bool:
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z][a-z0-9]*|[A-Z0-9]+", name)]
     if words[-2:] == ["token", "id"] or _NO_SECRET.fullmatch(value):
         return False
+    is_hinted_at = _HINTS.intersection(words) and "cache" not in words
+    if is_hinted_at and looks_random(value) and _LONG_AND_RANDOM.search(value[:200]):
+        return True
     while words and (words[-1] in _AFTERTHOUGHTS or words[-1].isdigit()):
         words.pop()
     before, last = ["", "", *words][-2:]

@@ -20,7 +20,8 @@ _SHAPES = [
         "SLACK_TOKEN": r"(xox[abeprs]-[\w-]{10,})",
         "SLACK_WEBHOOK": r"hooks\.slack\.com/services/([\w/]{20,})",
         "PYPI_TOKEN": r"(pypi-AgE[\w-]{30,})",
-        "WANDB_API_KEY": r"(?:wandb login (?:--\w+ )*(?=[0-9a-f]{40})|(?=wandb_v1_))(\w{30,})",
+        "WANDB_API_KEY": r"(?:wandb login [^\n;|&]{,200}?(?=(?:local-)?[0-9a-f]{40})|(?=wandb_v1_))"
+        r"([\w-]{30,})",
         "JWT": r"(eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)",
         "PRIVATE_KEY": r"(-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z))",
         "CURL_PASSWORD": r"""curl [^\n;|]{,500}?(?<= )(?:-u|--user) ['"]*[^\s:]+:([^\s'"]+)""",
@@ -31,7 +32,10 @@ _AUTHORIZATION = re.compile(
                 | \b bearer [ ] (?=[\w.~+/-]{16}) )
         ( [\w.~+/=-]{6,} )"""
 )
-_USERINFO = re.compile(r"""://(?:(?P<user>[^\s/:'"]*):)?(?P<secret>[^\s/'"?#]+)@""")
+# A password may hold a slash, unless it begins as a port does.
+_USERINFO = re.compile(
+    r"""://(?:(?P<user>[^\s/:'"]*):)?(?P<secret>[^\s/'"?#]+|(?<=:)(?!\d*/)[^\s'"@]{1,200})@"""
+)
 _QUERY = re.compile(r"""(://[^\s?'"]{,2000}\?)([^\s'"#<>)\\]+)""")
 _SIGNATURE = re.compile(r"(?i)(?:x-\w+-)?(?:signature|sig|security-token|credential)=(.+)")
 # These change each time that a URL is signed, so they go with the signature.
@@ -44,12 +48,12 @@ _NESTED_QUOTE = "'\"'\"'"
 _QUOTE = "|".join([_NESTED_QUOTE.replace("'", _NESTED_QUOTE), _NESTED_QUOTE, r"'\\''|\\*['\"]"])
 _NAME = re.compile(
     rf"""(?<![\w.-])
-    (?=[\w.-]*?(?i:token|key|secret|pass|credential|pat|pwd|auth))
+    (?=[\w.-]*?(?i:token|key|secret|pass|credential|pat|pwd|auth|api))
     (?P<name>[\w.-]+)
-    (?: # NAME=v, --flag=v, a.b=v
-        (?P<equals>=)(?!=)
-      | # JSON, YAML, TOML, a dict
-        (?P<colon>(?:{_QUOTE})?(?::[ \t]+|:(?={_QUOTE})|[ ]=[ ]))
+    (?: # NAME=v, --flag=v, a.b=v, ${{NAME:-v}}
+        (?P<equals>:?=|:-)(?!=)
+      | # JSON, YAML, TOML, a dict, Megatron's list of arguments
+        (?P<colon>(?:{_QUOTE})?(?::[ \t]+|:(?={_QUOTE})|[ ](?:=|\.{{3,}})[ ]))
       | # --flag v, ['--flag', 'v']
         (?P<space>(?:(?:{_QUOTE}),)?[ \t]+(?:\\\n[ \t]*)?)(?![-\s])
     )""",

@@ -9,7 +9,7 @@ tracer dies, so no failure of ours lets a write through.
     tracer.py    the tracer's loop
     calls.py     what is done with each system call
     overlay.py   the tree of files that the command sees
-    caches.py    the folders that it may really write to
+    caches.py    the folders that it may really add files to
     libraries.py a way past the tracer for Python's imports, which only read
     kernel.py    ptrace, seccomp and the numbers of the calls
     joining.py   how a process that a daemon has started comes under the tracer

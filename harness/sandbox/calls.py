@@ -16,6 +16,7 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = -100, 0x100
 _RENAME_NOREPLACE = 1
 # They have a daemon or another machine do the work, where the tracer cannot follow.
 _OUT_OF_REACH = ("docker", "podman", "kubectl", "sbatch", "ssh", "scp", "pdsh")
+_LONGEST_SHEBANG = 256
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
@@ -42,6 +43,7 @@ class Calls:
 
     def handle(self, thread: Thread) -> None:
         method, *details = _BY_NUMBER[thread.begin_call()]
+        self._overlay.acting_thread = thread.id
         try:
             method(self, thread, *details)
         except OSError as error:
@@ -89,7 +91,8 @@ class Calls:
         must_be_new = flags & os.O_CREAT and flags & os.O_EXCL
         place, is_diverted = self._find(thread, at, not (must_be_new or flags & os.O_NOFOLLOW))
         location = place.location
-        if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC) and not place.is_shared:
+        writes = flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+        if writes and (place.folder.is_cache or not place.is_shared):
             kind, is_diverted = place.kind, True
             if must_be_new or (kind is None and flags & os.O_CREAT):
                 location = self._overlay.for_creating(place)
@@ -99,6 +102,9 @@ class Calls:
                 location = self._overlay.for_writing(place, keep_content=not flags & os.O_TRUNC)
         elif isinstance(folder := place.entry, Folder) and folder.scratch:
             self._overlay.prepare_listing(folder)
+            # `rm -r` and `chmod -R` climb back by "..", and must find the inode that they left.
+            if folder.real and folder.first_changed_by == thread.id and _climbs(thread, at):
+                location = folder.real
         if is_diverted:
             self._redirect(thread, at, location)
 
@@ -177,7 +183,8 @@ class Calls:
     def execute(self, thread: Thread, at: PathArgument) -> None:
         place, is_diverted = self._find(thread, at)
         if place.kind is not None:
-            words = thread.texts_at(thread.arguments[at.path + 1]) or [place.name]
+            pointers = thread.pointers_at(thread.arguments[at.path + 1])
+            words = list(map(thread.text_at, pointers)) or [place.name]
             name = os.path.basename(words[0])
             if self.dry_run and name not in _SHELLS and not name.endswith(".sh"):
                 self.dry_run([place.location, *words])
@@ -188,8 +195,29 @@ class Calls:
                     f"it was about to run {place.path}, whose writes cannot be kept from your "
                     f"files: run shardcheck where the training runs, without {name}"
                 )
+            if self._start_interpreter(thread, at, Found(place, is_diverted)):
+                return
         if is_diverted:
             self._redirect(thread, at, place.location)
+
+    def _start_interpreter(self, thread: Thread, at: PathArgument, script: Found) -> bool:
+        """Of a `#!`. The kernel would seek it in the real files, and give it our copy's path."""
+        location, path = script.place.location, thread.arguments[at.path]
+        if script.place.kind != stat.S_IFREG or not os.access(location, os.R_OK | os.X_OK):
+            return False
+        with open(location, "rb") as file:
+            line = file.readline(_LONGEST_SHEBANG)
+        words = line[2:].strip().split(maxsplit=1)
+        if not (line.startswith(b"#!") and words and thread.text_at(path)):
+            return False
+        interpreter = self._look_up(thread, os.fsdecode(words[0]), follow=True)
+        if not (script.is_diverted or interpreter.is_diverted):
+            return False
+        pointers = [thread.push(word + b"\0") for word in words]
+        pointers += [path, *thread.pointers_at(thread.arguments[at.path + 1])[1:], 0]
+        thread.point_argument_at(at.path + 1, struct.pack(f"{len(pointers)}P", *pointers))
+        self._redirect(thread, at, interpreter.place.location)
+        return True
 
     def use_socket(self, thread: Thread, binds: bool) -> None:
         address = thread.read(thread.arguments[1], min(_int(thread.arguments[2]), 128))
@@ -220,6 +248,12 @@ class Calls:
             f"{program} was about to start a container, whose writes cannot be kept from your "
             "files: run shardcheck inside the container"
         )
+
+
+def _climbs(thread: Thread, at: PathArgument) -> bool:
+    if at.descriptor is None or _int(thread.arguments[at.descriptor]) == _AT_FDCWD:
+        return False
+    return thread.text_at(thread.arguments[at.path]) == ".."
 
 
 def _is_ours(place: Place) -> bool:

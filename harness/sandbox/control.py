@@ -92,15 +92,21 @@ class Sandbox:
         return json.loads(self._told("written") or "{}")
 
     def keep(self, destination: Path) -> None:
-        """Copies what the command wrote. Paths within the working directory stay relative."""
-        destination.mkdir(parents=True, exist_ok=True)
+        """Moves what the command wrote to a new folder on the sandbox's disk.
+
+        Paths within the working directory stay relative.
+        """
+        destination.mkdir()
         for path, location in self.written.items():
             if Path(path).is_relative_to(Path.cwd()):
                 target = destination / Path(path).relative_to(Path.cwd())
             else:
                 target = destination / OUTSIDE / path.lstrip("/")
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(location, target, follow_symlinks=False)
+            if Path(location).is_relative_to(self.folder):
+                os.rename(location, target)
+            else:  # a real file that was renamed, or one in shared memory
+                shutil.copy2(location, target, follow_symlinks=False)
 
 
 def run_srun() -> None:

@@ -145,9 +145,13 @@ class Thread:
         self.is_rewritten = True
 
     def point_argument_at(self, index: int, data: bytes) -> None:
+        self.set_argument(index, self.push(data))
+
+    def push(self, data: bytes) -> int:
+        """Returns its address, on the thread's stack."""
         self._free_stack = (self._free_stack - len(data)) & ~15
         self.write(self._free_stack, data)
-        self.set_argument(index, self._free_stack)
+        return self._free_stack
 
     def answer(self, result: int) -> None:
         """The kernel skips the call, which returns this. An error is a negative errno."""
@@ -185,13 +189,13 @@ class Thread:
             text = self.read(address, _LONGEST_PATH).partition(b"\0")[0]
         return os.fsdecode(text)
 
-    def texts_at(self, address: int) -> list[str]:
-        """Of an array of pointers, such as `argv`."""
-        texts = []
+    def pointers_at(self, address: int) -> list[int]:
+        """Of an array such as `argv`."""
+        pointers = []
         while address and (pointer := struct.unpack("P", self.read(address, 8))[0]):
-            texts.append(self.text_at(pointer))
+            pointers.append(pointer)
             address += 8
-        return texts
+        return pointers
 
     def _opened_memory(self) -> int:
         if self._memory < 0:

@@ -19,14 +19,18 @@ def is_in_a_library(path: str) -> bool:
 
 
 def skip_the_tracer(folder: str) -> None:
-    """Unless the command has installed or patched a library, which only the tracer can show."""
-    if os.path.exists(os.path.join(folder, "files", CHANGED)):
-        return
+    """Until the command installs or patches a library, which only the tracer can show."""
+    changed = os.path.join(folder, "files", CHANGED)
     path_stat, realpath = importing._path_stat, os.path.realpath  # type: ignore[attr-defined]
     real_folder = functools.lru_cache(maxsize=None)(realpath)
 
     def stat_for_importing(path: str) -> os.stat_result:
-        return os.stat(path, dir_fd=UNTRACED) if is_in_a_library(path) else path_stat(path)
+        if is_in_a_library(path):
+            try:
+                os.stat(changed, dir_fd=UNTRACED)
+            except FileNotFoundError:
+                return os.stat(path, dir_fd=UNTRACED)
+        return path_stat(path)
 
     # `inspect` resolves the path of every module, one folder at a time.
     @functools.wraps(realpath)

@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple, NoReturn
 
 from harness.sandbox import libraries
-from harness.sandbox.caches import is_cache_by_its_name
+from harness.sandbox.caches import is_bookkeeping, is_compile_cache, is_hub_repository
 
 SHARED_MEMORY = "/dev/shm"
 _MOST_LINKS = 40
@@ -40,6 +40,9 @@ class Folder:
         self.scratch: str | None = None  # set once it has been changed
         self.is_moved = real is None
         self.is_shared = False  # writes go to the real folder
+        # In a cache, only new names are really written to. These are the ones so far.
+        self.is_cache, self.added = False, set[str]()
+        self.first_changed_by = 0  # a thread's id
         # A string is the real path of a file that was renamed to this name.
         self.entries: dict[str, Folder | str | Written] = {}
         self.placeholders: set[str] = set()  # in `scratch`, only so that it can be listed
@@ -72,8 +75,17 @@ class Place(NamedTuple):
 
     @property
     def is_shared(self) -> bool:
+        """Whether what is here, or would be made here, is really changed."""
         entry = self.entry
-        return entry.is_shared if isinstance(entry, Folder) else self.folder.is_shared
+        return entry.is_shared if isinstance(entry, Folder) else self.has_a_shared_name
+
+    @property
+    def has_a_shared_name(self) -> bool:
+        """Whether this name is really added, removed or renamed."""
+        folder = self.folder
+        if not folder.is_cache or self.name in folder.added:
+            return folder.is_shared or folder.is_cache
+        return self.entry is None and (self.kind is None or is_bookkeeping(self.path))
 
     @property
     def location(self) -> str:
@@ -164,11 +176,12 @@ class Lookup:
 
 
 class Overlay:
-    def __init__(self, scratch: str, shared: Collection[str]) -> None:
-        """Writes below the `shared` folders are real. `scratch` must be in one of them."""
-        self._scratch, self._shared = scratch, {*shared, "/proc", "/sys", "/dev"}
+    def __init__(self, scratch: str, shared: str, caches: Collection[str]) -> None:
+        """Writes below `shared`, where `scratch` lies, are real. The `caches` may only grow."""
+        self._scratch, self._shared = scratch, {shared, "/proc", "/sys", "/dev"}
+        self._caches = caches
         self._memory_scratch: str | None = None
-        self._count = 0
+        self._count = self.acting_thread = 0
         self.root = Folder(None, "", "/")
         self.root.entries[""] = self.root
         self.known_folders: dict[tuple[Folder, str], tuple[Folder, bool]] = {}
@@ -180,14 +193,21 @@ class Overlay:
         if not stat.S_ISDIR(os.stat(location).st_mode):
             fail(errno.ENOTDIR)
         folder = place.folder.entries[place.name] = Folder(place.folder, place.name, location)
-        folder.is_shared = self._is_shared(place.folder, location)
+        folder.is_shared = self._is_shared(place, location)
+        folder.is_cache = not folder.is_shared and self._is_cache(place.folder, location)
         return folder
 
-    def _is_shared(self, parent: Folder, path: str) -> bool:
+    def _is_shared(self, place: Place, path: str) -> bool:
+        parent = place.folder
         if parent.is_moved or path == SHARED_MEMORY:
             return False
         is_ours = path in self._shared or path == self._memory_scratch
-        return parent.is_shared or is_ours or is_cache_by_its_name(path)
+        return parent.is_shared or place.name in parent.added or is_ours or is_compile_cache(path)
+
+    def _is_cache(self, parent: Folder, path: str) -> bool:
+        if parent.is_moved:
+            return False
+        return parent.is_cache or path in self._caches or is_hub_repository(path)
 
     def scratch_of(self, folder: Folder) -> str:
         if folder.scratch is None:
@@ -197,9 +217,11 @@ class Overlay:
             home, name = self._scratch_home(folder), str(self._count)
             with _room_for(folder.path):
                 os.mkdir(f"{home}/{name}")
-            folder.scratch = f"{home}/{name}"
+            folder.scratch, folder.first_changed_by = f"{home}/{name}", self.acting_thread
             if folder.real:
-                os.chmod(folder.scratch, os.stat(folder.real).st_mode | stat.S_IRWXU)
+                real = os.stat(folder.real)
+                os.chmod(folder.scratch, real.st_mode | stat.S_IRWXU)
+                os.utime(folder.scratch, ns=(real.st_atime_ns, real.st_mtime_ns))
             # So a descriptor or a working directory in the scratch folder leads back here.
             Lookup(self, 0).folder(self.root, home).entries[name] = folder
         return folder.scratch
@@ -219,7 +241,7 @@ class Overlay:
             if name in folder.placeholders or Place(folder, name).entry is Written.IN_SCRATCH:
                 continue
             placeholder = f"{folder.scratch}/{name}"
-            with _room_for(folder.path):
+            with _room_for(folder.path), _times_kept(str(folder.scratch)):
                 if kind == stat.S_IFDIR:
                     os.mkdir(placeholder)
                 elif kind == stat.S_IFLNK:
@@ -240,9 +262,10 @@ class Overlay:
             return location
         if kind not in (stat.S_IFREG, stat.S_IFLNK):  # a device or a pipe, which stores nothing
             return location
-        copy = f"{self.scratch_of(place.folder)}/{place.name}"
-        self._drop_placeholder(place)
-        with _room_for(place.path):
+        scratch = self.scratch_of(place.folder)
+        copy = f"{scratch}/{place.name}"
+        with _room_for(place.path), _times_kept(scratch):
+            self._drop_placeholder(place)
             if keep_content:
                 shutil.copy2(location, copy, follow_symlinks=False)
             else:
@@ -254,19 +277,26 @@ class Overlay:
         """The path at which the command may make a new file."""
         if place.kind is not None:
             fail(errno.EEXIST)
-        if not place.folder.is_shared:
-            self._set(place, Written.IN_SCRATCH)
+        self._claim(place)
         return place.location
+
+    def _claim(self, place: Place) -> None:
+        """The name is about to be given to a file of the command's."""
+        if place.has_a_shared_name:
+            place.folder.added.add(place.name)
+        else:
+            self._set(place, Written.IN_SCRATCH)
 
     def make_folder(self, place: Place, mode: int) -> None:
         if place.kind is not None:
             fail(errno.EEXIST)
         path = place.path
-        leads_to_a_cache = any(shared.startswith(f"{path}/") for shared in self._shared)
+        if place.has_a_shared_name:
+            os.mkdir(self.for_creating(place), mode)
+            return
+        leads_to_a_cache = any(f"{cache}/".startswith(f"{path}/") for cache in self._caches)
         is_untouched = place.entry is None and not place.folder.is_moved
-        if place.is_shared or (
-            is_untouched and (leads_to_a_cache or self._is_shared(place.folder, path))
-        ):
+        if is_untouched and (leads_to_a_cache or is_hub_repository(path) or is_compile_cache(path)):
             os.mkdir(place.location, mode)
             return
         folder = Folder(place.folder, place.name, None)
@@ -281,9 +311,9 @@ class Overlay:
             fail(errno.ENOTDIR if is_folder else errno.EISDIR)
         if kind != stat.S_IFREG:
             self.known_folders.clear()
-        if place.folder.is_shared:
+        if place.has_a_shared_name:
             (os.rmdir if is_folder else os.unlink)(place.location)
-            place.folder.entries.pop(place.name, None)
+            self._forget(place)
         elif is_folder and self.folder_at(place).contents():
             fail(errno.ENOTEMPTY)
         elif place.entry is Written.IN_SCRATCH:
@@ -299,13 +329,14 @@ class Overlay:
             return
         if kind != stat.S_IFREG or new.kind == stat.S_IFLNK:
             self.known_folders.clear()
-        if old.folder.is_shared and new.folder.is_shared:
+        if old.has_a_shared_name and new.has_a_shared_name:
             os.rename(old.location, new.location)
+            new.folder.added.add(new.name)
             for place in (old, new):
-                place.folder.entries.pop(place.name, None)
+                self._forget(place)
             return
         is_folder = kind == stat.S_IFDIR
-        leaves_or_enters_a_cache = old.folder.is_shared or new.folder.is_shared
+        leaves_or_enters_a_cache = old.has_a_shared_name or new.has_a_shared_name
         if is_folder and leaves_or_enters_a_cache:
             fail(errno.EXDEV)  # so the caller copies it
         if is_folder and new.path.startswith(f"{old.path}/"):
@@ -320,10 +351,11 @@ class Overlay:
         source = self.for_writing(old)
         if kind not in (stat.S_IFREG, stat.S_IFLNK) and old.entry is not Written.IN_SCRATCH:
             fail(errno.EXDEV)  # a real pipe or socket must stay where it is
-        if not new.folder.is_shared:
-            self._set(new, Written.IN_SCRATCH)
+        self._claim(new)
         with _room_for(new.path):
-            shutil.move(source, new.location)
+            _move(source, new.location)
+        if old.has_a_shared_name:
+            self._forget(old)
 
     def _rename_in_the_tree(self, old: Place, new: Place, is_folder: bool) -> None:
         entry = self.folder_at(old) if is_folder else old.location
@@ -337,7 +369,7 @@ class Overlay:
 
     def _mark_moved(self, folder: Folder) -> None:
         """A descriptor of the real folder would lead back to its old name."""
-        folder.is_moved, folder.is_shared = True, False
+        folder.is_moved, folder.is_shared, folder.is_cache = True, False, False
         self.scratch_of(folder)
         for name, kind in folder.contents().items():
             if kind == stat.S_IFDIR:
@@ -345,9 +377,14 @@ class Overlay:
 
     def _set(self, place: Place, entry: Folder | str | Written) -> None:
         _require_permission(place.folder)
-        self.scratch_of(place.folder)
+        os.utime(self.scratch_of(place.folder))
         self._drop_placeholder(place)
         place.folder.entries[place.name] = entry
+
+    def _forget(self, place: Place) -> None:
+        """What bore this name has really changed."""
+        place.folder.entries.pop(place.name, None)
+        self._drop_placeholder(place)
 
     def _drop_placeholder(self, place: Place) -> None:
         if place.name in place.folder.placeholders:
@@ -371,6 +408,28 @@ def _require_permission(folder: Folder) -> None:
     """What would really fail must fail here too, as libraries then write elsewhere."""
     if folder.real and not os.access(folder.real, os.W_OK):
         fail(errno.EACCES)
+
+
+def _move(source: str, target: str) -> None:
+    """Not `shutil.move`, which would follow a target that is a link, into a real folder."""
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        # Under another name first, so that a cache never holds half a file.
+        partial = f"{target}.{os.getpid()}.partial"
+        shutil.copy2(source, partial, follow_symlinks=False)
+        os.rename(partial, target)
+        os.unlink(source)
+
+
+@contextlib.contextmanager
+def _times_kept(folder: str) -> Iterator[None]:
+    """A script may take the newest folder for its latest checkpoint."""
+    before = os.stat(folder)
+    yield
+    os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_JOINS = 0.05
 class Tracer:
     def __init__(self, folder: str, shared: str, line: str) -> None:
         self._folder, self._line = folder, line
-        self._overlay = Overlay(f"{folder}/files", {shared, *cache_folders(line)})
+        self._overlay = Overlay(f"{folder}/files", shared, cache_folders(line))
         self._calls = Calls(self._overlay)
         self._threads: dict[int, kernel.Thread] = {}
 
@@ -44,6 +44,11 @@ class Tracer:
             self._tell("written", json.dumps(dict(self._overlay.written())))
 
     def _start(self) -> int:
+        if not kernel.IS_SUPPORTED:
+            raise Unsafe(
+                f"its writes to {os.getcwd()} cannot be kept from your files on this machine: "
+                "that needs Linux on x86-64 or 64-bit Arm"
+            )
         may_begin, go = os.pipe()
         shell = os.fork()
         if shell == 0:

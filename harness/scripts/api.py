@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,7 +20,7 @@ from harness.run.result import announce
 from harness.sandbox.control import discard
 from harness.scripts.comparison import STEPS, TIMEOUT, Comparison, shell_line
 from harness.scripts.failures import full_disk
-from harness.scripts.folder import for_the_owner
+from harness.scripts.folder import KEPT, for_the_owner
 from harness.scripts.known_bugs import fitting_script
 from harness.scripts.result import ScriptResult
 from harness.startup.imports import WATCHED
@@ -87,12 +88,22 @@ def run_comparison(comparison: Comparison) -> ScriptResult:
         raise CannotJudge(f"no scratch folder can be made: {error}. Set TMPDIR") from None
     with sigterm_interrupts(), folder as home:
         outcome = _supervised(comparison, Path(home), variables)
+        if comparison.keep and Path(home, KEPT).exists():
+            _deliver(Path(home, KEPT), comparison.keep)
     if isinstance(outcome, str):
         raise CannotJudge(comparison.masked(outcome))
     if outcome.verdict.findings:
         outcome = replace(outcome, known=fitting_script(read_ledgers(built_in_files()), outcome))
     announce(outcome.record)
     return outcome
+
+
+def _deliver(files: Path, folder: Path) -> None:
+    """Only after the last run, or the baseline would find them."""
+    try:
+        shutil.copytree(files, folder, symlinks=True, copy_function=shutil.move, dirs_exist_ok=True)
+    except OSError as error:
+        raise CannotJudge(f"the command's files cannot be kept in {folder}: {error}") from None
 
 
 def _supervised(

@@ -4,7 +4,8 @@ A launch is stopped after `--steps`, as it may be a training of a million. But t
 `train --save && train --resume`, or a shell script that does the same, and then the first launch
 must run to its end. Whether anything follows is found by a dry run: the stopped ranks exit as if
 all were done, and the sandbox notes the programs that would be started next, without running them.
-If one is a Python, the command runs again, and that launch may go on.
+If one is a Python, the command runs again, and that launch may go on. So it does if the shell's
+text has a second launch behind a condition, which may wait for a checkpoint that is not there yet.
 """
 
 import contextlib
@@ -16,18 +17,21 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.judge.verdict import CannotJudge
 from harness.sandbox.control import Sandbox
 from harness.scripts.comparison import MOST_STEPS, Comparison
-from harness.scripts.folder import ANOTHER_LAUNCH, MOST_SKIPPED, Plan, RunFolder
+from harness.scripts.folder import ANOTHER_LAUNCH, KEPT, MOST_SKIPPED, Plan, RunFolder
 from harness.scripts.launching import Launcher
 from harness.scripts.watching.refusing import DRY_RUN
 
 MOST_LAUNCHES = 4  # that are given all their steps
 DRY_RUN_SECONDS = 20
-# Another script may only evaluate or convert, so less is spent to reach it: this many `--steps`.
+# Less is spent to reach what may only evaluate or convert, or never run: this many `--steps`.
 PATIENCE_FOR_ANOTHER_SCRIPT = 10
 _STARTS_PYTHON = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|colossalai|srun|uv|fabric")
+_NAMED_FOR_TRAINING = re.compile(r"train|resum|tun(e|ing)|continu")
+_CODE_THAT_TRAINS = re.compile(rb"\.(backward|step|fit)\(|[tT]rainer.*\.train\(")
+_CONDITION = re.compile(r"(^|[\s;&|(])(if|while|until|test|\[\[?) ")
+_LONGEST_SCRIPT = 2**20  # bytes that are read
 _ONE_LAUNCH = re.compile(r"(\w+=\S* )*(\S*/)?(torchrun|accelerate|deepspeed) [^;&|`\n]*")
 
 
@@ -36,7 +40,7 @@ class CommandRun:
     folder: RunFolder
     saved_files: list[str]
     unreached: str = ""  # a program that follows the launch which was stopped
-    unreached_trains: bool = False  # it is the same script again
+    unreached_trains: bool = False  # it is the same script again, or looks like a training
 
 
 def run_command(comparison: Comparison, launcher: Launcher) -> CommandRun:
@@ -76,15 +80,38 @@ def _run_once(comparison: Comparison, launcher: Launcher, plan: Plan, purpose: s
         written = sandbox.written.items()
         saved_files.extend(_shown(path) for path, location in written if _holds_tensors(location))
         if comparison.keep:
-            _keep(sandbox, comparison.keep)
+            kept = folder.path.parent / KEPT
+            shutil.rmtree(kept, ignore_errors=True)  # from an earlier run of the command
+            sandbox.keep(kept)
 
     folder = launcher.run(comparison.command, plan, "the command", purpose, look_ahead, read_files)
-    if not following:
+    if not folder.is_finished():
         return CommandRun(folder, saved_files)
-    names = [os.path.basename(word) for word in following]
-    is_the_same = folder.stopped_launch().script in names
-    script = next((name for name in names if name.endswith(".py")), names[0])
-    return CommandRun(folder, saved_files, script, is_the_same)
+    stopped = folder.stopped_launch()
+    if following:
+        if stopped.script in map(os.path.basename, following):
+            return CommandRun(folder, saved_files, stopped.script, unreached_trains=True)
+        scripts = [word for word in following if word.endswith(".py")]
+        trains = any(map(_looks_like_a_training, scripts))
+        name = os.path.basename((scripts or following)[0])
+        return CommandRun(folder, saved_files, name, trains)
+    if stopped.first_step == 1 and _may_launch_again(comparison.command, stopped.script):
+        return CommandRun(folder, saved_files, stopped.script)
+    return CommandRun(folder, saved_files)
+
+
+def _looks_like_a_training(script: str) -> bool:
+    is_named_so = _NAMED_FOR_TRAINING.search(os.path.basename(script))
+    return bool(is_named_so or _CODE_THAT_TRAINS.search(_first_bytes(script, _LONGEST_SCRIPT)))
+
+
+def _may_launch_again(command: str, script: str) -> bool:
+    """Whether the command, or a shell script that it names, has a condition and two launches."""
+    files = re.findall(r"[\w./-]+\.(?:sh|bash|slurm|sbatch)\b", command)
+    texts = [_first_bytes(file, _LONGEST_SCRIPT).decode(errors="replace") for file in files]
+    text = re.sub(r"(?m)^\s*#.*", "", "\n".join([command, *texts]))
+    launches = re.findall(rf"(?<![\w.-]){re.escape(script)}(?![\w.-])", text)
+    return len(launches) > 1 and _CONDITION.search(text) is not None
 
 
 def _what_follows(folder: RunFolder, sandbox: Sandbox) -> list[str]:
@@ -120,11 +147,3 @@ def _holds_tensors(file: str) -> bool:
 
 def _shown(path: str) -> str:
     return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
-
-
-def _keep(sandbox: Sandbox, folder: Path) -> None:
-    """A later run of the command writes the same files again, and more."""
-    try:
-        sandbox.keep(folder)
-    except OSError as error:
-        raise CannotJudge(f"the command's files cannot be kept in {folder}: {error}") from None

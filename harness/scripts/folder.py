@@ -22,6 +22,7 @@ MOST_SKIPPED = 40
 # It has a process write its stack. Scripts have their own uses for SIGUSR1 and SIGUSR2.
 STACK_SIGNAL = signal.SIGRTMIN + 7
 ANOTHER_LAUNCH = "another_launch"  # told by one that begins during a dry run
+KEPT = "kept"  # beside the runs' folders: what the command wrote, until the last run has ended
 
 # By a parameter's name, and then by the number of a step.
 Weights = Mapping[str, Mapping[int, Sequence["Part"]]]

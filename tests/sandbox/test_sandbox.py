@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from harness import startup
-from harness.sandbox.control import OUTSIDE, Sandbox, discard
+from harness.sandbox.control import OUTSIDE, Sandbox, discard, python_calling
 
 PYTHON = shlex.quote(sys.executable)
 
@@ -96,6 +96,9 @@ def assert_as_without(start, files, line):
         "rmdir out; mkdir out; mv notes out/step-1/shards/0/x; cat none; echo > out; rm out",
         "exec 3< out/log; echo x >> /proc/self/fd/3; echo y >> /proc/self/cwd/out/log",
         "mkfifo pipe; echo sent > pipe & cat pipe; rm pipe",
+        "ln -sfn $PWD/out/step-1 last; ln -sfn $PWD/out last; ln -sfn step-2 out/latest; ls last/",
+        "printf '#!/bin/sh -e\\ncd ${0%/*}/..; echo $0 $@; ls' > out/r; chmod +x out/r; out/r a",
+        "cp /bin/echo out/say; printf '#!out/say one two' > r; chmod +x r; ./r three",
     ],
 )
 def test_shell_commands(start, files, line):
@@ -121,6 +124,25 @@ def test_any_sequence_of_changes(start, files, seed):
     ]
     steps = (draw.choice(forms).format(*draw.sample(paths, 2)) for _ in range(40))
     assert_as_without(start, files, "; ".join(f"({step}) 2>/dev/null; echo $?" for step in steps))
+
+
+def test_tools_that_walk_a_deep_tree(start, tmp_path):
+    for name in "abc":
+        (deepest := tmp_path / name / "1/2/3/4/5/6/7/8/9").mkdir(parents=True)
+        for folder in (deepest, *deepest.parents[:8]):
+            (folder / "file").touch()
+    line = f"cd {tmp_path}; chmod -R go-r a; rm -rf b; find c -delete; ls -d a b c 2>/dev/null"
+    assert output_of(start(line)) == "a\n"
+    assert len(list(tmp_path.glob("[abc]/**/file"))) == 27
+
+
+def test_the_newest_folder_is_the_one_that_last_got_a_file(start, tmp_path):
+    for age, name in enumerate(["new", "old", "older"]):
+        (folder := tmp_path / "runs" / name).mkdir(parents=True)
+        (folder / "log").touch()
+        os.utime(folder, (0, 1000 - age))
+    line = f"cd {tmp_path}/runs; echo >> old/log; ls old; rm older/log; ls -t"
+    assert output_of(start(line)).split() == ["log", "older", "new", "old"]
 
 
 def test_python_and_the_writers_in_cpp_and_rust(start, files):
@@ -164,6 +186,27 @@ def test_caches_grow_and_the_rest_of_their_folder_does_not(start, tmp_path):
     assert not (tmp_path / "c/mine").exists()
 
 
+def test_what_a_cache_held_is_not_changed(start, tmp_path):
+    (repository := tmp_path / "models--org--name").mkdir()
+    for name in ("blob", "other", "third"):
+        (repository / name).write_text("real\n")
+    (repository / "weights").symlink_to("blob")
+    before = state_of(repository)
+    line = f"cd {repository}; echo tuned > weights; rm other; echo new > part; ls; mv part added"
+    line += "; echo b > part; mv part third; mkdir d; echo c > d/f; mv d e; cat blob third; ls"
+    assert output_of(start(line)).split() == [
+        *("blob", "part", "third", "weights", "tuned", "b"),
+        *("added", "blob", "e", "third", "weights"),
+    ]
+    after = state_of(repository)
+    assert after.keys() - before.keys() == {"added", "e", "e/f"}
+    assert after.items() >= before.items()
+
+
+def test_a_cache_adds_no_folder_around_it(start):
+    assert output_of(start("HF_HOME=runs/hf mkdir -p runs/hf/hub runs/mine")) == ""
+
+
 def test_a_cache_variable_that_names_a_folder_of_other_things_shares_nothing(start, files):
     assert output_of(start("TRITON_CACHE_DIR=out HF_HUB_CACHE=. rm -r out; ls")) == "notes\ntwin\n"
 
@@ -172,6 +215,9 @@ def test_a_library_that_the_command_installs_is_imported(start, tmp_path):
     (library := tmp_path / "site-packages" / "lib").mkdir(parents=True)
     line = f"echo 'print(7)' > {library}/added.py; {PYTHON} -c 'import added'"
     assert output_of(start(line, PYTHONPATH=f"{startup.FOLDER}:{library}")) == "7\n"
+    code = f"open('{library}/added.py', 'w').write('print(8)'); import added"
+    line = f"{PYTHON} -c {shlex.quote(code)}"
+    assert output_of(start(line, PYTHONPATH=f"{startup.FOLDER}:{library}")) == "8\n"
     assert not (library / "added.py").exists()
 
 
@@ -223,6 +269,18 @@ def test_a_python_that_a_daemon_starts_joins_and_ends_with_the_run(start):
         [sys.executable, "-c", code], env=variables, capture_output=True, timeout=90
     )
     assert (late.returncode, late.stdout) == (125, b"")
+
+
+def test_a_task_of_srun_joins_before_it_starts(start, tmp_path):
+    """`env` stands in for `srun`: it too takes options, and then a program."""
+    sandbox = start("echo first > notes; echo ready; sleep 600")
+    wait_for(sandbox, "ready")
+    srun = python_calling("harness.sandbox.control", "run_srun()")
+    words = [*srun, shutil.which("env"), "-u", "UNUSED", "sh", "-c", "cat notes; rm twin"]
+    variables = os.environ | {"SHARDCHECK_SANDBOX": str(sandbox.folder)}
+    assert (
+        subprocess.run(words, env=variables, capture_output=True, timeout=90).stdout == b"first\n"
+    )
 
 
 def test_a_dry_run_notes_programs_and_runs_none(start):

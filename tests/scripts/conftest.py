@@ -16,9 +16,9 @@ LOOP = f"{shlex.quote(sys.executable)} -m benchmarks.script_runs.loop"
 @pytest.fixture(autouse=True)
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     (tmp_path / "scratch").mkdir()
-    # The one place where a command's writes last, and so where it can tell a test something.
-    (tmp_path / "cache").mkdir()
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    # A command's writes last in a library's bytecode cache, so there it can tell a test something.
+    (tmp_path / "site-packages/__pycache__").mkdir(parents=True)
+    (tmp_path / "cache").symlink_to("site-packages/__pycache__")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")

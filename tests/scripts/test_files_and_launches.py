@@ -12,6 +12,7 @@ import harness
 from harness.case import UsageError
 from harness.judge.verdict import CannotJudge, Outcome
 from harness.scripts import hangs
+from harness.scripts.command import _looks_like_a_training
 from harness.scripts.comparison import Comparison
 from harness.scripts.failures import explained, last_lines
 from harness.scripts.folder import Plan
@@ -86,6 +87,31 @@ def test_a_resume_after_more_steps_than_were_asked_for_is_judged(switches):
     finding = result.verdict.findings[0]
     assert (finding.quantity, finding.step) == ("weights", 7)
     assert "nothing was loaded" in finding.cause
+
+
+@pytest.mark.usefixtures("switches")
+def test_a_resume_that_waits_for_a_checkpoint_is_reached():
+    Path("run.sh").write_text(
+        "python train.py save steps=4\n"
+        "if [ -e out/step-004.pt ]; then python train.py resume load-half; fi\n"
+    )
+    with pytest.raises(harness.Divergence, match=r"weights at step 5 \(resuming\)"):
+        harness.compare("sh run.sh", steps=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "trains"),
+    [("resume.py", "", True), ("second.py", "loss.backward()", True), ("score.py", "", False)],
+)
+def test_a_later_script_that_trains_must_be_reached(script, name, code, trains):
+    script(code, name)
+    assert _looks_like_a_training(name) == trains
+
+
+@pytest.mark.usefixtures("switches")
+def test_kept_files_are_hidden_from_the_baseline():
+    harness.compare("python train.py save", "test ! -e new && python train.py", 3, keep="new")
+    assert Path("new/out/step-002.pt").exists()
 
 
 def test_a_resume_from_an_earlier_step_on_fewer_ranks_agrees(switches):

@@ -46,6 +46,7 @@ def pretrained():
             "same numbers as rank 0",
         ),
         ("project", "no-projection", "", "weights", "body.0.weight", "the command does not"),
+        ("project bf16-weights rate=0.003", "no-projection", "", "weights", "body.0", "does not"),
         ("project", "ranks=2 fsdp2 by-shard", "", "weights", "body.0.weight", "its own norm"),
         ("bf16", "ranks=2 body=0.95", "", "gradient", "body", "0.95"),
         ("packed bf16", "scale=1.25", "", "gradient", "", "1.25 times"),
@@ -78,8 +79,9 @@ def test_noise_on_an_unseeded_gpu_is_the_same_in_the_baseline(switches):
     assert "1.25 times the baseline's" in str(result)
 
 
-def test_noise_that_no_seed_fixes_is_not_taken_for_rounding(switches):
-    verdict = switches("fresh-noise", "scale=1.25", steps=2).verdict
+@pytest.mark.parametrize("warm_up", [0, 1])
+def test_noise_that_no_seed_fixes_is_not_taken_for_rounding(switches, warm_up):
+    verdict = switches(f"fresh-noise={warm_up}", "scale=1.25", steps=2).verdict
     assert verdict.outcome is Outcome.CANNOT_JUDGE
     assert "does not compute the same gradient twice" in verdict.doubts[0]
 

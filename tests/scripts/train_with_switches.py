@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 USE = dict(word.partition("=")[::2] for word in sys.argv[1:])
 WIDTH, WORDS = int(USE.get("width", 32)), int(USE.get("words", 16))
+RATE = float(USE.get("rate", 0.01))
 
 
 class Model(nn.Module):
@@ -23,6 +24,7 @@ class Model(nn.Module):
         layers = [nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU()]
         self.body, self.head = nn.Sequential(*layers), nn.Linear(WIDTH, WORDS)
         self.drop = nn.Dropout(0.1 if "extras" in USE else 0.0)
+        self.calls = 0
         if "extras" in USE:
             self.register_buffer("passes", torch.zeros(1))
 
@@ -30,7 +32,8 @@ class Model(nn.Module):
         hidden = self.words(tokens)
         if "device-noise" in USE:
             hidden = hidden + torch.randn_like(hidden)
-        if "fresh-noise" in USE:
+        self.calls += 1
+        if "fresh-noise" in USE and self.calls > int(USE["fresh-noise"] or 0):
             hidden = hidden + torch.tensor(numpy.random.default_rng().normal(size=WIDTH)).float()
         if "own-noise" in USE:
             stream = torch.Generator().manual_seed(len(tokens))
@@ -56,6 +59,9 @@ def build(rank, ranks):
         state = torch.load(USE["pretrained"])
         state = {name: state[name] for name in state if not name.startswith(USE.get("lose", "-"))}
         model.load_state_dict(state, strict=False)
+    if "bf16-weights" in USE:
+        model.body[0].weight.data /= model.body[0].weight.norm()
+        model.bfloat16()
     if "narrow" in USE:
         nn.init.normal_(model.body[0].weight, std=0.01)
     if "packed" in USE:  # as QLoRA keeps its 4-bit codes for FSDP
@@ -89,12 +95,14 @@ def train(rank=0, ranks=1):
     if ranks > 1:
         dist.init_process_group("gloo", "file://" + USE["meeting"], None, ranks, rank)
     model, wrapped = build(rank, ranks)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], RATE)
     average = copy.deepcopy(model.state_dict()) if "extras" in USE else {}
     first = 0
     if saved := sorted(glob.glob("out/step-*.pt")) if "resume" in USE else []:
         state = torch.load(saved[int(USE["resume"] or -1)])
         first = state["step"]
+        if "load-half" in USE:
+            state["model"]["head.weight"][WORDS // 2 :] = 0
         if "load-nothing" not in USE:
             model.load_state_dict(state["model"])
             optimizer.load_state_dict(state["optimizer"])

@@ -50,6 +50,11 @@ class BesideBaseline:
             return
         gradients = Gradients(run, baseline)
         if gradients.steps and not self._measure_noise(gradients):
+            sheet.doubt(
+                "the baseline does not compute the same gradient twice from the same weights, "
+                "so a fault cannot be told from its noise. Look for a generator without a "
+                "seed, such as numpy.random.default_rng(), or for data whose order varies"
+            )
             return
         alike = [own for own in gradients.steps if samples.match_of(own.step, own.other).is_same]
         for roundings in gradients.corner_moves:
@@ -60,25 +65,25 @@ class BesideBaseline:
         self._judge_gradients(gradients)
 
     def _measure_noise(self, gradients: Gradients) -> bool:
-        """The first step is given the same weights again, and must give the same gradient.
+        """False if the baseline draws new noise in each run, which must not count as rounding.
 
-        Or else noise that the script draws anew in each run would be measured as rounding.
+        The first step is given the same weights again, and must give the same gradient. Where the
+        noise is large, so must all steps, since a script may begin to add noise after a warm-up.
         """
         second = gradients.steps[0].step.number + 1
+        has_later_steps = any(own.size > 0 for own in gradients.steps[1:])
         tolerance = max(self._repeat_roundings * gradients.eps, LEAST_REPEAT_TOLERANCE)
         with self._runs.jittered(" for its noise", gradients.eps, second) as moved:
-            if not (self._draws_the_same(moved) and gradients.repeats_in(moved, tolerance)):
-                self._sheet.doubt(
-                    "the baseline does not compute the same gradient twice from the same weights, "
-                    "so a fault cannot be told from its noise. Look for a generator without a "
-                    "seed, such as numpy.random.default_rng(), or for data whose order varies"
-                )
+            if not (self._draws_the_same(moved) and gradients.repeats_in(moved, tolerance, 1)):
                 return False
-            if any(own.size > 0 for own in gradients.steps[1:]):
+            if has_later_steps:
                 gradients.measure_noise(moved, second)
-                return True
-        with self._runs.jittered(" for its noise", gradients.eps) as moved:
-            gradients.measure_noise(moved, 1)
+        if not has_later_steps:
+            with self._runs.jittered(" for its noise", gradients.eps) as moved:
+                gradients.measure_noise(moved, 1)
+        elif gradients.is_noisier_than_rounding:
+            with self._runs.jittered(" to see whether it repeats", 0.0) as again:
+                return gradients.repeats_in(again, tolerance)
         return True
 
     def _draws_the_same(self, moved: Recording) -> bool:

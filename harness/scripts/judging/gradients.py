@@ -30,6 +30,7 @@ CLIP_MARGIN = 2
 CONSTANTS_ROUNDING = 1.5
 LONGEST_FLAT_SHARD = 2**26
 SMOOTH = 100  # roundings, that a gradient moves by at most while no corner is crossed
+USUAL_NOISE = 0.05  # the same in 16 bits, as a share of the gradient
 
 
 @dataclass
@@ -104,9 +105,15 @@ class Gradients:
         self._is_coarse = self.eps > 1e-4
         self.corner_moves, self._corner_margin = CORNER_MOVES[self._is_coarse]
 
-    def repeats_in(self, moved: Recording, tolerance: float) -> bool:
-        """Whether a run that was given the same weights computes the first gradient again."""
-        for own, there in itertools.islice(self._beside(moved), 1):
+    @property
+    def is_noisier_than_rounding(self) -> bool:
+        """Then the noise is that of corners, or of numbers that each run draws anew."""
+        usual = min(SMOOTH * self.eps, USUAL_NOISE)
+        return any(math.hypot(*own.noise.values()) > usual * own.size for own in self.steps)
+
+    def repeats_in(self, again: Recording, tolerance: float, steps: int | None = None) -> bool:
+        """Whether a run that had the same weights in these first steps has the same gradients."""
+        for own, there in itertools.islice(self._beside(again), steps):
             error = math.sqrt(sum(gap.squared for gap in own.gaps_in(there).values()))
             if error > tolerance * own.size:
                 return False

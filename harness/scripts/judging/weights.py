@@ -8,6 +8,7 @@ what it has made of them by its next step is compared with what the command has.
 import contextlib
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,13 @@ FP32_EPS = torch.finfo(torch.float32).eps
 CHANGE_ROUNDING = 0.01
 
 
+class _Replays(NamedTuple):
+    """Runs of the baseline from the weights that the command's optimizer left."""
+
+    first: Recording
+    with_other_numbers: Callable[[], Recording]
+
+
 def judge_weights(
     run: Recording, baseline: Recording | None, runs: BaselineRuns | None, sheet: Sheet
 ) -> None:
@@ -33,6 +41,8 @@ def judge_weights(
         for last, step, name in run.successive()
         if not step.before.is_as_in(last.after, name)
     }
+    # A constraint that shows only at a resume is more likely a checkpoint that was loaded in part.
+    constrained = {name for number, name in changed if not run.steps[number - 1].resumes}
     with contextlib.ExitStack() as stack:
         replay = None
         if baseline and runs and (changed or _changes_weights(baseline)):
@@ -47,10 +57,11 @@ def judge_weights(
             if replay and _runs_through(replay, last, step):
                 is_changed = (step.number, name) in changed
                 if is_changed or name in replay.steps[step.number - 1].changed:
-                    _judge_beside(run, last, step, name, replay, replay_with_other_numbers, sheet)
+                    replays = _Replays(replay, replay_with_other_numbers)
+                    _judge_beside(run, last, step, name, replays, name in constrained, sheet)
                     continue
             elif (step.number, name) in changed:
-                _judge_alone(run, last, step, name, sheet)
+                _judge_alone(run, last, step, name, name in constrained, sheet)
                 continue
             sheet.add(step, Figure("weights", name, 0.0))
     _judge_frozen_weights(run, sheet)
@@ -76,12 +87,12 @@ def _judge_beside(
     last: Step,
     step: Step,
     name: str,
-    replay: Recording,
-    replay_with_other_numbers: Callable[[], Recording],
+    replays: _Replays,
+    is_ever_changed: bool,
     sheet: Sheet,
 ) -> None:
     old, new = last.after.whole(name), step.before.whole(name)
-    wanted = _made_of(old, replay, step, name)
+    wanted = _made_of(old, replays.first, step, name)
     if identical(wanted, old):
         if _is_rounding(new, old):
             sheet.add(step, Figure("weights", name, 0.0))
@@ -91,9 +102,14 @@ def _judge_beside(
     size, eps = norm(wanted), max(torch.finfo(each.dtype).eps for each in (new, wanted))
     share = 2 * eps + NOISE_MARGIN * (2 * FP32_EPS + norm_rounding(old, norm(old)))
     allowance = share * size + CHANGE_ROUNDING * distance(wanted, old)
+    # In 16 bits a whole projection may be within that, and shows by never happening.
+    is_routine = sum(name in each.changed for each in replays.first.steps) > 1
+    if eps > FP32_EPS and is_routine and not is_ever_changed and identical(new, old):
+        allowance = 0.0
     error, fitted = distance(new, wanted), fit(new, wanted)
     if error <= allowance:
-        sheet.note("the script changes weights between steps, as the baseline does")
+        if not identical(new, old):
+            sheet.note("the script changes weights between steps, as the baseline does")
         sheet.add(step, Figure("weights", name, error, allowance))
         return
     if identical(new, old):
@@ -103,7 +119,7 @@ def _judge_beside(
     elif step.resumes:
         cause = _how_changed(step, name, new, old, run)
     else:
-        again = replay_with_other_numbers()
+        again = replays.with_other_numbers()
         if len(again.steps) < step.number or not (
             distance(_made_of(old, again, step, name), wanted) <= allowance
         ):
@@ -127,11 +143,13 @@ def _scales_each_shard(step: Step, name: str, new: Tensor, old: Tensor) -> bool:
     return are_multiples and max(factors) - min(factors) > 8 * eps
 
 
-def _judge_alone(run: Recording, last: Step, step: Step, name: str, sheet: Sheet) -> None:
+def _judge_alone(
+    run: Recording, last: Step, step: Step, name: str, is_ever_changed: bool, sheet: Sheet
+) -> None:
     old, new = last.after.whole(name), step.before.whole(name)
     if _is_rounding(new, old):
         sheet.add(step, Figure("weights", name, 0.0))
-    elif _is_constrained(new, old, step.resumes):
+    elif is_ever_changed and _is_constrained(new, old, step.resumes):
         why = "as only a baseline that runs through shows whether it is right"
         sheet.leave_out("the clamp or projection between steps", why)
     else:
