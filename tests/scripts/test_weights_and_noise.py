@@ -46,7 +46,7 @@ def pretrained():
             "same numbers as rank 0",
         ),
         ("project", "no-projection", "", "weights", "body.0.weight", "the command does not"),
-        ("project bf16-weights rate=0.003", "no-projection", "", "weights", "body.0", "does not"),
+        ("project bf16-weights rate=0.005", "no-projection", "", "weights", "body.0", "does not"),
         ("project", "ranks=2 fsdp2 by-shard", "", "weights", "body.0.weight", "its own norm"),
         ("bf16", "ranks=2 body=0.95", "", "gradient", "body", "0.95"),
         ("packed bf16", "scale=1.25", "", "gradient", "", "1.25 times"),
