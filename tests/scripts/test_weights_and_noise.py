@@ -65,7 +65,7 @@ def test_a_fault(switches, both, flags, baseline, quantity, tensors, cause):
 @pytest.mark.parametrize(
     ("both", "flags"),
     [
-        ("pretrained=pretrained.pt project max-norm", "seed=1 own-wrapper"),
+        ("pretrained=pretrained.pt project max-norm lookahead", "seed=1 own-wrapper"),
         ("clip words=2048 width=256 there-and-back", "ranks=2 fsdp2"),
     ],
 )

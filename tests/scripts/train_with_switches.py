@@ -97,6 +97,7 @@ def train(rank=0, ranks=1):
     model, wrapped = build(rank, ranks)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], RATE)
     average = copy.deepcopy(model.state_dict()) if "extras" in USE else {}
+    slow = model.head.weight.detach().clone() if "lookahead" in USE else None
     first = 0
     if saved := sorted(glob.glob("out/step-*.pt")) if "resume" in USE else []:
         state = torch.load(saved[int(USE["resume"] or -1)])
@@ -132,6 +133,8 @@ def train(rank=0, ranks=1):
         optimizer.step()
         optimizer.zero_grad()
         between_steps(model)
+        if "lookahead" in USE and step % 2 == 0:
+            model.head.weight.data.copy_(slow.lerp_(model.head.weight.data, 0.5))
         for name, value in average.items():
             value.lerp_(model.state_dict()[name], 0.1)
         if "extras" in USE:

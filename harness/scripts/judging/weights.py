@@ -116,8 +116,6 @@ def _judge_beside(
         cause = (
             "the baseline changes them between steps, as a projection does; the command does not"
         )
-    elif step.resumes:
-        cause = _how_changed(step, name, new, old, run)
     else:
         again = replays.with_other_numbers()
         if len(again.steps) < step.number or not (
@@ -125,11 +123,13 @@ def _judge_beside(
         ):
             sheet.doubt(
                 "both change their weights between steps, and the baseline's change depends on its "
-                "random numbers, such as its initial weights: have both draw the same"
+                "random numbers: have both draw the same"
             )
             return
         cause = "between steps the command changes them otherwise than the baseline"
-        if len(step.before.of[name]) > 1 and _scales_each_shard(step, name, new, old):
+        if step.resumes:
+            cause = _how_changed(step, name, new, old, run)
+        elif len(step.before.of[name]) > 1 and _scales_each_shard(step, name, new, old):
             cause += ": each shard is scaled by a factor of its own, as by its own norm"
     figure = Figure("weights", name, error, allowance, cause=cause, fit=fitted)
     sheet.add(step, figure, step.before.ranks(name))

@@ -1,6 +1,5 @@
 """Finds out whether a script keeps a moving average of its weights, which is not judged."""
 
-import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from harness.engines.reader import local
 from harness.judge.slices import plain
+from harness.scripts.watching.live_tensors import can_be_read, live_tensors
 from harness.scripts.watching.models import Model
 
 ELEMENTS_READ = 256
@@ -26,7 +26,7 @@ class MovingAverages:
     def are_found(self, optimizer: Any, models: Sequence[Model]) -> bool:
         """To be called as each step begins. It looks at the second."""
         parameters = [p for model in models for p in model.root.parameters()]
-        trained = [p for p in parameters if p.requires_grad and _can_be_read(p)]
+        trained = [p for p in parameters if p.requires_grad and can_be_read(p)]
         if len(self._seen) > 1 or not trained:
             return False
         followed = max(
@@ -35,16 +35,16 @@ class MovingAverages:
         self._seen.append(now := _beginning(followed))
         if len(self._seen) == 1:
             return False
-        state = [
-            value for each in getattr(optimizer, "state", {}).values() for value in each.values()
-        ]
+        # ZeroRedundancyOptimizer loads None for what other ranks hold.
+        states = (
+            each for each in getattr(optimizer, "state", {}).values() if isinstance(each, dict)
+        )
+        state = [value for each in states for value in each.values()]
         known = {id(tensor) for value in (*parameters, *state) for tensor in (value, local(value))}
         frozen_models = {id(p) for m in models if m.is_frozen for p in m.root.parameters()}
         known -= frozen_models
-        for other in gc.get_objects():
-            if not issubclass(type(other), Tensor) or id(other) in known:
-                continue
-            if not _can_be_read(other) or other.shape != followed.shape or other.grad_fn:
+        for other in live_tensors():
+            if id(other) in known or other.shape != followed.shape:
                 continue
             values = _beginning(other)
             if values.shape != now.shape or not torch.cosine_similarity(values, now, 0) > 0.9:
@@ -55,16 +55,6 @@ class MovingAverages:
             if not is_a_copy or (is_idle and not _shares_memory(other, followed)):
                 return True
         return False
-
-
-def _can_be_read(tensor: Any) -> bool:
-    """FSDP and ZeRO keep tensors whose memory they have freed."""
-    values = local(tensor)
-    if type(values) not in (Tensor, torch.nn.Parameter) or values.layout != torch.strided:
-        return False
-    if values.is_meta or values.is_nested or not values.is_floating_point():
-        return False
-    return torch._C._has_storage(values) and 0 < values.nbytes <= values.untyped_storage().nbytes()
 
 
 def _beginning(tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from harness.scripts.blobs import Blobs, digest_of
 from harness.scripts.folder import Forced
 from harness.scripts.records import Parts, Record
 from harness.scripts.watching.layouts import Layout, layout_of
+from harness.scripts.watching.live_tensors import Copies
 from harness.scripts.watching.loads import Loads
 from harness.scripts.watching.models import Model
 from harness.scripts.watching.patching import Unreadable
@@ -84,10 +85,14 @@ class Forcing:
                 if names is None or name in names:
                     targets.setdefault(name, []).append(target)
         loaded = self._loads.digests_in(model) if step == 1 and self._loads else None
+        # Lookahead moves towards its own copy of the initial weights, which must be the command's.
+        kept = Copies() if self._forced.left and step == 1 and names is None else None
         for name, copies in targets.items():
             if (whole := self._wanted(name, step, is_new=names is None)) is not None:
                 if loaded is not None:
                     self._note_initial(name, copies[0], whole, loaded)
+                if kept and not _holds(copies[0], whole):
+                    copies.extend(kept.of(copies[0]))
                 for target in copies:
                     _overwrite(name, target, whole)
         self._digests |= {
