@@ -14,7 +14,7 @@ from harness.case import PRECISIONS, Case
 from harness.engines.declarations import refusal_of
 from harness.engines.protocol import Engine
 from harness.judge.verdict import Verdict
-from harness.ledger.bugs import concerning, explain, facts_of
+from harness.ledger.bugs import Bug, concerning, explain, facts_of
 from harness.ledger.files import built_in_files, read_ledgers
 from harness.run.api import make_case
 from harness.workload.probing import traits_of
@@ -80,6 +80,11 @@ SCALE_ERRORS = (faults.ScalesSlightlyWrong, faults.ScalesHalfAsWrong, faults.Sca
 _BUGS = read_ledgers(built_in_files())
 
 
+def applying(case: Case) -> list[Bug]:
+    """The known bugs that the case meets on the installed releases."""
+    return [bug for bug in concerning(_BUGS, case, "gloo") if bug.applies(case, "gloo")]
+
+
 def cases_with(kind: Kind, seeds: Sequence[int] = SEEDS) -> Iterator[Case]:
     """Less those in which a known bug could be taken for the fault, or would crash."""
     names = kind.models or non_distributed_component_funcs.names()
@@ -89,7 +94,7 @@ def cases_with(kind: Kind, seeds: Sequence[int] = SEEDS) -> Iterator[Case]:
             model, kind.engine.name, settings.pop("options", {}), mend=True, **settings
         )
         traits = traits_of(model)
-        known = concerning(_BUGS, case, "gloo")
+        known = applying(case)
         blinded = any(
             bug.crash or ("gradient" in bug.quantities and not bug.situations) for bug in known
         )
@@ -99,7 +104,7 @@ def cases_with(kind: Kind, seeds: Sequence[int] = SEEDS) -> Iterator[Case]:
 
 def is_caught(case: Case, verdict: Verdict | None) -> bool:
     """By a finding that no known bug explains. A crash is not counted."""
-    known = concerning(_BUGS, case, "gloo")
+    known = applying(case)
     return verdict is not None and bool(
         explain(verdict, known, [], facts_of(case, "gloo")).unexplained
     )

@@ -5,19 +5,17 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from benchmarks.fault_runs import applying
 from benchmarks.running import share
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import Case
 from harness.engines.catalog import BUILT_IN, engine_class
 from harness.engines.protocol import Job
-from harness.ledger.bugs import Bug, concerning, explain, facts_of
-from harness.ledger.files import built_in_files, read_ledgers
+from harness.ledger.bugs import explain, facts_of
 from harness.matrix.tiers import cases_of
 from harness.run.runner import run_case, start_imports
 from harness.workload.objective import Batch
 from harness.workload.probing import traits_of
-
-_BUGS = read_ledgers(built_in_files())
 
 
 class Fault(NamedTuple):
@@ -72,10 +70,6 @@ class Faulty:
         return engine
 
 
-def _bugs_of(case: Case) -> list[Bug]:
-    return [bug for bug in concerning(_BUGS, case, "gloo") if bug.applies(case, "gloo")]
-
-
 def excused_steps(case: Case) -> list[int]:
     """At which the engine's own gradient is wrong."""
     findings = run_case(case).verdict.findings
@@ -85,7 +79,7 @@ def excused_steps(case: Case) -> list[int]:
 def is_caught(case: Case, fault: Fault) -> bool:
     faulty: Any = Faulty(case.engine, fault)
     explanation = explain(
-        run_case(case, faulty).verdict, _bugs_of(case), [], facts_of(case, "gloo")
+        run_case(case, faulty).verdict, applying(case), [], facts_of(case, "gloo")
     )
     return bool(explanation.unexplained or explanation.doubts)
 
@@ -95,7 +89,7 @@ def _excused_cases() -> Iterator[Case]:
     models = {name: traits_of(name) for name in non_distributed_component_funcs.names()}
     for engine in map(engine_class, BUILT_IN):
         for case in cases_of(engine, models, "full"):
-            bugs = _bugs_of(case)
+            bugs = applying(case)
             is_excused = any(bug.must_show(case, "gloo") for bug in bugs)
             runs = not engine.needs_gpu(case) and not any(bug.crash for bug in bugs)
             if is_excused and runs and case.judge == "calibrated":

@@ -26,6 +26,7 @@ FAULTS = [
     (faults.ScalesSlightlyWrong, {"precision": "fp32"}, "gradient", "1.0001x"),
     (faults.ScalesSlightlyWrong, {"precision": "fp16"}, "gradient", "1.02"),
     (faults.ScalesSlightlyWrong, {"precision": "bf16"}, "gradient", "1.10x"),
+    (faults.ScalesATenthAsWrong, {"precision": "bf16"}, "gradient", "rounding has no such bias"),
     (faults.LosesAShardsLastElement, {"optimizer": "sgd"}, "gradient", "a shard boundary"),
     (faults.LosesAShard, {"precision": "fp16"}, "gradient", "a shard boundary"),
     (faults.LosesARank, {"world_size": 3}, "gradient", "from data-parallel rank 1"),
