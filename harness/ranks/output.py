@@ -56,9 +56,8 @@ class LabelledOutput:
     def _write(self, lines: bytes) -> None:
         # Looked up each time, because pytest's capture swaps the streams.
         stream = getattr(sys, self._stream)
-        text = self._label + masked(lines.decode(errors="replace")).replace(
-            "\n", "\n" + self._label
-        )
+        text = masked(lines.decode(errors="replace"))
+        text = self._label + text.replace("\n", "\n" + self._label)
         if nodes.index > 0:
             self._kept += text + "\n"
             return

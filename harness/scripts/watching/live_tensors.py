@@ -36,9 +36,9 @@ class Copies:
                 self._by_size[values.numel()].append(values.view(-1))
 
     def of(self, held: Tensor | Slice) -> list[Slice]:
-        """None of a constant, which any number of other tensors may equal."""
+        """None of zeros or ones, which any number of other tensors may equal."""
         region, values, _ = Slice.of(held)
-        if not values.numel() or values.min() == values.max():
+        if (values == 0).all() or (values == 1).all():
             return []
         others = self._by_size[values.numel()]
         return [Slice(region, other) for other in others if torch.equal(other.to(values), values)]
