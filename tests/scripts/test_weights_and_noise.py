@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import harness
 from harness.engines.reader import ModelReader
 from harness.judge.verdict import Outcome
 from harness.scripts.watching import environment
@@ -92,6 +93,22 @@ def test_noise_that_no_seed_fixes_is_not_taken_for_rounding(switches, warm_up):
 def test_token_weighting_is_named_only_where_it_explains_the_error(switches, both, flags, is_named):
     finding = switches(f"uneven {both}", f"ranks=2 {flags}", steps=8).verdict.findings[0]
     assert ("not weighted by their tokens" in finding.cause) == is_named
+
+
+def test_repeated_batches_are_not_laid_to_a_set_epoch_that_the_script_lacks(script):
+    script("""
+        import sys, torch
+        torch.manual_seed(0)
+        model, data = torch.nn.Linear(3, 2), torch.randn(4, 2, 3)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(4):
+            model(data[step % int(sys.argv[1])]).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """)
+    with pytest.raises(harness.Divergence, match="samples of step 1 again") as raised:
+        harness.compare("python train.py 2", "python train.py 4")
+    assert "set_epoch" not in str(raised.value)
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
