@@ -1,5 +1,7 @@
 """Names what is wrong with a script's gradient, in its author's terms. It decides nothing."""
 
+import collections
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Mapping
@@ -185,29 +187,36 @@ def _noise_in_the_baseline(own: StepGradients) -> Iterator[str]:
 
 
 def _uneven_batches(own: StepGradients, gradients: Gradients) -> Iterator[str]:
-    """Only if, from step to step, the error goes with how uneven the micro-batches are."""
-    for unit in ("tokens", "samples"):
-        sizes = _sizes(own.step, unit)
+    """Only if, from step to step, the error goes with how uneven the micro-batches are.
+
+    Or the ranks, since a trainer may weight the micro-batches of each rank rightly.
+    """
+    for unit, by_rank in itertools.product(("tokens", "samples"), (False, True)):
+        sizes = _sizes(own.step, unit, by_rank)
         if len(set(sizes)) < 2:
             continue
         ratios = []
         for each in gradients.steps:
             if not (each.size > 0 and match_of(each.step, each.other).is_same):
                 continue
-            counts, error = _sizes(each.step, unit), each.error / each.size
+            counts, error = _sizes(each.step, unit, by_rank), each.error / each.size
             unevenness = statistics.pstdev(counts) / statistics.mean(counts) if any(counts) else 0
             if gradients.wrong(each):
                 ratios.append(error / unevenness if unevenness else math.inf)
         # Micro-batches that point apart give a ratio of about 1, and ones that are alike less.
         if ratios and max(ratios) <= min(LARGEST_WEIGHTING_RATIO, RATIO_SPREAD * min(ratios)):
+            parts = "the ranks" if by_rank else "the ranks' micro-batches"
             yield (
-                f"the ranks' micro-batches hold from {min(sizes)} to {max(sizes)} {unit}, "
+                f"{parts} hold from {min(sizes)} to {max(sizes)} {unit}, "
                 f"and are averaged as if they were equal, not weighted by their {unit}"
             )
 
 
-def _sizes(step: Step, unit: str) -> list[int]:
-    batches = [each.samples for _, each in step.all_passes() if each.samples]
-    if unit == "tokens":
-        return [each.tokens for each in batches if each.tokens is not None]
-    return [len(each.keys) for each in batches]
+def _sizes(step: Step, unit: str, by_rank: bool) -> list[int]:
+    sizes: collections.Counter[int] = collections.Counter()
+    for index, (rank, each) in enumerate(step.all_passes()):
+        assert each.samples is not None
+        size = each.samples.tokens if unit == "tokens" else len(each.samples.keys)
+        if size is not None:
+            sizes[rank if by_rank else index] += size
+    return list(sizes.values())
