@@ -270,12 +270,26 @@ def _finish_at_exit() -> None:
 
 
 def _let_autograd_finish() -> None:
-    """Python aborts if it exits while autograd's thread still frees a backward pass's hooks."""
+    """Python aborts if it exits while an autograd thread still frees a pass's Python objects.
+
+    Each device has such a thread, and it has freed them once it has run another pass. That pass
+    must hold none itself, so it does not go through `backward`, which gives it Python's context.
+    """
     names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
     with contextlib.suppress(OSError):  # a thread may end meanwhile
-        if any(name.startswith("pt_autograd") for name in names):
-            with races.unwatched(), torch.enable_grad():
-                (2 * torch.ones((), device="cuda", requires_grad=True)).backward()
+        if not any(name.startswith("pt_autograd") for name in names):
+            return
+    with races.unwatched(), torch.enable_grad():
+        for index in range(native.count_devices()):
+            one = torch.ones((), device=f"cuda:{index}", requires_grad=True)
+            torch.autograd.Variable._execution_engine.run_backward(
+                (2 * one,),
+                (torch.ones_like(one),),
+                keep_graph=False,
+                create_graph=False,
+                allow_unreachable=True,
+                accumulate_grad=True,
+            )
 
 
 def _forget_the_parents() -> None:

@@ -97,6 +97,27 @@ class AsksNothing(builders.CPUAdamBuilder):
 
 print("compatible:", AsksNvcc().is_compatible(), AsksNothing().is_compatible())
 """
+ENDS_AFTER_BACKWARD = """
+import os, sys, time, torch
+
+class SlowExit:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)
+
+statuses = set()
+for device in ["cuda:0", "cuda:1"] * 5:
+    if child := os.fork():
+        statuses.add(os.waitpid(child, 0)[1])
+        continue
+    # On one core, and with the GIL held, autograd's thread is late to free the pass.
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    sys.setswitchinterval(1000)
+    slow_exit = SlowExit()
+    (2 * torch.ones(4, device=device, requires_grad=True)).sum().backward()
+    break
+else:
+    print("statuses:", statuses)
+"""
 
 
 def run(folder, *words):
@@ -147,6 +168,12 @@ def test_deepspeed_rules_out_a_cuda_kernel_without_asking_nvcc(tmp_path):
     """Older releases ask builders like these as they are imported."""
     output = run(tmp_path, "-m", "harness.emulated", sys.executable, "-c", DEEPSPEED_BUILDERS)
     assert "compatible: False True" in output, output
+
+
+def test_a_script_that_ends_right_after_a_backward_pass_exits_cleanly(tmp_path):
+    output = run(tmp_path, "-m", "harness.emulated", sys.executable, "-c", ENDS_AFTER_BACKWARD)
+    assert "statuses: {0}" in output, output
+    assert "Traceback" not in output, output
 
 
 def test_a_model_that_runs_only_on_a_gpu_is_judged_and_never_built_here(model_file):
