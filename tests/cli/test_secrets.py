@@ -24,6 +24,7 @@ TOKEN, KEY = "madeUp1234xyz", "zz99otherValue77"
 TRAINS = """
 import os, sys, torch
 ARRIVED
+torch.manual_seed(0)
 model = torch.nn.Linear(3, 2)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 model(torch.ones(4, 3)).sum().backward()
