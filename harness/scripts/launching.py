@@ -37,6 +37,7 @@ class Launcher:
         self._home, self._timeout = home, timeout
         self.folders: list[RunFolder] = []  # of its runs so far
         self.progress = Progress()
+        self.has_forked = False  # whether any run so far was a fork, and not a real start
         self._may_download = False
         self.notes: list[str] = []  # for the verdict
         path = f"{_shims(home / 'bin')}:{variables.get('PATH', '')}"
@@ -50,11 +51,14 @@ class Launcher:
         purpose: str = "",
         when_stopped: Callback | None = None,
         when_ended: Callback | None = None,
+        *,
+        fresh: bool = False,
     ) -> RunFolder:
         """Raises `CannotJudge` unless it took a step, and then ended well or was ended.
 
         `when_stopped` is called if its ranks have taken their steps and wait. `when_ended` is
-        called in any case, while the files that it wrote are still there.
+        called in any case, while the files that it wrote are still there. `fresh` forces a
+        real start: forks share what Python draws as it starts, such as the seed of its hashes.
         """
         folder = RunFolder(self._home / f"run-{len(self.folders) + 1}")
         folder.create(plan)
@@ -91,7 +95,7 @@ class Launcher:
         if plan.is_baseline and not self._may_download and uploads.needed_the_hub(text):
             self._may_download = True
             self.notes.append("the baseline failed with the hub offline, so it could download")
-            return self.run(line, plan, who, purpose)
+            return self.run(line, plan, who, purpose, fresh=fresh)
         if full := was_full or failures.full_disk(self._home, text):
             raise CannotJudge(f"{who} failed, as {full}")
         lines = failures.last_lines(text, is_emulated=EMULATED in variables)

@@ -23,14 +23,16 @@ READINGS = 2
 
 
 class Openings:
-    def __init__(self, blobs: Blobs, keeps_weights: bool, seeds: Mapping[str, Any]) -> None:
-        self._blobs, self._keeps_weights, self._seeds = blobs, keeps_weights, dict(seeds)
+    def __init__(self) -> None:
         self._working: dict[Model, list[Parts]] = {}
         self._initial: Parts = {}
         self._layouts: dict[str, Layout] = {}
         self.dtypes: set[torch.dtype] = set()
         self.dropout_rates: set[float] = set()
         self.compiles_functions = False
+
+    def begin_run(self, blobs: Blobs, keeps_weights: bool, seeds: Mapping[str, Any]) -> None:
+        self._blobs, self._keeps_weights, self._seeds = blobs, keeps_weights, dict(seeds)
 
     @functools.cached_property
     def _asked_engines(self) -> dict[str, str]:

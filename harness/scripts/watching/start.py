@@ -25,8 +25,9 @@ try:
 except ImportError as error:
     _folder.tell("refusal", f"its Python lacks {error.name}: install shardcheck there too")
 else:
-    watcher = Watcher(_folder)
+    watcher = Watcher()
     hooks.install(watcher)
+    watcher.begin_run(_folder)
     import_after("deepspeed.runtime.engine", f"{__package__}.deepspeed_steps")
     import_after("colossalai.zero", f"{__package__}.colossalai_steps")
     import_after("torch.distributed.fsdp", f"{__package__}.fsdp_clipping")

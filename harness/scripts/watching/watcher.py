@@ -34,22 +34,26 @@ class Call(NamedTuple):
 
 
 class Watcher:
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._plan, self.blobs = folder, folder.plan(), Blobs(folder.blobs)
-        self.forcing = self._plan.forced and Forcing(self._plan.forced, self.blobs)
+    def __init__(self) -> None:
+        """Its hooks work from now on, as libraries call them while they are imported."""
         self.loaders = Loaders(lambda: self._plan.draws.get(environment.place()[0], {}))
         self.passes, self.clipping, self.steps = Passes(self.loaders), Clipping(), Steps(self)
         self.models = Models()
         self.is_armed = False  # what runs before there is an optimizer is no training
         self.looks = True  # at the next module that is called: it is in no other's pass
-        self._count = StepCount(folder, self._plan)
         self._met: set[Model] = set()
         self._first_tensors: list[Any] = []  # by which a model is found that is never seen to run
 
         self._features: set[str] = set()
         self._averages = MovingAverages()
+        self.openings = Openings()
 
-        self.openings = Openings(self.blobs, not self.forcing, seeds.start(self._plan.seeds))
+    def begin_run(self, folder: RunFolder) -> None:
+        """Called once, before the script goes on. In a forked baseline, that is after the fork."""
+        self._folder, self._plan, self.blobs = folder, folder.plan(), Blobs(folder.blobs)
+        self.forcing = self._plan.forced and Forcing(self._plan.forced, self.blobs)
+        self._count = StepCount(folder, self._plan)
+        self.openings.begin_run(self.blobs, not self.forcing, seeds.start(self._plan.seeds))
         if self._plan.other_random_numbers:
             seeds.draw_other_numbers()
         self._patches = contextlib.ExitStack()
