@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from harness.scripts.watching.layouts import colossalai_optimizers
+from harness.engines.colossalai.layouts import known_optimizers
 from harness.scripts.watching.patching import around
 from harness.scripts.watching.start import watcher
 
@@ -14,7 +14,7 @@ for _name in ("LowLevelZeroOptimizer", "GeminiOptimizer"):
     @around(_kind, "__init__")
     def _construct(original: Callable[..., None], optimizer: Any, *a: Any, **k: Any) -> None:
         original(optimizer, *a, **k)
-        colossalai_optimizers.append(optimizer)
+        known_optimizers.append(optimizer)
 
     @around(_kind, "step")
     def _step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:

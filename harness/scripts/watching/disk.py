@@ -3,9 +3,9 @@
 import math
 import shutil
 
+from harness.engines.layouts import Layout
 from harness.judge.slices import Slice
 from harness.scripts.folder import Plan, RunFolder
-from harness.scripts.watching.layouts import Layout
 from harness.scripts.watching.patching import Unreadable
 
 GIB = 2**30

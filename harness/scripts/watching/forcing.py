@@ -7,13 +7,14 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from harness.engines.layouts import Layout
 from harness.engines.reader import ModelReader
 from harness.judge.slices import Slice
 from harness.judge.tensors import identical, is_packed
 from harness.scripts.blobs import Blobs, digest_of
 from harness.scripts.folder import Forced
 from harness.scripts.records import Parts, Record
-from harness.scripts.watching.layouts import Layout, layout_of
+from harness.scripts.watching.layouts import readable_layout
 from harness.scripts.watching.live_tensors import Copies
 from harness.scripts.watching.loads import Loads
 from harness.scripts.watching.models import Model
@@ -42,7 +43,7 @@ class Forcing:
         is_new = model not in self._met
         is_due = torch.is_grad_enabled() and model not in self._checked and not self._forced.left
         if is_new or is_due:
-            reader = layout_of(model.root).reader
+            reader = readable_layout(model.root).reader
             altered = set(self._changed(model, reader))
             if is_new or altered:
                 self._force(model, reader, step, None if is_new else altered)
@@ -64,14 +65,16 @@ class Forcing:
         self._checked.clear()
         for model, layout in reading.layouts.items():
             names = reading.names[model]
-            if layout.wrapper is not None or layout.engine == "ZeroRedundancyOptimizer":
+            if layout.shares_updates:
                 names = {n for n, p in layout.reader.parameters.items() if p.requires_grad}
             step = reading.record.step + 1
             self._force(model, layout.reader, step, set(map(model.name_of, names)))
         if reading.record.step + 1 == self._first_jittered_step:
             frozen = {name for name, by_step in self._forced.weights.items() if 0 in by_step}
             for model in self._met:
-                self._force(model, layout_of(model.root).reader, self._first_jittered_step, frozen)
+                self._force(
+                    model, readable_layout(model.root).reader, self._first_jittered_step, frozen
+                )
 
     def _force(
         self, model: Model, reader: ModelReader, step: int, names: Collection[str] | None

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from harness.emulated import races
+from harness.engines.layouts import is_instance
 from harness.scripts.blobs import digest_of
 from harness.scripts.records import Draw
 from harness.scripts.watching.inputs import data_in
-from harness.scripts.watching.layouts import is_a
 from harness.scripts.watching.patching import around
 
 MOST_WAITING = 1024
@@ -112,5 +112,7 @@ def _epoch_of(sampler: Any) -> int | None:
 
 
 def _never_repeats(sampler: Any) -> bool:
-    is_known = type(sampler).__name__ in _ONCE_EACH or is_a(sampler, "SeedableRandomSampler")
+    is_known = type(sampler).__name__ in _ONCE_EACH or is_instance(
+        sampler, "accelerate.data_loader", "SeedableRandomSampler"
+    )
     return is_known and not getattr(sampler, "replacement", False)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from harness.engines.layouts import modules_in
 from harness.scripts.records import LOOSE
 
 _WRAPPERS = {
@@ -81,19 +82,6 @@ class Models:
             self.all.append(model)
         self._by_module |= {id(module): (module, model) for module in modules_in(root)}
         return model
-
-
-def modules_in(root: nn.Module) -> list[nn.Module]:
-    """Some wrappers leave themselves out of `modules()`."""
-    found, unvisited = {id(root): root}, [root]
-    while unvisited:
-        children = unvisited.pop()._modules.values()
-        new = {
-            id(child): child for child in children if child is not None and id(child) not in found
-        }
-        found |= new
-        unvisited += new.values()
-    return list(found.values())
 
 
 def _live_modules() -> list[nn.Module]:

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from harness.engines.layouts import Layout, modules_in
 from harness.scripts.blobs import Blobs
 from harness.scripts.records import Opening, Parts, Pass, Process
 from harness.scripts.watching import environment
 from harness.scripts.watching.asked import asked_engines
 from harness.scripts.watching.counting import StepCount
-from harness.scripts.watching.layouts import Layout, layout_of
-from harness.scripts.watching.models import Model, modules_in
+from harness.scripts.watching.layouts import readable_layout
+from harness.scripts.watching.models import Model
 from harness.scripts.watching.reading import has_gradient, parts_of
 
 # Of a step's passes, since the first may be a trial from before a checkpoint was loaded.
@@ -42,17 +43,17 @@ class Openings:
         self._layouts |= {layout.engine: layout for layout in layouts}
 
     def read_initial(self, model: Model) -> None:
-        held = layout_of(model.root).reader.working_weights()
+        held = readable_layout(model.root).reader.working_weights()
         self._initial |= parts_of(model, held, self._blobs, keep=True)
 
     def read_working(self, model: Model) -> None:
         readings = self._working.setdefault(model, [])
         if len(readings) < (READINGS if self._keeps_weights else 1):
-            held = layout_of(model.root).reader.working_weights()
+            held = readable_layout(model.root).reader.working_weights()
             readings.append(parts_of(model, held, self._blobs, self._keeps_weights))
 
     def take(self, models: Sequence[Model], passes: list[Pass], count: StepCount) -> Opening:
-        layouts = {model: layout_of(model.root) for model in models}
+        layouts = {model: readable_layout(model.root) for model in models}
         self.note_layouts(layouts.values())
         working = self._take_working(models)
         self.dtypes |= {part.dtype for part in working[0].values()}
@@ -84,7 +85,7 @@ class Openings:
             ranks=ranks,
             first_step=count.first_step,
             is_new_launch=count.is_new_launch,
-            alike_ranks=max([(rank,), *(layout.alike_ranks for layout in layouts)], key=len),
+            alike_ranks=max([(rank,), *(layout.groups.tensor for layout in layouts)], key=len),
             engines=tuple(filter(None, self._layouts)),
             asked_engines=self._asked_engines,
             dtypes=frozenset(d for d in dtypes if d is not None and d.is_floating_point),

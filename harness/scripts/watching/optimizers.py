@@ -10,9 +10,9 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+from harness.engines.layouts import is_instance
 from harness.engines.reader import local
 from harness.scripts.records import Optimizer
-from harness.scripts.watching.layouts import is_a
 
 _COMPILED_ADAMS = ("FusedAdam", "DeepSpeedCPUAdam", "CPUAdam", "HybridAdam")
 _MODES = ("adam_w_mode", "adamw_mode")
@@ -21,7 +21,7 @@ _NOT_ITS_OWN = ("state", "param_groups", "step", "grad_scale", "found_inf")
 
 def only_wraps(optimizer: Any) -> bool:
     """Whether it leaves the stepping to other optimizers, as a container or a Lookahead does."""
-    if is_a(optimizer, "ZeroRedundancyOptimizer"):
+    if is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         return False
     for value in vars(optimizer).values():
         items = value.values() if isinstance(value, dict) else value

@@ -7,14 +7,11 @@ from typing import Any, TypeVar
 import torch
 
 from harness.emulated import races
+from harness.engines.layouts import Unreadable
 from harness.scripts.failures import explained
 from harness.scripts.watching.refusing import refuse
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-class Unreadable(Exception):
-    """Says what the script does that cannot be judged."""
 
 
 def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from harness.engines.layouts import Layout
 from harness.engines.reader import Held, Span, local
 from harness.engines.torch.readers.dtensors import region_of
 from harness.judge.slices import Slice, plain
 from harness.judge.tensors import pieces
 from harness.scripts.blobs import Blobs
 from harness.scripts.records import Kept, Optimizer, Part, Parts, Record, State
-from harness.scripts.watching.layouts import Layout
 from harness.scripts.watching.models import Model
 from harness.scripts.watching.optimizers import settings_of
 from harness.scripts.watching.patching import Unreadable

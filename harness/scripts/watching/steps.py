@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from harness.engines.layouts import is_instance
 from harness.scripts.records import Optimizer, State
-from harness.scripts.watching.layouts import is_a, layout_of
+from harness.scripts.watching.layouts import readable_layout
 from harness.scripts.watching.optimizers import described, only_wraps
 from harness.scripts.watching.patching import Unreadable, guarded
 from harness.scripts.watching.reading import StepReading, has_gradient
@@ -52,7 +53,9 @@ class Steps:
             self._reading = self._begin(self._inside[0])
         if float(getattr(optimizer, "found_inf", None) or 0):  # a fused one skips by itself
             self._reading.record.is_skipped = True
-        elif not only_wraps(optimizer) and not is_a(optimizer, "ZeroRedundancyOptimizer"):
+        elif not only_wraps(optimizer) and not is_instance(
+            optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"
+        ):
             self._reading.given(optimizer, kwargs, self._described)
 
     def leave(self, optimizer: Any) -> None:
@@ -111,14 +114,16 @@ class Steps:
         if of_an_engine:
             if module is not None:
                 watcher.models.of(module)
-            layouts = {model: layout_of(model.root) for model in watcher.models.all}
+            layouts = {model: readable_layout(model.root) for model in watcher.models.all}
             layouts = {m: layout for m, layout in layouts.items() if layout.wrapper is optimizer}
             if not layouts:
                 raise Unreadable(f"the model that {type(optimizer).__name__} steps was not found")
         else:
             held = set(map(id, _tensors_of(optimizer)))
             strays = self._adopt_strays(optimizer)
-            layouts = {model: layout_of(model.root, optimizer) for model in watcher.models.all}
+            layouts = {
+                model: readable_layout(model.root, optimizer) for model in watcher.models.all
+            }
             layouts = {m: layout for m, layout in layouts.items() if layout.wrapper is None}
         record = watcher.begin_step(optimizer, layouts)
         record.strays = strays
@@ -131,7 +136,7 @@ class Steps:
         models = self._watcher.models
 
         def strays() -> list[Any]:
-            readers = (layout_of(model.root).reader for model in models.all)
+            readers = (readable_layout(model.root).reader for model in models.all)
             known = {id(span.stepped) for reader in readers for span in reader.spans()}
             return [t for t in _tensors_of(optimizer) if id(t) not in known]
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from harness.engines.layouts import Layout
 from harness.scripts.blobs import Blobs
 from harness.scripts.folder import RunFolder
 from harness.scripts.records import Record
@@ -17,7 +18,7 @@ from harness.scripts.watching.clipping import Clipping
 from harness.scripts.watching.counting import StepCount
 from harness.scripts.watching.disk import require_room
 from harness.scripts.watching.forcing import Forcing
-from harness.scripts.watching.layouts import Layout, layout_of
+from harness.scripts.watching.layouts import readable_layout
 from harness.scripts.watching.loaders import Loaders
 from harness.scripts.watching.models import Model, Models
 from harness.scripts.watching.openings import Openings
@@ -148,7 +149,9 @@ class Watcher:
         if self._plan.without_dropout and dropout.zero_rates(model.root):
             self.openings.dropout_rates.add(1.0)
         if not (self._plan.is_baseline or self._count.step or environment.place()[0]):
-            require_room(self._folder, self._plan, [layout_of(each.root) for each in self._met])
+            require_room(
+                self._folder, self._plan, [readable_layout(each.root) for each in self._met]
+            )
         if not (self.forcing or self._count.step):
             self.openings.read_initial(model)
 
