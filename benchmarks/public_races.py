@@ -101,7 +101,7 @@ def main() -> int:
         told_apart += is_told_apart
         print(ROW.format(name, str(bad), str(fixed), "yes" if is_told_apart else "no"), flush=True)
         for variant, outcome in (("bad", bad), ("fixed", fixed)):
-            remarks += [f"{name}, {variant}, also: {race.summary}" for race in outcome.other_races]
+            remarks += [f"{name}, {variant}, also: {race.cause}" for race in outcome.other_races]
             if outcome.failure:
                 remarks.append(f"{name}, {variant}, failed: {outcome.failure}")
     print("", *remarks, f"told apart: {told_apart} of {len(names)}", sep="\n")

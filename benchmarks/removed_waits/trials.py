@@ -28,7 +28,7 @@ def _run(case: Case, removed: Site | None) -> Trial:
         engine = engine_under(Orders(case.engine, Path(log.name), lines))
         try:
             findings = run_case(case, engine, announces=False).verdict.findings
-            races = {" and ".join(f.race.places): f.race.summary for f in findings if f.race}
+            races = {" and ".join(f.race.places): f.cause for f in findings if f.race}
         except Exception as error:
             crash = f"{type(error).__name__}: {str(error).strip()[-500:]}"
         rows = [] if removed else [json.loads(row) for row in log]

@@ -9,11 +9,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.asserting.causes import ENOUGH_ELEMENTS, likely_cause
 from harness.asserting.comparison import Comparison, Size
+from harness.asserting.diagnosis import ENOUGH_ELEMENTS, likely_cause
 from harness.asserting.nesting import Leaves, is_inexact, leaves_of
 from harness.asserting.precisions import coarsest_of
 from harness.asserting.rounding import Expected, Reference, as_double, expected_of
+from harness.causes import Cause
+from harness.causes.values import (
+    inexact_tensor,
+    inexact_value,
+    missing_value,
+    not_in_the_reference,
+    other_kind_of_value,
+    value_is_none,
+)
 from harness.judge.tensors import identical
 from harness.judge.verdict import CannotJudge, Divergence, shortlist
 from harness.results.assertions import Assertion
@@ -24,7 +33,7 @@ NEAR = 16  # bounds
 
 class _Fault(NamedTuple):
     path: str
-    cause: str
+    cause: Cause | None
     size: Size | None = None
 
 
@@ -95,13 +104,13 @@ def assert_agrees(
             f"the {name} is near the reference, which only casts values and so shows no rounding. "
             "If those were computed beforehand, compute them inside it, in the dtype it is given."
         )
-    cause = faults[0].cause if faults else ""
+    cause = faults[0].cause if faults else None
     dtype = expected.precisions.get(faults[0].path, dtype) if faults else expected.precision
     precision = str(dtype).removeprefix("torch.")
     doubt = _doubt(leaves, comparisons, precision)
     caught = {path: each.caught for path, each in comparisons.items() if not each.is_nothing}
     agreement = Agreement(name, caught)
-    assertion = Assertion(rank, name, _sizes(comparisons), bool(faults), cause)
+    assertion = Assertion(rank, name, _sizes(comparisons), bool(faults), str(cause or ""))
     if not (faults or overflowed or doubt):
         loosest = max(caught.values(), default=0.0)
         assertion = assertion._replace(agreement=str(agreement), caught=loosest)
@@ -137,22 +146,25 @@ def _mismatches(leaves: Leaves, expected: Expected) -> Iterator[_Fault]:
     for path in {**expected.truth, **leaves}:
         value, true = leaves.get(path), expected.truth.get(path)
         if path not in expected.truth:
-            yield _Fault(path, "the reference has nothing of this name")
+            yield _Fault(path, not_in_the_reference())
         elif value is None and (true is not None or path not in leaves):
-            yield _Fault(path, "it is missing" if path not in leaves else "it is None")
+            yield _Fault(path, missing_value() if path not in leaves else value_is_none())
         elif _shape(value) != _shape(true):
-            yield _Fault(path, f"it is {_shape(value)}, and the reference's {_shape(true)}")
+            yield _Fault(path, other_kind_of_value(_shape(value), expected=_shape(true)))
         elif is_inexact(true):
             continue
         elif not any(_is_exactly(value, own) for own in (true, expected.rounded.get(path))):
-            values = f": it is {value!r}, not {true!r}" * (not isinstance(value, Tensor))
-            yield _Fault(path, f"it must be exact{values}")
+            if isinstance(value, Tensor):
+                yield _Fault(path, inexact_tensor())
+            else:
+                yield _Fault(path, inexact_value(repr(value), expected=repr(true)))
 
 
-def _shape(value: object) -> str:
+def _shape(value: object) -> tuple[int, ...] | str:
+    """What is no tensor, or has no dimensions, goes by its type."""
     if isinstance(value, Tensor) and value.dim():
-        return f"of shape {tuple(value.shape)}"
-    return "a number" if isinstance(value, Tensor | int | float) else f"a {type(value).__name__}"
+        return tuple(value.shape)
+    return "number" if isinstance(value, Tensor | int | float) else type(value).__name__
 
 
 def _is_exactly(value: object, true: object) -> bool:

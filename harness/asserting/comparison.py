@@ -9,8 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from harness.asserting.rounding import gap_between
-from harness.judge.decide import NOISE_MARGIN
 from harness.judge.tensors import norm
+from harness.judge.trace import NOISE_MARGIN
 
 # By a multiple of their own tolerance, the share of the elements that may pass it by chance.
 STRAY_SHARES, STRAYS = {1: 1 / 32, 3: 1 / 512}, 2

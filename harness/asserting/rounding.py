@@ -21,8 +21,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from harness.asserting.nesting import Leaves, is_inexact, leaves_of, originals_of
 from harness.asserting.precisions import Roundings, coarsest_of, finest_of
 from harness.case import UsageError
-from harness.judge.decide import NOISE_MARGIN
 from harness.judge.tensors import norm, smallest_step
+from harness.judge.trace import NOISE_MARGIN
 
 Reference = Callable[[torch.dtype], object]
 

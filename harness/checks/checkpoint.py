@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from harness.causes import Cause
+from harness.causes.checkpoints import disturbed_by_saving, resumed_run_differs
+from harness.causes.dropout import dropout_not_resumed
+from harness.causes.premises import runs_not_repeatable
 from harness.checks.overflow import skip_a_nan_loss
 from harness.collectives.messages import on_any_rank
 from harness.judge.snapshot import Snapshot
@@ -16,7 +20,6 @@ from harness.training.engine_run import EngineRun, training
 from harness.training.judged_steps import JudgedStep, JudgedSteps
 from harness.training.saving import GROWTH_INTERVAL, SAVED_AFTER, Save, load, other_training, save
 
-SAVING_DISTURBS = "saving changed the run that saved"
 # The batches that an engine trains on before it loads are none of the run's.
 FIRST_SPARE_STEP = 7
 
@@ -66,7 +69,7 @@ def _save_and_resume(context: RankContext) -> None:
         _steps_before_the_save(judged)
         saved = save(run, judged.state, judged.backward.replay.state())
         moment = Moment(SAVED_AFTER, "saving")
-        figures = run.figures_against(moment, saved.state, "undisturbed", SAVING_DISTURBS)
+        figures = run.figures_against(moment, saved.state, "undisturbed", disturbed_by_saving())
         context.trace.figures.append((moment, figures))
         if on_any_rank(any(figure.error for figure in figures)):
             raise NothingMoreToLearn
@@ -90,7 +93,7 @@ def _hold_both_to_a_run_that_never_saves(context: RankContext) -> bool:
     with training(context, growth_interval=GROWTH_INTERVAL) as run:
         _train_to_the_save(run, earlier)
         saved = save(run, earlier.end, replayed)
-        undisturbed = _goes_on_alike(run, next_step, "undisturbed", SAVING_DISTURBS)
+        undisturbed = _goes_on_alike(run, next_step, "undisturbed", disturbed_by_saving())
     del run, next_step
     return _resumes_alike(context, saved, later) and undisturbed
 
@@ -106,8 +109,7 @@ def _resumes_alike(context: RankContext, saved: Save, later: _Stretch) -> bool:
             note = f"loaded into an engine that had trained, because a new one {why}"
             context.trace.notes.append(note)
         load(run, saved)
-        cause = "the resumed run differs from the uninterrupted one, from the same visible state"
-        return _goes_on_alike(run, later, "resumed", cause)
+        return _goes_on_alike(run, later, "resumed", resumed_run_differs())
 
 
 def _use(run: EngineRun) -> None:
@@ -120,14 +122,13 @@ def _train_to_the_save(run: EngineRun, uninterrupted: _Stretch) -> None:
     for number, step in enumerate(uninterrupted.steps, 1):
         run.step(number, step.loss_weight)
     moment = Moment(SAVED_AFTER, "repeating")
-    cause = "two runs differ before any save, so none can be held to another bit for bit"
-    figures = run.figures_against(moment, uninterrupted.end, "repeated", cause)
+    figures = run.figures_against(moment, uninterrupted.end, "repeated", runs_not_repeatable())
     run.context.trace.premises.append((moment, figures))
     if on_any_rank(any(figure.error for figure in figures)):
         raise NothingMoreToLearn
 
 
-def _goes_on_alike(run: EngineRun, stretch: _Stretch, label: str, cause: str) -> bool:
+def _goes_on_alike(run: EngineRun, stretch: _Stretch, label: str, cause: Cause) -> bool:
     situation = "resuming" if label == "resumed" else "saving"
     record: Figures = []
     for number, step in enumerate(stretch.steps, SAVED_AFTER + 1):
@@ -143,10 +144,10 @@ def _goes_on_alike(run: EngineRun, stretch: _Stretch, label: str, cause: str) ->
 
 
 def _hold_masks_to(expected: tuple[int, ...], run: EngineRun, moment: Moment) -> None:
-    context, cause = run.context, "dropout's stream does not go on from where it was saved"
+    context = run.context
     if context.engine.checkpoint_offer(context.case, context.traits).generators:
         assert run.masks
-        figure = holds("resumed dropout", "", run.masks.last == expected, cause)
+        figure = holds("resumed dropout", "", run.masks.last == expected, dropout_not_resumed())
         context.trace.figures.append((moment, [figure]))
     else:
         context.trace.notes.append("the engine saves no generator, so dropout's stream starts over")

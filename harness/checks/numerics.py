@@ -1,5 +1,6 @@
 """The numerics check: a few plain steps and an evaluation pass, under either judge."""
 
+from harness.causes.premises import weights_never_moved
 from harness.collectives.messages import on_any_rank
 from harness.judge.tensors import holds
 from harness.judge.trace import Moment
@@ -53,6 +54,6 @@ def _judge_loosely(run: EngineRun) -> None:
         after = run.view(moment)
         trace.figures.append((moment, ddp.step(number, 1.0, report.losses, after)))
     moved = holds(
-        "the run", "", on_any_rank(bool(touched_slices(start, after))), "the weights never moved"
+        "the run", "", on_any_rank(bool(touched_slices(start, after))), weights_never_moved()
     )
     trace.premises.append((moment, [moved]))

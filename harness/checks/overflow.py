@@ -4,6 +4,8 @@ import math
 import random
 from dataclasses import replace
 
+from harness.causes import Cause
+from harness.causes.updates import nan_loss, overflow_lost, overflow_not_skipped, too_large_for_fp16
 from harness.collectives.messages import on_any_rank
 from harness.judge.snapshot import Snapshot, unchanged_figures
 from harness.judge.tensors import all_finite, holds
@@ -59,14 +61,14 @@ def _skips_and_recovers(judged: JudgedSteps, poisons: list[Poison]) -> None:
     for step in range(1, 6):
         if step in traps:
             traps[step].spring()
-            _must_have_skipped(judged, str(traps[step]))
+            _must_have_skipped(judged, traps[step].planted)
         else:
             judged.step("after overflow")
 
     skip_a_nan_loss(judged)
     if judged.case.precision == "fp16":
         run.step(judged.steps_taken + 1, OVERFLOWING_LOSS_WEIGHT)
-        _must_have_skipped(judged, "gradients too large for fp16")
+        _must_have_skipped(judged, too_large_for_fp16())
     # Far enough for the scale to grow, and for one step at the new scale.
     for _ in range(GROWTH_INTERVAL + 1):
         judged.step("after overflow")
@@ -77,14 +79,14 @@ def skip_a_nan_loss(judged: JudgedSteps) -> JudgedStep:
     placement = judged.run.engine.placement
     loss_weight = math.nan if placement.data_rank == placement.data_size - 1 else 1.0
     report = judged.run.step(judged.steps_taken + 1, loss_weight)
-    _must_have_skipped(judged, "a NaN loss on the last replica")
+    _must_have_skipped(judged, nan_loss())
     return JudgedStep(loss_weight, report)
 
 
-def _must_have_skipped(judged: JudgedSteps, description: str) -> None:
+def _must_have_skipped(judged: JudgedSteps, overflow: Cause) -> None:
     moment = Moment(judged.steps_taken + 1, "overflow")
     after = judged.run.view(moment)
-    cause = f"the step was not skipped, with {description}"
+    cause = overflow_not_skipped(overflow)
     figures = unchanged_figures(judged.state, after, cause)
     figures.append(holds("overflow", "", not any(figure.error for figure in figures), cause))
     judged.trace.figures.append((moment, figures))
@@ -103,5 +105,5 @@ def _spreads_alike(run: EngineRun, before: Snapshot, trap: Trap) -> None:
         trace.notes.append("unprotected: a non-finite gradient reaches the weights")
         own = [after.masters[trap.name]] if trap.name in after.holders.judged else []
         shows = on_any_rank(not all_finite(own))
-    cause = f"{trap}, was neither skipped nor seen in that tensor"
+    cause = overflow_lost(trap.planted)
     trace.figures.append((moment, [holds("overflow", "", shows, cause)]))

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from harness.causes import Cause
+from harness.causes.state import unordered_accesses
+
 
 @dataclass(frozen=True)
 class Access:
@@ -47,13 +50,13 @@ class Race:
         return self.first.place, self.second.place
 
     @property
-    def summary(self) -> str:
+    def cause(self) -> Cause:
         """Without lines and streams, so that it stays the same as the code around it changes."""
         first, second = (
-            f"{access.action} in {access.function} of {access.file.rpartition('/')[2]}"
+            (access.action, access.function, access.file.rpartition("/")[2])
             for access in (self.first, self.second)
         )
-        return f"{first}, and {second}, in no fixed order"
+        return unordered_accesses(first, second)
 
     def is_between(self, *pairs: Sequence[str]) -> bool:
         """Whether one of these pairs of places fits it, under each of the callers that it had.

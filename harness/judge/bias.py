@@ -15,6 +15,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from harness.causes import Cause
+from harness.causes.gradients import biased_by_a_factor, biased_by_an_offset
 from harness.judge.trace import Drift, Figure, Fit, Moment
 
 FEWEST_STEPS = 3
@@ -77,26 +79,27 @@ class BiasTests:
             is_off = (n for n, test in self.factors.items() if test.mean / model.mean > 0.5)
             factors = dict.fromkeys(list(is_off) or self._by_tensor, model)
         for name, test in factors.items():
-            digits = 2 if abs(test.mean) > 0.05 else 3 if abs(test.mean) > 0.005 else 4
-            how = f"{1 + test.mean:.{digits}f} times what it should be"
-            yield self._failure(name, test, how, factor=1 + test.mean)
+            cause = biased_by_a_factor(1 + test.mean, steps=len(self._by_tensor[name]))
+            yield self._failure(name, test, cause, factor=1 + test.mean)
         for name, test in self._offsets.items():
             if test.fails and not factors:
-                side = "above" if test.mean > 0 else "below"
-                yield self._failure(name, test, f"its elements lie {side} what they should be", 1.0)
+                steps = len(self._by_tensor[name])
+                cause = biased_by_an_offset(is_above=test.mean > 0, steps=steps)
+                yield self._failure(name, test, cause, factor=1.0)
 
-    def _failure(self, name: str, test: BiasTest, how: str, factor: float) -> tuple[Moment, Figure]:
+    def _failure(
+        self, name: str, test: BiasTest, cause: Cause, factor: float
+    ) -> tuple[Moment, Figure]:
         moment, first = self._by_tensor[name][0]
         assert first.bias is not None
         size = math.sqrt(first.bias.drift.truth)
         error = test.excess * size
-        steps = len(self._by_tensor[name])
         return moment, Figure(
             quantity=first.quantity,
             tensor=name,
             error=error,
             allowance=test.bound * size,
-            cause=f"{how}, on average over {steps} steps: rounding has no such bias",
+            cause=cause,
             fit=Fit(size, factor, error if factor == 1 else 0.0),
         )
 

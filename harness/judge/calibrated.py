@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from harness.judge.decide import NOISE_MARGIN
+from harness.causes.gradients import other_loss, other_norm_reported
+from harness.causes.premises import inaccurate_baseline, noisy_model
 from harness.judge.tensors import Gap, Tensors, all_finite, distance, fit, norm
-from harness.judge.trace import Bias, Figure, Fit
+from harness.judge.trace import NOISE_MARGIN, Bias, Figure, Fit
 
 CLIP_EPSILON = 1e-6  # torch adds it to the norm; an engine may or may not
 # In roundings. An engine's 1/ranks and 1/micro-batches may be in 16 bits, where DDP's are not.
@@ -85,14 +86,18 @@ def gradient_figures(
             allowed=CONSTANTS_ROUNDING * reference.eps + factor_error,
             eps=reference.eps,
         )
-        figures.append(Figure("gradient", name, error, allowance, noise, size, "", fitted, 0, bias))
+        figures.append(
+            Figure(
+                "gradient", name, error, allowance, noise, size, fit=fitted, replica=0, bias=bias
+            )
+        )
     return figures
 
 
 def reported_norm_figure(reported: float, reference: Reference) -> Figure:
     size = reference.true_norm
     noise = math.hypot(*(max(n.baseline.distance(), n.floor) for n in reference.noise.values()))
-    cause = f"the engine reports {reported:.4g} for a norm of {size:.4g}"
+    cause = other_norm_reported(reported, truth=size)
     allowance = 2 * reference.eps * size
     fitted = Fit.of_numbers(reported, size)
     return Figure("gradient norm", "", abs(reported - size), allowance, noise, size, cause, fitted)
@@ -102,7 +107,7 @@ def loss_figure(loss: float, reference: Reference, eps: float) -> Figure:
     truth = reference.truth.loss
     # One number has no others to average its rounding with, hence a whole eps as the floor.
     noise = max(abs(reference.baseline.loss - truth), eps * abs(truth), reference.loss_jitter)
-    cause = f"the forward pass gave {loss:.6g}, not {truth:.6g}"
+    cause = other_loss(loss, truth)
     fitted = Fit.of_numbers(loss, truth)
     return Figure("loss", "", abs(loss - truth), noise=noise, cause=cause, fit=fitted)
 
@@ -138,7 +143,7 @@ def baseline_figures(reference: Reference) -> list[Figure]:
             error=noise.baseline.distance(),
             noise=max(noise.unreduced, noise.floor),
             size=size,
-            cause="the DDP baseline is further from the truth than rounding explains",
+            cause=inaccurate_baseline(),
         )
         for name, noise in reference.noise.items()
     ]
@@ -150,5 +155,4 @@ def total_noise(reference: Reference) -> float:
 
 def sharpness_premise(reference: Reference) -> Figure:
     bound = reference.true_norm / NOISE_MARGIN
-    cause = "the model is so noisy at this precision that a missing gradient would pass"
-    return Figure("noise", "", total_noise(reference), allowance=bound, cause=cause)
+    return Figure("noise", "", total_noise(reference), allowance=bound, cause=noisy_model())

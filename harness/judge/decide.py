@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from harness.causes.state import not_as_on_rank
 from harness.emulated import race
 from harness.judge.bias import BiasTests
 from harness.judge.marks import Mark, mark_of
@@ -14,14 +15,15 @@ from harness.judge.sensitivity import would_have_caught
 from harness.judge.trace import Figure, Figures, Moment, Trace
 from harness.judge.verdict import Finding, Measure, Verdict, shortlist
 
-NOISE_MARGIN = 4.0
-
 
 class _Bounded(NamedTuple):
     moment: Moment
-    figure: Figure
-    bound: float
+    figure: Figure  # with the noise that was pooled over the run
     errors: Mapping[int, float]  # of its slices, by rank
+
+    @property
+    def bound(self) -> float:
+        return self.figure.bound
 
     @property
     def wrong_ranks(self) -> list[int]:
@@ -31,7 +33,7 @@ class _Bounded(NamedTuple):
 
     @property
     def passes(self) -> bool:
-        return self.figure.error <= self.bound < math.inf  # false for NaN on either side
+        return self.figure.passes
 
     @property
     def excess(self) -> tuple[float, float]:
@@ -75,7 +77,7 @@ def _decide_one_run(traces: Sequence[Trace]) -> Verdict:
     if not doubts and all(item.passes for item in everything):  # or it would only follow from them
         ranks = [trace.rank for trace in traces]
         everything += (
-            _Bounded(moment, figure, figure.allowance, dict.fromkeys(ranks, figure.error))
+            _Bounded(moment, figure, dict.fromkeys(ranks, figure.error))
             for moment, figure in bias.failures()
         )
     findings = (*_findings(everything), *_race_findings(traces))
@@ -126,11 +128,11 @@ def _with_bounds(records: Iterable[tuple[int, Figures]]) -> list[_Bounded]:
             key = figure.quantity, figure.tensor
             worst_share[key] = max(worst_share[key], figure.noise / figure.size)
 
-    def bound(figure: Figure) -> float:
+    def pooled(figure: Figure) -> Figure:
         noise = worst_share[figure.quantity, figure.tensor] * figure.size
-        return figure.allowance + NOISE_MARGIN * noise
+        return figure if noise == figure.noise else figure._replace(noise=noise)
 
-    return [_Bounded(moment, figure, bound(figure), errors) for moment, figure, errors in entries]
+    return [_Bounded(moment, pooled(figure), errors) for moment, figure, errors in entries]
 
 
 def _whole_figures(
@@ -156,9 +158,9 @@ def _disagreements(traces: Sequence[Trace]) -> Iterator[_Bounded]:
         for index, (moment, own) in enumerate(trace.checksums):
             for (quantity, tensor, first), value in sorted(own.items()):
                 if traces[first].checksums[index][1].get((quantity, tensor, first)) != value:
-                    cause = f"{quantity} not the same as on rank {first}"
+                    cause = not_as_on_rank(quantity, rank=first)
                     figure = Figure("replicas", tensor, 1.0, cause=cause)
-                    yield _Bounded(moment, figure, 0.0, {trace.rank: 1.0})
+                    yield _Bounded(moment, figure, {trace.rank: 1.0})
 
 
 def _findings(items: Sequence[_Bounded]) -> tuple[Finding, ...]:
@@ -195,6 +197,6 @@ def _finding_in(items: list[_Bounded]) -> Finding:
         ranks=tuple(sorted({rank for item in first for rank in item.wrong_ranks})),
         error=worst.figure.error,
         bound=worst.bound,
-        cause=worst.figure.cause,
+        diagnosis=worst.figure.cause,
         marks=tuple(_marks(items)),
     )

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from harness.causes.gradients import not_loosely_close
 from harness.judge.tensors import Tensors
 from harness.judge.trace import Figure
 
@@ -29,7 +30,7 @@ def loose_figures(
 ) -> list[Figure]:
     """`loose_close` as figures: each tensor's worst element, beside that element's tolerance."""
     rtol, atol = TOLERANCES[dtype]
-    cause = "not loose_close to a free-running DDP"
+    cause = not_loosely_close()
     figures = []
     for name, wanted in expected.items():
         error, tolerance = math.inf, atol

@@ -1,5 +1,6 @@
 """How a dynamic loss scale must move."""
 
+from harness.causes.updates import other_loss_scale
 from harness.judge.trace import Figure, Fit
 
 
@@ -25,6 +26,6 @@ class LossScaleRule:
             allowed = [2 * before]
         if after > before:
             self._clean_steps = 0
-        cause = f"it went from {before:g} to {after:g}, not to {allowed[0]:g}"
+        cause = other_loss_scale(before, after, expected=allowed[0])
         error = min(abs(after - scale) for scale in allowed)
         return Figure("loss scale", "", error, cause=cause, fit=Fit.of_numbers(after, allowed[0]))

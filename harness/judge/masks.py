@@ -5,6 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from harness.causes.dropout import (
+    mask_drawn_again,
+    other_dropout_rates,
+    other_masks_for_a_shared_activation,
+    recomputed_with_other_masks,
+    same_mask_for_a_split_activation,
+    same_masks_on_data_parallel_ranks,
+)
 from harness.judge.tensors import holds
 from harness.judge.trace import Figure
 
@@ -49,9 +57,9 @@ def mask_figures(own: RankDraws, others: Sequence[RankDraws], earlier: set[int])
             "recomputed dropout",
             "",
             recomputes_alike,
-            "a recomputed pass draws other masks than the forward pass did",
+            recomputed_with_other_masks(),
         ),
-        holds("repeated dropout", "", is_fresh, "a later layer or pass draws the same mask again"),
+        holds("repeated dropout", "", is_fresh, mask_drawn_again()),
     ]
     for other in others:
         if other.stage == own.stage:
@@ -61,19 +69,19 @@ def mask_figures(own: RankDraws, others: Sequence[RankDraws], earlier: set[int])
 
 def _between_ranks(own: RankDraws, other: RankDraws) -> Iterator[Figure]:
     if own.data_rank != other.data_rank:
-        cause = "data-parallel ranks draw the same masks, though they were seeded apart"
+        cause = same_masks_on_data_parallel_ranks()
         yield holds("data-parallel dropout", "", own.masks.isdisjoint(other.masks), cause)
         return
     for ours, theirs in zip(own.forward, other.forward, strict=False):
         if ours.given == theirs.given:
-            cause = "tensor-parallel ranks draw different masks for an activation that they share"
+            cause = other_masks_for_a_shared_activation()
             yield holds("replicated dropout", "", ours.mask == theirs.mask, cause)
         elif ours.is_telling:
-            cause = "tensor-parallel ranks draw one mask for their different parts of an activation"
+            cause = same_mask_for_a_split_activation()
             yield holds("split dropout", "", ours.mask != theirs.mask, cause)
 
 
 def rate_figure(ranks: Sequence[RankDraws], expected: set[float]) -> Figure:
     rates = {draw.rate for rank in ranks for draw in rank.draws}
-    cause = f"it drops out at the rates {sorted(rates)}, and the plain model at {sorted(expected)}"
+    cause = other_dropout_rates(tuple(sorted(rates)), expected=tuple(sorted(expected)))
     return holds("dropout rates", "", rates == expected, cause)

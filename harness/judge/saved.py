@@ -2,13 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 
+from harness.causes import Cause
+from harness.causes.checkpoints import (
+    file_not_the_live_state,
+    missing_from_checkpoint,
+    unknown_name_in_checkpoint,
+)
 from harness.judge.snapshot import Layout
 from harness.judge.tensors import Dtypes, Tensors, exact, holds, identical
 from harness.judge.trace import Figure
 
 
 def any_rank_figures(
-    quantity: str, actual: Tensors, names: Iterable[str], by_rank: Sequence[Tensors], cause: str
+    quantity: str, actual: Tensors, names: Iterable[str], by_rank: Sequence[Tensors], cause: Cause
 ) -> list[Figure]:
     """Each tensor must be what some rank held."""
 
@@ -27,15 +33,15 @@ def saved_model_figures(
     working_dtypes: Dtypes,
 ) -> list[Figure]:
     """A saved state dict has the plain model's names, and the masters or the working weights."""
-    cause = "the file does not hold the engine's live state"
+    cause = file_not_the_live_state()
     figures = [
-        holds("saved names", name, False, f"{name} is missing from the checkpoint")
+        holds("saved names", name, False, missing_from_checkpoint(name))
         for name in plain_names
         if name not in saved
     ]
     for name in saved:
         if name not in plain_names:
-            figures.append(holds("saved names", name, False, f"the plain model has no {name}"))
+            figures.append(holds("saved names", name, False, unknown_name_in_checkpoint(name)))
         elif name in layout.first_names:
             master = masters[layout.first_names[name]]
             expected = master if identical(saved[name], master) else master.to(working_dtypes(name))

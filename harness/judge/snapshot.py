@@ -6,6 +6,15 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from harness.causes import Cause
+from harness.causes.state import (
+    elements_in_no_slice,
+    held_in_another_dtype,
+    missing_parameter,
+    other_parameter_shape,
+    overlapping_slices,
+    unknown_parameter,
+)
 from harness.judge.holders import Holders, Spread
 from harness.judge.slices import left_out
 from harness.judge.tensors import Tensors, checksums, exact, holds, identical
@@ -50,7 +59,7 @@ class Snapshot:
             "scheduler": {"": torch.tensor(self.schedule_position)},
         }
 
-    def part_figures(self, part: str, actual: "Snapshot", label: str, cause: str) -> list[Figure]:
+    def part_figures(self, part: str, actual: "Snapshot", label: str, cause: Cause) -> list[Figure]:
         """Holds that part of `actual` to this one's, exactly."""
         partial = self.holders.partial if part == "masters" else {}
         if part == "moments":
@@ -117,39 +126,39 @@ class Layout:
         )
 
 
-def misshapen(holders: Holders, layout: Layout) -> Iterator[tuple[str, str]]:
+def misshapen(holders: Holders, layout: Layout) -> Iterator[tuple[str, Cause]]:
     """The names and shapes that are not DDP's, each with its fault."""
     for name, regions in holders.of.items():
         if name not in layout.first_names:
-            yield name, "is no parameter of the plain model"
+            yield name, unknown_parameter(name)
             continue
         shape = tuple(layout.shapes[layout.first_names[name]])
         if other := next((region for region in regions if region.shape != shape), None):
-            yield name, f"has the shape {other.shape}, not {shape}"
+            yield name, other_parameter_shape(name, other.shape, expected=shape)
 
 
-def uncovered(holders: Holders, layout: Layout) -> Iterator[tuple[str, str]]:
+def uncovered(holders: Holders, layout: Layout) -> Iterator[tuple[str, Cause]]:
     """The parameters whose slices do not make up the whole, once."""
     for name, shape in layout.shapes.items():
         regions = tuple(holders.of.get(name, ()))
         if not regions and shape.numel():
-            yield name, "is missing"
+            yield name, missing_parameter(name)
         elif regions and (missing := left_out(regions)):
-            yield name, f"has {missing} of {shape.numel()} elements in no rank's slice"
+            yield name, elements_in_no_slice(name, missing, elements=shape.numel())
         elif sum(region.size for region in regions) > shape.numel():
-            yield name, "lies in slices that overlap"
+            yield name, overlapping_slices(name)
 
 
 def dtype_figures(quantity: str, tensors: Tensors, declared: torch.dtype) -> list[Figure]:
     return [
         Figure(quantity, name, 0.0)
         if tensor.dtype == declared
-        else holds(quantity, name, False, f"held in {tensor.dtype}, not {declared}")
+        else holds(quantity, name, False, held_in_another_dtype(str(tensor.dtype), str(declared)))
         for name, tensor in tensors.items()
     ]
 
 
-def unchanged_figures(before: Snapshot, after: Snapshot, cause: str) -> list[Figure]:
+def unchanged_figures(before: Snapshot, after: Snapshot, cause: Cause) -> list[Figure]:
     """What a skipped step must leave bit for bit."""
     parts = ("masters", "moments", "step")
     return [figure for part in parts for figure in before.part_figures(part, after, "", cause)]

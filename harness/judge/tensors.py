@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from harness.causes import Cause, as_cause
 from harness.judge.slices import plain
 from harness.judge.trace import Drift, Figure, Fit
 
@@ -139,13 +140,14 @@ def exact(
     quantity: str,
     actual: Tensors,
     expected: Tensors,
-    cause: str = "",
+    cause: Cause | str | None = None,
     partial: Mapping[str, int] | None = None,
 ) -> list[Figure]:
     """Holds every expected tensor to be there, with no difference at all.
 
     `partial` has the replica of those that are slices.
     """
+    diagnosis = as_cause(cause)
 
     def figure(name: str) -> Figure:
         ours, true, replica = actual.get(name), expected[name], (partial or {}).get(name)
@@ -153,13 +155,14 @@ def exact(
             error, fitted = 0.0, None if replica is None else Fit(norm(true), 1.0)
         else:
             error, fitted = distance(ours, true) or math.inf, fit(ours, true)
-        return Figure(quantity, name, error, cause=cause, fit=fitted, replica=replica)
+        return Figure(quantity, name, error, cause=diagnosis, fit=fitted, replica=replica)
 
     return list(map(figure, expected))
 
 
-def holds(quantity: str, tensor: str, condition: bool, cause: str) -> Figure:
-    return Figure(quantity, tensor, float(not condition), cause=cause)
+def holds(quantity: str, tensor: str, condition: bool, cause: Cause | str) -> Figure:
+    """A yes or no. `cause` says what a no means, and may be plain text."""
+    return Figure(quantity, tensor, float(not condition), cause=as_cause(cause))
 
 
 def checksum(tensor: Tensor) -> int:

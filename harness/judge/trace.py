@@ -1,9 +1,14 @@
 """What one rank saw, reduced to figures, so that memory does not grow with the steps."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from harness.causes import Cause
 from harness.emulated.race import Race
+
+# How many times further from the truth than the baseline a correct engine may be.
+NOISE_MARGIN = 4.0
 
 
 class Moment(NamedTuple):
@@ -49,11 +54,20 @@ class Figure(NamedTuple):
     allowance: float = 0.0  # for rounding that is known in advance
     noise: float = 0.0  # how far the baseline is from the truth
     size: float = 1.0  # noise is pooled over the run as a share of this
-    cause: str = ""  # what it would mean if this failed
+    cause: Cause | None = None  # what it would mean if this failed
     fit: Fit | None = None  # where it may fail, and is more than a yes or no
     # Set if this is of one slice. The slices of one replica are judged together.
     replica: int | None = None
     bias: Bias | None = None
+
+    @property
+    def bound(self) -> float:
+        """By this figure's own noise. `decide` first gives it the worst noise of the run."""
+        return self.allowance + NOISE_MARGIN * self.noise
+
+    @property
+    def passes(self) -> bool:
+        return self.error <= self.bound < math.inf  # false for NaN on either side
 
 
 Figures = list[tuple[Moment, list[Figure]]]

@@ -6,7 +6,7 @@ A twin, whose inputs are rounded otherwise, shows how far rounding can move a st
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness.judge.decide import NOISE_MARGIN
+from harness.causes.premises import noisy_optimizer
+from harness.causes.updates import needs_whole_tensors
 from harness.judge.tensors import Gap, Tensors, distance, pieces
 from harness.judge.trace import Figure
 from harness.judge.update import update_allowance, update_cause
@@ -104,10 +105,10 @@ class UnshardedReplay:
             own.optimizer.zero_grad()
 
         figures = [self._figure(name, step, device) for name in step.gradients]
-        bound = math.hypot(*(f.allowance + NOISE_MARGIN * f.noise for f in figures))
+        bound = math.hypot(*(figure.bound for figure in figures))
         move = math.hypot(*(figure.size for figure in figures))
         rounds_alike = not any(figure.error for figure in figures)
-        cause = "rounding moves this optimizer's step so far that a missing step would pass"
+        cause = noisy_optimizer()
         return figures, Figure("noise", "", 0.0 if rounds_alike else bound, move, cause=cause)
 
     def _figure(self, name: str, step: WholeStep, device: torch.device) -> Figure:
@@ -124,17 +125,16 @@ class UnshardedReplay:
             gaps.append(Gap.of(after - before, move := goal - before))
             allowances.append(update_allowance(before, move, dtype))
         gap, allowance = Gap.total(gaps), math.hypot(*allowances)
-        error, fitted, cause = math.sqrt(gap.squared), gap.fit(), ""
-        if not error <= allowance + NOISE_MARGIN * noise:
+        error, fitted = math.sqrt(gap.squared), gap.fit()
+        figure = Figure("update", name, error, allowance, noise, size=fitted.truth, fit=fitted)
+        if error <= figure.bound:
+            return figure
+        if name in step.given_shards and _needs_whole_tensors(self._build, device):
+            optimizer = type(self._copies[0].optimizer).__name__
+            cause = needs_whole_tensors(optimizer, is_flat=len(step.given_shards[name]) == 1)
+        else:
             cause = update_cause(old.double(), new.double(), wanted.double(), 0.0)
-            if name in step.given_shards and _needs_whole_tensors(self._build, device):
-                cause = _shards_cause(type(self._copies[0].optimizer), step.given_shards[name])
-        return Figure("update", name, error, allowance, noise, fitted.truth, cause, fitted)
-
-
-def _shards_cause(optimizer: type, shape: Collection[int]) -> str:
-    shards = "flat shards" if len(shape) == 1 else "shards"
-    return f"the optimizer was given {shards}, and {optimizer.__name__}'s step needs whole tensors"
+        return figure._replace(cause=cause)
 
 
 def _needs_whole_tensors(build: Build, device: torch.device) -> bool:

@@ -8,6 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from harness.causes import Cause
+from harness.causes.updates import (
+    another_learning_rate,
+    another_step,
+    momentum_of_another_gradient,
+    rounded_update,
+    step_miscounted,
+    weight_decay_lost,
+    weights_did_not_move,
+)
 from harness.judge.merging import merged_by_tensor
 from harness.judge.snapshot import Snapshot
 from harness.judge.tensors import PIECE_ELEMENTS, Tensors, distance, fit, norm, smallest_step
@@ -15,7 +25,6 @@ from harness.judge.trace import Figure, Fit
 
 UPDATE_ROUNDINGS = 4.0
 MEAN = "momentum_buffer"
-ANOTHER_STEP = "the plain optimizer makes another step of the same gradient"
 
 
 @dataclass(frozen=True)
@@ -112,7 +121,7 @@ def update_figures(
     for batch in _batches(gradients, before, after):
         for (piece, gradient), wanted in zip(batch, _replay(batch, rule), strict=True):
             figures += _piece_figures(piece, gradient, wanted, rule)
-    cause = "the step count did not rise by one"
+    cause = step_miscounted()
     return merged_by_tensor(figures) + [
         Figure("step", name, distance(after.steps[name], before.steps[name] + 1), cause=cause)
         for name in gradients
@@ -161,7 +170,7 @@ def _piece_figures(
     figure = Figure("update", name, error, allowance, fit=Fit(norm(move), 1.0), replica=0)
     if not error <= allowance:
         settings = rule.settings[name]
-        cause = update_cause(
+        cause: Cause | None = update_cause(
             old.weights, new.weights, wanted.weights, settings["lr"] * settings["weight_decay"]
         )
         figure = figure._replace(cause=cause, fit=fit(new.weights - old.weights, move))
@@ -172,12 +181,12 @@ def _piece_figures(
     terms = kept * norm(old.moments[0]) + share * norm(gradient)
     terms += share * decay * norm(old.weights) if decay else 0.0
     allowance = UPDATE_ROUNDINGS * (eps * terms + smallest_step(rule.state) * len(move) ** 0.5)
-    error, cause = distance(new.moments[0], wanted.moments[0]), ""
+    error, cause = distance(new.moments[0], wanted.moments[0]), None
     if not error <= allowance:
-        cause = "the optimizer's momentum took in something else than the gradient it was given"
+        cause = momentum_of_another_gradient()
         without_decay = wanted.moments[0] - share * decay * old.weights
         if distance(new.moments[0], without_decay) < error / 10:
-            cause = "weight decay was lost"
+            cause = weight_decay_lost()
     yield Figure("first moment", name, error, allowance, cause=cause, replica=0)
 
     if not rule.is_sgd:
@@ -211,17 +220,17 @@ def _blur_of_the_step(piece: _Piece, gradient: Tensor, wanted: _State, rule: Upd
     return sum(distance(other.weights, wanted.weights) for other in _replay(variants, rule))
 
 
-def update_cause(old: Tensor, new: Tensor, expected: Tensor, decay: float) -> str:
+def update_cause(old: Tensor, new: Tensor, expected: Tensor, decay: float) -> Cause:
     """`decay` is the share of a weight that the step is to take off."""
     move, wanted = new - old, expected - old
     factor = ((move * wanted).sum() / wanted.square().sum()).item()
     candidates = {
-        "the weights did not move": old,
-        "weight decay was lost": expected + decay * old,
-        f"{factor:.3g}x the step: another learning rate": old + factor * wanted,
-        "rounded to bf16: lower precision than was asked for": expected.bfloat16(),
-        "rounded to fp16: lower precision than was asked for": expected.half(),
+        weights_did_not_move(): old,
+        weight_decay_lost(): expected + decay * old,
+        another_learning_rate(factor): old + factor * wanted,
+        rounded_update("bf16"): expected.bfloat16(),
+        rounded_update("fp16"): expected.half(),
     }
     error = distance(new, expected)
     fits = (cause for cause, value in candidates.items() if distance(new, value) < error / 10)
-    return next(fits, ANOTHER_STEP)
+    return next(fits, another_step())

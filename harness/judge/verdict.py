@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from harness.causes import Cause
 from harness.emulated.race import Race
 from harness.judge.marks import Mark
 
@@ -51,7 +52,7 @@ class Finding:
     ranks: tuple[int, ...]
     error: float  # of the worst tensor, as is the bound
     bound: float
-    cause: str
+    diagnosis: Cause | None
     marks: tuple[Mark, ...] = field(default=(), repr=False, compare=False)  # of each bad step
     race: Race | None = None  # each pair of places is a finding of its own
 
@@ -65,10 +66,15 @@ class Finding:
             ranks=race.ranks,
             error=1.0,
             bound=0.0,
-            cause=race.summary,
+            diagnosis=race.cause,
             marks=(Mark(step, (race.tensor,)),),
             race=race,
         )
+
+    @property
+    def cause(self) -> str:
+        """The diagnosis in words. It is empty where nothing explains the error."""
+        return str(self.diagnosis) if self.diagnosis else ""
 
     def is_in(self, situations: Collection[str]) -> bool:
         """In any, if none is named. The step after an evaluation pass is training too."""

@@ -8,10 +8,10 @@ import math
 
 import torch
 
+from harness.causes.gradients import rounded_buffer
 from harness.judge import calibrated
-from harness.judge.decide import NOISE_MARGIN
 from harness.judge.tensors import Tensors, identical
-from harness.judge.trace import Figure
+from harness.judge.trace import NOISE_MARGIN, Figure
 from harness.reference.computing_ranks import ComputingRanks
 from harness.reference.gradient_sums import distances, whole_norms
 from harness.reference.replica import Start
@@ -65,7 +65,7 @@ def cast_figures(
     if setup.context.env.rank > 0:
         return []
     dtype = str(setup.recipe.buffers_of(names[0])).removeprefix("torch.")
-    cause = f"the engine rounds {names[0]} to {dtype}, which moves the gradient by {share:.0%}"
+    cause = rounded_buffer(names[0], dtype, share)
     return [Figure("cast buffers", name, error, noise=noise, cause=cause) for name in names]
 
 

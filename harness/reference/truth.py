@@ -10,7 +10,7 @@ from torch import Tensor
 from harness.collectives.messages import from_all_ranks
 from harness.engines.recipe import Recipe
 from harness.judge.calibrated import Forward
-from harness.judge.causes import sampled_positions
+from harness.judge.diagnosis import sampled_positions
 from harness.judge.tensors import norm
 from harness.judge.verdict import CannotJudge
 from harness.reference.computing_ranks import ComputingRanks

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from harness.causes import Cause
+from harness.causes.updates import frozen_parameter_changed, unused_parameter_stepped
 from harness.collectives.joining import judged_on_rank_0
 from harness.collectives.messages import from_all_ranks
 from harness.judge import calibrated
-from harness.judge.causes import Evidence, gradient_cause
-from harness.judge.decide import NOISE_MARGIN
+from harness.judge.diagnosis import Evidence, gradient_cause
 from harness.judge.holders import Spread
 from harness.judge.merging import merged_by_tensor
 from harness.judge.snapshot import Snapshot
@@ -80,11 +81,13 @@ class BackwardJudge:
                 "frozen parameter",
                 after.masters,
                 frozen,
-                "a frozen parameter changed",
+                frozen_parameter_changed(),
                 before.holders.partial,
             ),
             *(
-                holds("unused parameter", name, name not in step.touched, "it was stepped")
+                holds(
+                    "unused parameter", name, name not in step.touched, unused_parameter_stepped()
+                )
                 for name in resting
                 if name in judged
             ),
@@ -134,11 +137,11 @@ class BackwardJudge:
 
     def _cause(
         self, own: list[Figure], used: Tensors, decay: dict[str, float], step: TakenStep
-    ) -> str:
+    ) -> Cause | None:
         reference, holders = step.expected.reference, step.before.holders
         whole = merged_by_tensor(figure for figures in from_all_ranks(own) for figure in figures)
         errors = {figure.tensor: figure.error for figure in whole}
-        bounds = {figure.tensor: figure.allowance + NOISE_MARGIN * figure.noise for figure in whole}
+        bounds = {figure.tensor: figure.bound for figure in whole}
         wrong, room = [], EVIDENCE_ELEMENTS
         for name in filter(errors.__contains__, reference.noise):
             elements = self._run.layout.shapes[name].numel()
@@ -146,7 +149,7 @@ class BackwardJudge:
                 wrong.append(name)
                 room -= elements
         if not wrong:
-            return ""
+            return None
 
         def gathered(slices: Tensors) -> Tensors:
             joined = judged_on_rank_0(Spread(holders, slices), wrong)
@@ -165,7 +168,7 @@ class BackwardJudge:
             magnitudes={name: noise.magnitude for name, noise in reference.noise.items()},
             eps=reference.eps,
         )
-        return from_all_ranks(gradient_cause(evidence) if evidence.used else "")[0]
+        return from_all_ranks(gradient_cause(evidence) if evidence.used else None)[0]
 
     def _replayed(self, used: Tensors, step: TakenStep) -> list[Figure]:
         """On rank 0, which alone holds whole tensors for this."""

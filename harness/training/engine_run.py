@@ -3,13 +3,15 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from harness.case import OWN
+from harness.causes import Cause
+from harness.causes.state import working_weights_not_the_masters
 from harness.emulated import races
 from harness.engines import compiling
 from harness.engines.protocol import Engine, Job, LossScaling
@@ -187,7 +189,7 @@ class EngineRun:
                 engine.reader, self.layout, self.state_keys, recipe.optimizer_state
             )
         working = self._working_figures(moment, state)
-        cause = "the forward pass reads a copy that is not the masters', rounded"
+        cause = working_weights_not_the_masters()
         trainable = {n: state.masters[n] for n in self.layout.trainable if n in state.masters}
         figures = [
             *(figure._replace(cause=cause) for figure in working.values()),
@@ -215,30 +217,35 @@ class EngineRun:
         return self.kept(self.view(moment))
 
     def state_figures(
-        self, moment: Moment, now: Snapshot, expected: Snapshot, label: str, cause: str
+        self,
+        moment: Moment,
+        now: Snapshot,
+        expected: Snapshot,
+        label: str,
+        cause_of: Callable[[str], Cause],
     ) -> dict[str, list[Figure]]:
         """Holds the engine's present state to an earlier one, exactly.
 
-        The figures are by part, whose name takes the place of {} in `cause`.
+        The figures are by part, and `cause_of` gives the cause for a part's name.
         """
         working = self._working_figures(moment, expected)
         figures = {
             "working weights": [
                 figure._replace(
-                    quantity=f"{label} working weights", cause=cause.format("working weights")
+                    quantity=f"{label} working weights", cause=cause_of("working weights")
                 )
                 for name, figure in working.items()
                 if name not in expected.stale
             ]
         }
         for part in expected.parts():
-            figures[part] = expected.part_figures(part, now, label, cause.format(part))
+            figures[part] = expected.part_figures(part, now, label, cause_of(part))
         return figures
 
     def figures_against(
-        self, moment: Moment, expected: Snapshot, label: str, cause: str
+        self, moment: Moment, expected: Snapshot, label: str, cause: Cause
     ) -> list[Figure]:
-        by_part = self.state_figures(moment, self.view(moment), expected, label, cause)
+        by_part = self.state_figures(moment, self.view(moment), expected, label, lambda _: cause)
         return [figure for figures in by_part.values() for figure in figures]
 
     def _working_figures(self, moment: Moment, state: Snapshot) -> dict[str, Figure]:
@@ -252,7 +259,7 @@ class EngineRun:
             yield
         except live_state.Misshapen as error:
             faults = error.faults.items()
-            figures = [holds("names and shapes", n, False, f"{n} {fault}") for n, fault in faults]
+            figures = [holds("names and shapes", name, False, cause) for name, cause in faults]
             self.context.trace.figures.append((moment, figures))
             raise NothingMoreToLearn from None
 

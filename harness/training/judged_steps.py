@@ -9,6 +9,18 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from harness.causes import Cause
+from harness.causes.gradients import other_number_of_losses
+from harness.causes.premises import (
+    baseline_overflowed,
+    non_finite_truth,
+    non_finite_weights,
+    replay_missed_a_step,
+    slices_moved_between_ranks,
+    weights_never_moved,
+)
+from harness.causes.state import changed_by_evaluating
+from harness.causes.updates import scheduler_miscounted, skipped_without_overflow
 from harness.collectives.messages import from_all_ranks, on_any_rank
 from harness.engines import compiling
 from harness.judge import calibrated
@@ -94,7 +106,7 @@ class JudgedSteps:
         run, before, number = self.run, self.state, self.steps_taken + 1
         expected = self._expectations.expect(number, before)
         if expected is None:
-            self._doubt(Moment(number, situation), "the plain model's own gradient is not finite")
+            self._doubt(Moment(number, situation), non_finite_truth())
             raise NothingMoreToLearn
         with given_gradients(
             run.engine.reader, before.holders.judged, run.layout.first_names, bool(run.state_keys)
@@ -105,7 +117,7 @@ class JudgedSteps:
         moment = Moment(number, situation)
         after = run.view(moment)
         if after.holders.by_rank != before.holders.by_rank:
-            self._doubt(moment, "the engine's slices of the masters moved between its ranks")
+            self._doubt(moment, slices_moved_between_ranks())
             raise NothingMoreToLearn
 
         touched = touched_slices(before, after)
@@ -113,10 +125,9 @@ class JudgedSteps:
         figures = self._forward_figures(report, after, expected.reference)
         if not anywhere:
             excused = expected.may_overflow and run.recipe.skips_nonfinite
-            cause = "nothing changed, though the scaled gradients fit their dtype"
-            figures.append(holds("skipped step", "", excused, cause))
+            figures.append(holds("skipped step", "", excused, skipped_without_overflow()))
         elif not math.isfinite(expected.reference.baseline_norm):
-            self._doubt(moment, "DDP's gradient overflowed, so there is no noise to judge by")
+            self._doubt(moment, baseline_overflowed())
         else:
             position = self._schedule_position
             figures += self.backward.figures(
@@ -145,8 +156,10 @@ class JudgedSteps:
         moment, before = Moment(self.steps_taken, "evaluating"), self.state
         if self.run.recipe.broadcasts_buffers and self.run.context.env.rank > 0:
             before = dataclasses.replace(before, buffers={})  # any pass brings it rank 0's
-        now, cause = self.run.view(moment), "an evaluation pass changed it"
-        by_part = self.run.state_figures(moment, now, before, "undisturbed", cause)
+        now = self.run.view(moment)
+        by_part = self.run.state_figures(
+            moment, now, before, "undisturbed", lambda _: changed_by_evaluating()
+        )
         self.trace.figures += [(moment, figures) for figures in by_part.values()]
         del before
         self._keep(now)
@@ -160,16 +173,14 @@ class JudgedSteps:
         """Closes a step that the check took itself, with a view of its end."""
         self._advance(moment, after, overflowed)
         if not overflowed and not self.run.state_keys:
-            self._doubt(
-                moment, "the replay of the model's own optimizer missed a step of this check"
-            )
+            self._doubt(moment, replay_missed_a_step())
             raise NothingMoreToLearn
 
     def _advance(self, moment: Moment, after: Snapshot, overflowed: bool) -> None:
         if self.run.plan.scheduled and (self.run.recipe.schedules_skipped_steps or not overflowed):
             self._schedule_position += 1
         error = abs(after.schedule_position - self._schedule_position)
-        figures = [Figure("scheduler", "", error, cause="it counts other steps than were taken")]
+        figures = [Figure("scheduler", "", error, cause=scheduler_miscounted())]
         if self._scales_loss:
             scales = self.state.loss_scale, after.loss_scale
             figures.append(self._scale_rule.figure(*scales, overflowed))
@@ -177,7 +188,7 @@ class JudgedSteps:
         self.steps_taken = moment.step
         self._keep(after)
         if on_any_rank(not all_finite(after.masters.values())):
-            self._doubt(moment, "the weights are no longer finite")
+            self._doubt(moment, non_finite_weights())
             raise NothingMoreToLearn
 
     def finish(self) -> None:
@@ -185,7 +196,7 @@ class JudgedSteps:
         self.trace.required |= {("gradient", name) for name in self._used}
         self.trace.required |= {("update", name) for name in self._used}
         if not on_any_rank(self._moved):
-            self._doubt(Moment(self.steps_taken, "end"), "the weights never moved")
+            self._doubt(Moment(self.steps_taken, "end"), weights_never_moved())
         if self.case.compile != "off" and not on_any_rank(compiling.has_compiled()):
             self.trace.doubts.append("torch.compile compiled nothing")
         if self._used and not self._felt:
@@ -216,7 +227,7 @@ class JudgedSteps:
             return []
         return [calibrated.reported_norm_figure(report.gradient_norm, reference)]
 
-    def _doubt(self, moment: Moment, cause: str) -> None:
+    def _doubt(self, moment: Moment, cause: Cause) -> None:
         self.trace.premises.append((moment, [holds("the run", "", False, cause)]))
 
     def _forward_figures(
@@ -231,7 +242,7 @@ class JudgedSteps:
             figures += dtype_figures("buffer dtype", {name: buffer}, recipe.buffers_of(name))
         if self.run.engine.placement.holds_loss:
             count, wanted = len(report.losses), self.case.accumulate
-            cause = f"{count} losses were computed for {wanted} micro-batches"
+            cause = other_number_of_losses(count, micro_batches=wanted)
             figures.append(holds("micro-batches", "", count == wanted, cause))
             figures.append(calibrated.loss_figure(sum(report.losses) / wanted, reference, eps))
         return figures

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.causes import Cause
+from harness.causes.state import incomplete_working_weight, other_slice_length, other_state_shape
 from harness.collectives.joining import join
 from harness.collectives.messages import from_all_ranks
 from harness.engines.reader import Held, OptimizerState, StateReader
@@ -20,7 +22,7 @@ from harness.judge.trace import Figure
 class Misshapen(Exception):
     """Raised on all ranks at once. Nothing can be compared until names and shapes are DDP's."""
 
-    def __init__(self, faults: Iterable[tuple[str, str]]) -> None:
+    def __init__(self, faults: Iterable[tuple[str, Cause]]) -> None:
         self.faults = dict(faults)
 
 
@@ -57,9 +59,9 @@ def _slices(held: Held, names: Mapping[str, str]) -> dict[str, Slice]:
     return {n: part for n, part in parts.items() if part.region.size or 0 in part.region.shape}
 
 
-def _holders(parts: Mapping[str, Slice], layout: Layout, faults: Mapping[str, str]) -> Holders:
+def _holders(parts: Mapping[str, Slice], layout: Layout, faults: Mapping[str, Cause]) -> Holders:
     short = {
-        name: f"holds {len(values)} elements where {region.size} belong"
+        name: other_slice_length(name, len(values), expected=region.size)
         for name, (region, values, _) in parts.items()
         if len(values) != region.size
     }
@@ -88,7 +90,7 @@ def view_of(
     state = {layout.first_names.get(n, n): own for n, own in reader.optimizer_state().items()}
     regions = {name: masters[name].region for name in layout.trainable if name in masters}
     moments, steps, others = sort_state(state, regions, keys, dtype)
-    misfits = dict.fromkeys(others if keys else (), "does not have the shape of its parameter")
+    misfits = {name: other_state_shape(name) for name in others} if keys else {}
     holders = _holders(masters, layout, misfits)
     if faults := list(uncovered(holders, layout)):
         raise Misshapen(faults)
@@ -111,7 +113,7 @@ def working_figures(
     holders = _holders(working, layout, {})
     held = {layout.first_names[name] for name, at in holders.of.items() if not left_out(tuple(at))}
     if lost := [name for name in masters.holders.of if name not in held]:
-        raise Misshapen((name, "is not whole among the working weights") for name in lost)
+        raise Misshapen((name, incomplete_working_weight(name)) for name in lost)
 
     def has_at_hand(rank: int, name: str) -> bool:
         own = masters.holders.by_rank[rank].get(layout.first_names[name])
@@ -124,7 +126,9 @@ def working_figures(
         master = master.to(dtypes(name))
         if read_as and identical(values.to(read_as), master.to(read_as)):
             values = master
-        (figure,) = exact("working weights", {name: values}, {name: master}, "", holders.partial)
+        (figure,) = exact(
+            "working weights", {name: values}, {name: master}, partial=holders.partial
+        )
         figures[name] = figure._replace(tensor=layout.first_names[name])
 
     to_fetch: dict[str, list[str]] = {}

@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from harness.causes import Cause
+from harness.causes.updates import planted_value
 from harness.collectives.messages import from_all_ranks, on_any_rank
 from harness.emulated import races
 from harness.engines.reader import ShardEnds
@@ -76,9 +78,10 @@ class Trap:
         if path in run.engine.modules:
             run.engine.modules[path].register_forward_hook(self._tap, prepend=True)
 
-    def __str__(self) -> str:
+    @property
+    def planted(self) -> Cause:
         micro_batch = at_share(self._poison.micro_batch, self._run.context.case.accumulate) + 1
-        return f"{self._poison.value} in {self.name}, rank {self._rank}, micro-batch {micro_batch}"
+        return planted_value(self._poison.value, self.name, self._rank, micro_batch)
 
     def spring(self) -> None:
         """Takes the poisoned step."""
@@ -86,7 +89,7 @@ class Trap:
         self._run.step(self.step)
         self._calls_to_go = 0
         if not on_any_rank(self._fired):
-            raise RuntimeError(f"could not plant {self}: no backward pass reached it")
+            raise RuntimeError(f"could not plant {self.planted}: no backward pass reached it")
 
     def _tap(self, module: nn.Module, _: Any, output: Tensor) -> Tensor:
         # A clone is an ordinary use of a parameter, which engines that gather on use can see.

@@ -7,6 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from harness.causes.checkpoints import (
+    file_not_the_live_state,
+    lost_by_checkpoint,
+    restored_in_another_dtype,
+)
 from harness.collectives.joining import judged_on_rank_0
 from harness.collectives.messages import from_all_ranks, on_any_rank
 from harness.engines.reader import OptimizerState, Tensors
@@ -134,7 +139,7 @@ def _examine_files(run: EngineRun, saved: Snapshot, buffers_by_rank: list[Tensor
 def _saved_state_figures(run: EngineRun, state: OptimizerState, live: Snapshot) -> list[Figure]:
     regions = {n: live.holders.own[n] for n in run.layout.trainable if n in live.masters}
     moments, steps, others = sort_state(state, regions, run.state_keys, run.recipe.optimizer_state)
-    cause = "the file does not hold the engine's live state"
+    cause = file_not_the_live_state()
     figures = exact("saved step", steps, live.steps, cause)
     for key, tensors in live.moments.items():
         # What a model's own optimizer keeps in another shape is checked by resuming from it.
@@ -171,12 +176,15 @@ def load(run: EngineRun, saved: Save) -> None:
 
 def _restore_what_was_lost(run: EngineRun, moment: Moment, state: Snapshot, saved: Save) -> None:
     trace, loaded, wanted = run.context.trace, state.parts(), saved.state.parts()
-    by_part = run.state_figures(
-        moment, state, saved.state, "restored", "the checkpoint lost the {}"
-    )
+    by_part = run.state_figures(moment, state, saved.state, "restored", lost_by_checkpoint)
     for part in ("masters", "moments"):
         by_part[part] += [
-            holds(f"restored {part}", name, loaded[part][name].dtype == was.dtype, "another dtype")
+            holds(
+                f"restored {part}",
+                name,
+                loaded[part][name].dtype == was.dtype,
+                restored_in_another_dtype(),
+            )
             for name, was in wanted[part].items()
             if name in loaded[part]
         ]
@@ -187,7 +195,7 @@ def _restore_what_was_lost(run: EngineRun, moment: Moment, state: Snapshot, save
         state.buffers,
         saved.state.buffers,
         saved.buffers_by_rank,
-        "the checkpoint lost the buffers",
+        lost_by_checkpoint("buffers"),
     )
     for name, buffer in run.engine.reader.buffers().items():
         buffer.copy_(saved.state.buffers[name])

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from harness.causes.state import other_initial_buffers, other_initial_weights
+from harness.causes.updates import other_initial_loss_scale
 from harness.collectives.messages import from_all_ranks
 from harness.judge.drawn import beginning, drawn_figures, repeated_figures
 from harness.judge.snapshot import Snapshot
@@ -14,7 +16,7 @@ def start_figures(run: EngineRun, start: Snapshot, scales_loss: bool) -> list[Fi
     """An engine may make its masters from the rounded weights, so both sides are rounded."""
     weights_of, buffers_of = run.recipe.weights_of, run.recipe.buffers_of
     initial = dict(run.context.model.build(run.seed, run.context.case.recompute).named_parameters())
-    cause = "the engine does not start from the model's weights"
+    cause = other_initial_weights()
     figures: list[Figure] = []
     if run.context.case.init == "lazy":
         figures += _drawn_figures(start, initial)
@@ -31,11 +33,11 @@ def start_figures(run: EngineRun, start: Snapshot, scales_loss: bool) -> list[Fi
         "initial buffers",
         rounded(start.buffers, buffers_of),
         rounded(held, buffers_of),
-        "the engine does not start from the model's buffers",
+        other_initial_buffers(),
     )
     if scales_loss:
         error = abs(start.loss_scale - run.loss_scaling.initial)
-        figures.append(Figure("loss scale", "", error, cause="it does not start as configured"))
+        figures.append(Figure("loss scale", "", error, cause=other_initial_loss_scale()))
     return figures
 
 

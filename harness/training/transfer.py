@@ -8,6 +8,11 @@ import dataclasses
 from pathlib import Path
 
 from harness.case import Case
+from harness.causes.checkpoints import (
+    other_world_size_loads_otherwise,
+    torch_checkpoint_loads_otherwise,
+    weights_alone_load_otherwise,
+)
 from harness.collectives.messages import on_any_rank
 from harness.judge.saved import any_rank_figures
 from harness.judge.snapshot import Snapshot
@@ -73,17 +78,15 @@ def _transferred_figures(
     # A model's own optimizer is held to its replay, in the steps that follow.
     parts = ["masters", *(["moments"] if run.state_keys else []), "step"]
     if run.context.case.resume == "weights":
-        cause, parts = "loading the weights alone gives other weights than resuming", ["masters"]
+        cause, parts = weights_alone_load_otherwise(), ["masters"]
         state, expected = (  # a model's own file need not hold the masters
             side.mapped(lambda name, values: values.to(run.recipe.weights_of(name)))
             for side in (state, expected)
         )
     elif run.context.case.resume == "torch":
-        cause = "loading plain torch's checkpoint gives another state than loading its own"
+        cause = torch_checkpoint_loads_otherwise()
     else:
-        cause = (
-            f"loading on {run.context.env.world_size} ranks gives another state than on the same"
-        )
+        cause = other_world_size_loads_otherwise(run.context.env.world_size)
         counters = ("loss scale", "scheduler")
         loaded, saved = expected.parts(), handover.saved.state.parts()
         parts += [part for part in counters if identical(loaded[part][""], saved[part][""])]

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.causes import free_text
 from harness.judge.decide import decide
 from harness.judge.loose import TOLERANCES, loose_close, loose_figures
 from harness.judge.loss_scale import LossScaleRule
@@ -71,7 +72,9 @@ def test_what_was_never_compared_is_not_agreement(traces):
 
 def test_a_failed_premise_leaves_nothing_to_judge_by():
     trace = trace_of([gradient(0)])
-    trace.premises.append((Moment(1, "training"), [Figure("DDP", "w", 1.0, cause="DDP is off")]))
+    trace.premises.append(
+        (Moment(1, "training"), [Figure("DDP", "w", 1.0, cause=free_text("DDP is off"))])
+    )
     verdict = decide([trace])
     assert verdict.outcome is Outcome.CANNOT_JUDGE
     assert verdict.doubts[0].startswith("DDP is off")

@@ -86,4 +86,5 @@ def test_a_finding_names_the_ranks_whose_slices_are_wrong():
 def test_slices_that_do_not_make_up_a_parameter_are_a_fault(regions, fault):
     layout = Layout.of(torch.nn.Linear(3, 2, bias=False))
     holders = Holders(0, [{"weight": region} for region in regions])
-    assert fault in dict([*misshapen(holders, layout), *uncovered(holders, layout)])["weight"]
+    causes = dict([*misshapen(holders, layout), *uncovered(holders, layout)])
+    assert fault in str(causes["weight"])

@@ -39,7 +39,7 @@ def steps_of(kind, dtype=torch.float32, **wrong_settings):
 
 def failures(gradient, before, after, rule):
     figures = update_figures({"w": gradient}, before, after, rule)
-    return {f.quantity: f.cause for f in figures if not f.error <= f.allowance}
+    return {f.quantity: str(f.cause or "") for f in figures if not f.error <= f.allowance}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

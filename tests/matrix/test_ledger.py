@@ -64,8 +64,8 @@ def test_an_entry_applies_to_its_releases_only(read, versions, applies):
 
 def test_an_entry_explains_one_kind_of_failure(read):
     bugs = read(LEDGER)
-    known = Finding(3, "scale grows", "gradient", ("w",), (0,), 2.0, 1.0, "")
-    new = Finding(1, "training", "gradient", ("w",), (0,), 2.0, 1.0, "")
+    known = Finding(3, "scale grows", "gradient", ("w",), (0,), 2.0, 1.0, None)
+    new = Finding(1, "training", "gradient", ("w",), (0,), 2.0, 1.0, None)
     assert explain(Verdict((new, known), (), 1, 0, None, ()), bugs, bugs, {}) == (
         tuple(bugs),
         (),

@@ -141,7 +141,7 @@ def test_a_built_in_entry_has_a_signature_and_excuses_no_gradient_of_any_size(bu
     factors = (-1, -500) if bug.id == "fsdp2-bf16-premul-sum-is-zero" else (0, -1, -500)
     for factor, situation in itertools.product(factors, ("training", "scale grows")):
         mark = Mark(3, ("any.weight", "any.bias"), abs(factor - 1), factor, 1e-6, True)
-        finding = Finding(3, situation, "gradient", mark.tensors, (0,), 2.0, 1.0, "")
+        finding = Finding(3, situation, "gradient", mark.tensors, (0,), 2.0, 1.0, None)
         assert not any(signature.fits(finding, mark) for signature in own)
 
 

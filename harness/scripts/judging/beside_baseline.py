@@ -3,6 +3,7 @@
 import math
 import shutil
 
+from harness.causes import as_cause
 from harness.judge.tensors import Gap, all_finite, distance, holds
 from harness.judge.trace import Figure
 from harness.judge.verdict import CannotJudge, shortlist
@@ -168,11 +169,11 @@ class BesideBaseline:
             ranks = (
                 _wrong_ranks(own, figure, wrong[figure.tensor]) if figure.tensor in wrong else []
             )
-            self._sheet.add(own.step, figure._replace(cause=cause), ranks)
+            self._sheet.add(own.step, figure._replace(cause=as_cause(cause)), ranks)
         self._sheet.require("gradient", own.names)
         if not wrong and (norm := gradients.norm_figure(own)) and norm.fit:
             cause = f"before clipping, the gradient is {multiple_cause(norm.fit.factor, own)}"
-            self._sheet.add(own.step, norm._replace(cause=cause))
+            self._sheet.add(own.step, norm._replace(cause=as_cause(cause)))
 
 
 def _wrong_ranks(own: StepGradients, figure: Figure, bound: float) -> list[int]:

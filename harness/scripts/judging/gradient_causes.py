@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping
 
-from harness.judge.causes import UNEXPLAINED, Evidence, gradient_cause
+from harness.judge.diagnosis import UNEXPLAINED, Evidence, gradient_cause
 from harness.judge.tensors import Gap, distance, norm
 from harness.judge.verdict import shortlist
 from harness.scripts.judging.gradients import Gradients, StepGradients, clip_factors
@@ -159,8 +159,8 @@ def _by_elements(
         magnitudes={name: math.sqrt(gap.truth) for name, gap in own.gaps.items()},
         eps=eps,
     )
-    if used and (cause := gradient_cause(evidence)) and "the truth" not in cause:
-        yield cause
+    if used and (cause := gradient_cause(evidence)) and "the truth" not in str(cause):
+        yield str(cause)
 
 
 def _buffers(step: Step, other: Step, eps: float) -> Iterator[str]:

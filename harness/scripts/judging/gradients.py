@@ -12,9 +12,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from harness.judge.decide import NOISE_MARGIN
 from harness.judge.tensors import Gap, norm, norm_rounding
-from harness.judge.trace import Bias, Drift, Figure, Fit
+from harness.judge.trace import NOISE_MARGIN, Bias, Drift, Figure, Fit
 from harness.scripts.recording import Recording, Step
 
 # Sums in fp32 round by their order, which moving the weights may leave as it is.
@@ -173,7 +172,7 @@ class Gradients:
 
     def wrong(self, own: StepGradients) -> dict[str, float]:
         """The bounds of the tensors that exceed them, the worst first."""
-        bounds = {f: f.allowance + NOISE_MARGIN * f.noise for f in self.figures(own)}
+        bounds = {f: f.bound for f in self.figures(own)}
         wrong = [figure for figure, bound in bounds.items() if not figure.error <= bound]
         wrong.sort(key=lambda figure: bounds[figure] / figure.error)
         return {figure.tensor: bounds[figure] for figure in wrong}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from harness.causes import as_cause
 from harness.judge.tensors import holds
 from harness.judge.trace import Figure, Fit
 from harness.scripts.judging.sheet import Sheet
@@ -64,7 +65,7 @@ def _figures(step: Step, other: Step, name: str, baseline: Recording) -> Iterato
                     name,
                     error,
                     allowance,
-                    cause=cause,
+                    cause=as_cause(cause),
                     fit=Fit.of_numbers(value, wanted[key]),
                 )
 

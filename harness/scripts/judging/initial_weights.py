@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from harness.causes import as_cause
 from harness.judge.drawn import FEWEST_ELEMENTS, beginning, drawn_figures, repeated_figures
 from harness.judge.tensors import distance, fit, identical, is_packed, norm
 from harness.judge.trace import Figure
@@ -107,7 +108,9 @@ def _pass(figures: list[Figure]) -> bool:
 def _fixed_figure(name: str, ours: Tensor, theirs: Tensor, why: str) -> Figure:
     cause = f"{why}, and the command starts from others"
     if is_packed(theirs):
-        return Figure("initial weights", name, float(not identical(ours, theirs)), cause=cause)
+        return Figure(
+            "initial weights", name, float(not identical(ours, theirs)), cause=as_cause(cause)
+        )
     # Either may have been rounded to 16 bits, as an engine does before it makes its master copy.
     roundings = [(ours, theirs)]
     roundings += [(ours.to(dtype), theirs.to(dtype)) for dtype in (torch.bfloat16, torch.half)]
@@ -118,7 +121,9 @@ def _fixed_figure(name: str, ours: Tensor, theirs: Tensor, why: str) -> Figure:
         cause += f", with a spread of {ours.float().std():.2g} and not {theirs.float().std():.2g}"
     allowance = FP32_ROUNDINGS * norm(theirs)
     error = min(errors) if min(errors) <= allowance else errors[0]
-    return Figure("initial weights", name, error, allowance, cause=cause, fit=fit(ours, theirs))
+    return Figure(
+        "initial weights", name, error, allowance, cause=as_cause(cause), fit=fit(ours, theirs)
+    )
 
 
 def _partly_drawn_figures(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from harness.causes import as_cause
 from harness.judge.slices import Region
 from harness.judge.trace import Figure, Fit
 from harness.scripts.judging.sheet import Sheet
@@ -82,4 +83,6 @@ def _state_figure(step: Step, name: str, key: str, was: float, now: float) -> Fi
         how = f"is {now:g} and not {was:g}"
     cause = f"{_WORDS.get(key, key)} {how} {when}"
     error = abs(now - was) or math.inf
-    return Figure("optimizer state", name, error, cause=cause, fit=Fit.of_numbers(now, was))
+    return Figure(
+        "optimizer state", name, error, cause=as_cause(cause), fit=Fit.of_numbers(now, was)
+    )

@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+from harness.causes import as_cause
 from harness.judge.tensors import distance, exact, holds, identical, norm
 from harness.judge.trace import Figure
 from harness.judge.verdict import CannotJudge
@@ -89,7 +90,11 @@ def _judge_alike(step: Step, kind: str, eps: float, sheet: Sheet) -> bool:
             allowance = ROUNDINGS * eps * norm(theirs) * are_alike
             error = 0.0 if identical(ours, theirs) else distance(ours, theirs)
             cause = _cause(step, kind, other.rank, first.rank)
-            sheet.add(step, Figure("replicas", name, error, allowance, cause=cause), [other.rank])
+            sheet.add(
+                step,
+                Figure("replicas", name, error, allowance, cause=as_cause(cause)),
+                [other.rank],
+            )
             agree &= error <= allowance
     return agree
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from harness.emulated.race import Race
-from harness.judge.decide import NOISE_MARGIN, decide
+from harness.judge.decide import decide
 from harness.judge.trace import Figure, Moment, Trace
 from harness.judge.verdict import Verdict
 from harness.scripts.recording import Step
@@ -49,7 +49,7 @@ class Sheet:
     def has_fault_in(self, quantity: str) -> bool:
         figures = (f for trace in self._traces for _, own in trace.figures for f in own)
         own = (figure for figure in figures if figure.quantity == quantity)
-        return any(not f.error <= f.allowance + NOISE_MARGIN * f.noise for f in own)
+        return any(not f.error <= f.bound for f in own)
 
     def leave_out(self, what: str, why: str = "", step: Step | None = None) -> None:
         self._unjudged[what, why] |= {step.number} if step else set()

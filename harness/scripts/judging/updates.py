@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from harness.judge.decide import NOISE_MARGIN
+from harness.causes import as_cause
+from harness.causes.updates import another_step
 from harness.judge.tensors import all_finite, exact, holds
 from harness.judge.unsharded import UnshardedReplay, WholeStep
-from harness.judge.update import ANOTHER_STEP
 from harness.judge.verdict import CannotJudge, shortlist
 from harness.scripts.judging.rebuilding import Rebuilt
 from harness.scripts.judging.sheet import Sheet
@@ -115,9 +115,11 @@ def _replay(
         for figure in figures:
             known = rebuilt.kernel_rounding(figure.tensor) * figure.size
             figure = figure._replace(allowance=figure.allowance + known)
-            fails = not figure.error <= figure.allowance + NOISE_MARGIN * figure.noise
-            if figure.cause == ANOTHER_STEP:
-                figure = figure._replace(cause=_another_step(step, figure.tensor, rebuilt))
+            fails = not figure.error <= figure.bound
+            if figure.cause == another_step():
+                figure = figure._replace(
+                    cause=as_cause(_another_step(step, figure.tensor, rebuilt))
+                )
             sheet.add(step, figure, step.before.ranks(figure.tensor) * fails)
         resting = {name: whole.before[name] for name in names if name not in whole.gradients}
         for figure in exact("update", whole.after, resting, "they moved without a gradient"):

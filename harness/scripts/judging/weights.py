@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from harness.judge.decide import NOISE_MARGIN
+from harness.causes import as_cause
 from harness.judge.tensors import distance, exact, fit, identical, norm, norm_rounding
-from harness.judge.trace import Figure
+from harness.judge.trace import NOISE_MARGIN, Figure
 from harness.scripts.judging.baseline_runs import BaselineRuns
 from harness.scripts.judging.sheet import Sheet
 from harness.scripts.recording import Recording, Step
@@ -131,7 +131,7 @@ def _judge_beside(
             cause = _how_changed(step, name, new, old, run)
         elif len(step.before.of[name]) > 1 and _scales_each_shard(step, name, new, old):
             cause += ": each shard is scaled by a factor of its own, as by its own norm"
-    figure = Figure("weights", name, error, allowance, cause=cause, fit=fitted)
+    figure = Figure("weights", name, error, allowance, cause=as_cause(cause), fit=fitted)
     sheet.add(step, figure, step.before.ranks(name))
 
 

@@ -3,12 +3,31 @@
 import functools
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from harness.causes import Cause
+from harness.causes.gradients import (
+    constant_factor,
+    divided_too_often,
+    gradient_not_cleared,
+    lower_precision,
+    micro_batches_left_out,
+    micro_batches_weighted_unequally,
+    no_gradient,
+    non_finite_gradient,
+    not_clipped,
+    one_micro_batch_left_out,
+    ranks_left_out,
+    ranks_weighted_unequally,
+    shard_boundary,
+    stale_gradient,
+    summed_not_averaged,
+)
+from harness.causes.updates import weight_decay_lost
 from harness.judge.tensors import Tensors, distance, norm
 
 # An explanation must leave less than this share of the error unexplained.
@@ -44,14 +63,14 @@ class Evidence:
         return torch.cat([tensors[name].flatten() for name in self.used]).double()
 
 
-def gradient_cause(evidence: Evidence) -> str:
+def gradient_cause(evidence: Evidence) -> Cause | None:
     if not evidence.flat(evidence.used).isfinite().all():
-        return "a non-finite value reached the optimizer"
+        return non_finite_gradient()
     explanations = (_confined, _another_gradient, _uneven_shares, _coarse_rounding)
-    return next((cause for explain in explanations for cause in explain(evidence)), "")
+    return next((cause for explain in explanations for cause in explain(evidence)), None)
 
 
-def _confined(evidence: Evidence) -> Iterator[str]:
+def _confined(evidence: Evidence) -> Iterator[Cause]:
     """A tensor that is right but for a few elements, or for one stretch of them."""
     for name, used in evidence.used.items():
         expected, bound = (
@@ -70,42 +89,46 @@ def _confined(evidence: Evidence) -> Iterator[str]:
         others[suspects] = 0
         share_wrong = math.sqrt(squares.sum()) / max(norm(expected[suspects]), bound)
         if min(share_wrong, 1.0) * norm(others) * UNEXPLAINED**2 > bound:
-            places = ", ".join(map(str, wrong)) if few else f"{wrong[0]} to {wrong[-1]}"
-            yield f"a shard boundary: of {len(squares)} elements of {name}, wrong only at {places}"
+            if few:
+                yield shard_boundary(name, len(squares), positions=tuple(wrong))
+            else:
+                yield shard_boundary(name, len(squares), first=wrong[0], last=wrong[-1])
 
 
-def _another_gradient(evidence: Evidence) -> Iterator[str]:
+def _another_gradient(evidence: Evidence) -> Iterator[Cause]:
     actual, unclipped = evidence.flat(evidence.used), evidence.flat(evidence.truth)
     expected = evidence.clip_factor * unclipped
     ratio = (actual.dot(expected) / expected.dot(expected)).item()
     is_zero = norm(actual) <= math.hypot(*(evidence.bounds[name] for name in evidence.used))
-    candidates = {"no gradient reached the optimizer": 0 * expected} if is_zero else {}
+    candidates = {no_gradient(): 0 * expected} if is_zero else {}
     if evidence.clip_factor < 1:
-        candidates[f"{1 / evidence.clip_factor:.2f}x the truth: not clipped"] = unclipped
-    candidates[constant_factor(ratio)] = ratio * expected
+        candidates[not_clipped(1 / evidence.clip_factor)] = unclipped
+    candidates[factor_cause(ratio)] = ratio * expected
     if evidence.previous_truth:
         previous = evidence.flat(evidence.previous_truth)
-        candidates["the last step's gradient: stale"] = previous
-        candidates["the last step's gradient was not cleared"] = expected + previous
+        candidates[stale_gradient()] = previous
+        candidates[gradient_not_cleared()] = expected + previous
     if evidence.decay:
-        candidates["weight decay was lost"] = expected - evidence.flat(evidence.decay)
+        candidates[weight_decay_lost()] = expected - evidence.flat(evidence.decay)
     limit = UNEXPLAINED * distance(actual, expected)
     return (cause for cause, value in candidates.items() if distance(actual, value) < limit)
 
 
-def constant_factor(ratio: float) -> str:
+def factor_cause(ratio: float) -> Cause:
+    """Explains a value that is `ratio` times the true one."""
+
     def is_whole(number: float) -> bool:
         return 1.5 < number < math.inf and abs(number / round(number) - 1) < 0.02
 
     if is_whole(ratio):
-        return f"{ratio:.2f}x the truth: summed, not averaged"
+        return summed_not_averaged(ratio)
     if ratio > 0 and is_whole(1 / ratio):
-        return f"1/{round(1 / ratio)} of the truth: divided once too often"
-    decimals = round(-math.log10(abs(ratio - 1))) if 0 < abs(ratio - 1) < 0.01 else 2
-    return f"{ratio:.{decimals}f}x the truth: a constant factor"
+        return divided_too_often(round(1 / ratio))
+    # The further digits of a factor near zero are noise, which two runs would not share.
+    return constant_factor(round(ratio, 2) if abs(ratio) < 0.1 else ratio)
 
 
-def _uneven_shares(evidence: Evidence) -> Iterator[str]:
+def _uneven_shares(evidence: Evidence) -> Iterator[Cause]:
     """Fits the weight that each micro-batch of each rank had in the engine's gradient."""
     if not evidence.shares:
         return
@@ -124,27 +147,26 @@ def _uneven_shares(evidence: Evidence) -> Iterator[str]:
     tolerance = weights.abs().max() / 8
     missing = weights.abs() < tolerance
     if (ranks := missing.all(1)).any():
-        yield f"no gradient from data-parallel rank {_numbers(ranks, first=0)}"
+        yield ranks_left_out(_numbers(ranks, first=0))
     elif (micro_batches := missing.all(0)).any():
-        yield f"no gradient from micro-batch {_numbers(micro_batches, first=1)}"
+        yield micro_batches_left_out(_numbers(micro_batches, first=1))
     elif missing.sum() == 1:
         rank, micro_batch = missing.nonzero()[0].tolist()
-        yield f"no gradient from micro-batch {micro_batch + 1} of data-parallel rank {rank}"
-    for dimension, others in enumerate(("micro-batches", "data-parallel ranks")):
+        yield one_micro_batch_left_out(micro_batch=micro_batch + 1, rank=rank)
+    for dimension, unequal in (
+        (0, micro_batches_weighted_unequally),
+        (1, ranks_weighted_unequally),
+    ):
         means = weights.mean(dimension, keepdim=True)
         if means.numel() > 1 and (weights - means).abs().max() < tolerance:
-            yield f"the {others} count {_listed(means.flatten().tolist())} times, not once each"
+            yield unequal(tuple(means.flatten().tolist()))
 
 
-def _numbers(flags: Tensor, first: int) -> str:
-    return _listed((flags.nonzero()[:, 0] + first).tolist())
+def _numbers(flags: Tensor, first: int) -> tuple[int, ...]:
+    return tuple((flags.nonzero()[:, 0] + first).tolist())
 
 
-def _listed(numbers: Iterable[float]) -> str:
-    return ", ".join(f"{number:.3g}" for number in numbers)
-
-
-def _coarse_rounding(evidence: Evidence) -> Iterator[str]:
+def _coarse_rounding(evidence: Evidence) -> Iterator[Cause]:
     """An error with no pattern, in most tensors, as large as a coarser dtype would make."""
     if 2 * len(evidence.used) < len(evidence.magnitudes):
         return
@@ -154,4 +176,4 @@ def _coarse_rounding(evidence: Evidence) -> Iterator[str]:
     for dtype in (torch.float16, torch.bfloat16):
         eps = torch.finfo(dtype).eps
         if evidence.eps < eps and eps / 32 * size < error < 2 * eps * size:
-            yield f"an error of {error / size:.1e} throughout: lower precision than was asked for"
+            yield lower_precision(error / size)
