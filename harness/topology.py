@@ -17,6 +17,11 @@ class Groups(NamedTuple):
     pipeline: tuple[int, ...] = ()  # each has some of the layers, in this order
     expert: tuple[int, ...] = ()  # each has some of the experts, and may read its own samples
 
+    @property
+    def axes(self) -> list[str]:
+        """The names of the axes that are in use."""
+        return [axis for axis, ranks in self._asdict().items() if ranks]
+
 
 class Place(NamedTuple):
     """A rank's index on each axis."""

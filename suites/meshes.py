@@ -11,7 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from harness.engines.colossalai.standins import accelerator
+from harness.engines.colossalai.standins import cpu_device
 from harness.engines.standins import gloo_lists
 from suites.layouts import MESH_SHAPE, mesh_axes
 from suites.requirements import engine_preload
@@ -43,7 +43,7 @@ def colossalai_mesh(dist_env: DistEnv) -> Any:
     """The mesh, with ColossalAI ready to run and no earlier test's conversions in its cache."""
     from colossalai.tensor.d_tensor.api import clear_layout_converter
 
-    accelerator.install(dist_env.device)
+    cpu_device.install_accelerator(dist_env.device)
     gloo_lists.install(dist_env.device)
     clear_layout_converter()
     return _build_colossalai_mesh(dist_env.backend)

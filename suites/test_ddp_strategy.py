@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from components_to_test import llama, lora
 from harness import DistEnv
 from harness.collectives.messages import from_all_ranks
-from harness.engines.colossalai.standins import accelerator
+from harness.engines.colossalai.standins import cpu_device
 from suites.ddp_strategy import DDPStrategy
 from suites.requirements import engine_preload, needs
 
@@ -37,7 +37,7 @@ class Actor(nn.Module):
 
 def launched(env: DistEnv, seed: int = 7) -> DDPStrategy:
     """Leaves the harness's group, so that the strategy makes its own from the variables."""
-    accelerator.install(env.device)
+    cpu_device.install_accelerator(env.device)
     # While this lives, the new rendezvous shares its server, which listens on loopback only.
     loopback_store = dist.distributed_c10d._get_default_store()
     dist.destroy_process_group()

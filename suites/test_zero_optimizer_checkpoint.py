@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from harness import assert_agrees, launch, loose_close, rerun_if_address_is_in_use, seed_all, spawn
-from harness.engines.colossalai.standins import accelerator
+from harness.engines.colossalai.standins import cpu_device
 from suites.requirements import needs
 
 
@@ -70,7 +70,7 @@ def check_optimizer_checkpoint(rank: int, device: torch.device) -> None:
 
 def run_dist(rank: int, world_size: int, port: int) -> None:
     device = launch(rank, world_size, port).device
-    accelerator.install(device)
+    cpu_device.install_accelerator(device)
     check_optimizer_checkpoint(rank, device)
 
 

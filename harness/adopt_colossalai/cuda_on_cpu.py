@@ -2,13 +2,13 @@
 
 import torch
 
-from harness.engines.colossalai.standins import accelerator, amp, gemini, shardformer
+from harness.engines.colossalai.standins import cpu_device, gemini
 from harness.engines.standins import colossalai_cpu_adam, cuda_requests, gloo_transfer_handles
 
 for install in (
-    accelerator.install,
-    amp.install,
-    shardformer.install,
+    cpu_device.install_accelerator,
+    cpu_device.install_amp,
+    cpu_device.install_shardformer,
     gemini.install_device,
     gemini.install_memory_figures,
     colossalai_cpu_adam.install,

@@ -37,6 +37,7 @@ _FRAME_RULES = {
     f"{_HARNESS}/scripts/": True,
     f"{_HARNESS}/training/unwritten_memory.py": True,
     "/standins/": True,
+    "/standins.py": True,
     "/deepspeed/comm/": True,
     "/deepspeed/utils/nvtx.py": True,
     "/contextlib.py": True,

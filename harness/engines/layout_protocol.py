@@ -8,7 +8,7 @@ not have it, and they wait for no other rank, since they are called inside a scr
 
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -47,17 +47,29 @@ class Layout:
     shares_updates: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
 class LiveModel:
-    """A model with all its wrappers, and the optimizer and the loss scaler that train it."""
+    """The arguments of `layout_of`, which describes them, and ways to search the model."""
 
-    def __init__(
-        self, root: nn.Module, optimizer: Any, scaler: torch.amp.GradScaler | None
-    ) -> None:
-        self.root = root
-        self.optimizer = NO_OPTIMIZER if optimizer is None else optimizer
-        self.scaler = scaler
-        self.modules = modules_in(root)
-        self._classes = set(map(type, self.modules))
+    root: nn.Module
+    optimizer: Any
+    scaler: torch.amp.GradScaler | None
+    plain: nn.Module | None
+    pipeline: tuple[int, ...]
+    pieces: Mapping[Any, Sequence[Any]] | None
+
+    @property
+    def named(self) -> nn.Module:
+        """The module under whose names a reader is to report the parameters."""
+        return self.root if self.plain is None else self.plain
+
+    @functools.cached_property
+    def modules(self) -> list[nn.Module]:
+        return modules_in(self.root)
+
+    @functools.cached_property
+    def _classes(self) -> set[type]:
+        return set(map(type, self.modules))
 
     @functools.cached_property
     def parameters(self) -> list[Any]:
@@ -94,6 +106,10 @@ def modules_in(root: nn.Module) -> list[nn.Module]:
                 found[id(child)] = child
                 unvisited.append(child)
     return list(found.values())
+
+
+def unreadable_parallelism(engine: str, groups: Groups) -> Unreadable:
+    return Unreadable(f"{' and '.join(groups.axes)} parallelism under {engine} cannot be read")
 
 
 def ranks_in(group: dist.ProcessGroup | None) -> tuple[int, ...]:

@@ -16,12 +16,14 @@ import torch
 from torch import nn
 
 from harness.case import Case
+from harness.engines import layout_protocol
 from harness.engines.declarations import Declarations
 from harness.engines.reader import Given, OptimizerState, Span, StateReader, Tensors, gradients_in
 from harness.engines.recipe import Placement, Recipe
 from harness.judge.slices import Region
 from harness.judge.snapshot import Layout
 from harness.ranks import DistEnv
+from harness.topology import Groups
 from harness.workload.objective import Batch, Objective
 from harness.workload.optimizer import OptimizerPlan
 from harness.workload.traits import ModelTraits
@@ -132,9 +134,15 @@ class Engine(Declarations, StateReader, ABC):
         # modules or deals them out sets this anew.
         self.modules = job.modules
         self.reader: StateReader = self
+        self.groups = Groups()
         self.scheduler: Any = None
 
     recipe: Recipe
+
+    def use_layout(self, layout: layout_protocol.Layout) -> None:
+        """Reads the engine as `layouts.layout_of` has recognised it."""
+        self.reader = layout.reader
+        self.groups = layout.groups
 
     def gradients(self, optimizer: torch.optim.Optimizer) -> Mapping[str, Given]:
         """Where the plain optimizer steps the model's own parameters."""

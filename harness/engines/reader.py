@@ -4,7 +4,7 @@ A read that refreshes a stale copy hides a bug, so readers call none of the engi
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.emulated import races
-from harness.judge.slices import Region, Slice
+from harness.judge.slices import Region, Slice, plain
 
 Tensors = dict[str, Tensor]
 # For each parameter that this rank holds, its slice or else the whole tensor. Live ones will do.
@@ -99,13 +99,22 @@ class Span(NamedTuple):
     stepped: Tensor  # as the optimizer knows it
     offset: int = 0
     weights: Tensor | None = None  # if `stepped` holds them only during the step
+    # In place of `offset`, where the region is spread over several runs of the flattened tensor.
+    runs: Sequence[range] | None = None
 
     def cut(self, like_stepped: Any) -> Slice:
+        if self.runs is not None:
+            return Slice(self.region, joined(plain(local(like_stepped)).reshape(-1), self.runs))
         return Slice.within(self.region, local(like_stepped), self.offset)
 
     @property
     def at_rest(self) -> Tensor:
         return self.stepped if self.weights is None else self.weights
+
+
+def joined(flat: Tensor, runs: Sequence[range]) -> Tensor:
+    parts = [flat[run.start : run.stop] for run in runs] or [flat[:0]]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def gradients_in(spans: Iterable[Span], optimizer: torch.optim.Optimizer) -> dict[str, Given]:

@@ -86,7 +86,11 @@ class CheckpointOffer:
 
 @dataclass(frozen=True)
 class Placement:
-    """A rank's place in the engine's layout. Ranks of one `data_rank` get the same batches."""
+    """Which batches a rank is dealt. Ranks of one `data_rank` get the same ones.
+
+    A driver takes this from the library's own sampler or data-parallel group, as a user would, and
+    not from `Topology`: a library that deals its batches wrongly must be seen to diverge.
+    """
 
     data_rank: int
     data_size: int

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from harness.judge.slices import Region
+from harness.topology import replicas
 
 
 class Holders:
@@ -14,10 +15,7 @@ class Holders:
     def __init__(self, rank: int, regions_by_rank: Sequence[Mapping[str, Region]]) -> None:
         self.rank, self.by_rank = rank, regions_by_rank
         self.own = regions_by_rank[rank]
-        self.of: dict[str, dict[Region, list[int]]] = {}
-        for holder, regions in enumerate(regions_by_rank):
-            for name, region in regions.items():
-                self.of.setdefault(name, {}).setdefault(region, []).append(holder)
+        self.of = replicas(enumerate(regions_by_rank))
         self.judged = {name: at for name, at in self.own.items() if not self.replica(name, rank)}
         # As `Figure.replica` wants it: for the tensors of which this rank holds only a part.
         self.partial = {n: self.replica(n, rank) for n, at in self.own.items() if not at.is_whole}

@@ -10,7 +10,7 @@ from harness import check
 from harness.case import UsageError
 from harness.engines.catalog import missing_library
 from harness.engines.megatron.drivers.engine import Megatron
-from harness.engines.megatron.readers.names import NameMap, Share
+from harness.engines.megatron.plain_names import NameMap, Share
 from harness.judge.slices import left_out
 from harness.judge.verdict import CannotJudge, Divergence
 from harness.run.runner import CannotRunHere

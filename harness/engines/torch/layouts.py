@@ -1,14 +1,14 @@
 """Recognises torch's own layouts: both FSDPs, tensor parallelism, ZeroRedundancyOptimizer, DDP."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from harness.engines.layout_protocol import Layout, LiveModel, Unreadable, is_instance
-from harness.engines.reader import ModelReader
+from harness.engines.reader import ModelReader, Span
 from harness.engines.torch.readers.dtensors import DTensorReader, fsdp_groups
 from harness.engines.torch.readers.flat_parameters import FlatParameterReader
-from harness.engines.torch.readers.zero_redundancy import ZeroRedundancyReader
 from harness.topology import Groups
 
 
@@ -23,7 +23,7 @@ def flat_parameters(model: LiveModel) -> Layout | None:
     return Layout(
         engine="FSDP",
         settings={"engine": "fsdp"},
-        reader=FlatParameterReader(model.root, model.optimizer, model.scaler),
+        reader=FlatParameterReader(model.named, model.optimizer, model.scaler),
         dtypes=tuple({unit.mixed_precision.reduce_dtype for unit in units}),
     )
 
@@ -36,7 +36,7 @@ def dtensors(model: LiveModel) -> Layout | None:
     if not has_fsdp and not any(map(_is_dtensor, model.parameters)):
         return None
 
-    reader = DTensorReader(model.root, model.optimizer, model.scaler)
+    reader = DTensorReader(model.named, model.optimizer, model.scaler)
     parameter_groups = list(fsdp_groups(model.root))
     dtypes = set()
     for group in parameter_groups:
@@ -50,12 +50,15 @@ def dtensors(model: LiveModel) -> Layout | None:
     if tensor_group:
         names.append("tensor parallelism")
         settings["parallelism"] = "tp"
+    if model.pipeline:
+        names.append("pipeline parallelism")
+        settings["parallelism"] = "pp"
     return Layout(
         engine=" with ".join(names),
         settings=settings if names else {},
         reader=reader,
         dtypes=tuple(dtypes),
-        groups=Groups(tensor=tensor_group),
+        groups=Groups(tensor=tensor_group, pipeline=model.pipeline),
     )
 
 
@@ -83,6 +86,17 @@ def _tensor_group(reader: DTensorReader, parameter_groups: list[Any]) -> tuple[i
     return tuple(sorted(ranks)) if len(ranks) > 1 else ()
 
 
+class ZeroRedundancyReader(ModelReader):
+    """Each rank steps some whole parameters, which its local optimizer holds.
+
+    It avoids `consolidate_state_dict`, which also copies settings to the local optimizer.
+    """
+
+    def spans(self) -> Iterable[Span]:
+        stepped = {tensor for group in self.optimizer.param_groups for tensor in group["params"]}
+        return (span for span in super().spans() if span.stepped in stepped)
+
+
 def zero_redundancy(model: LiveModel) -> Layout | None:
     home = "torch.distributed.optim.zero_redundancy_optimizer"
     if not is_instance(model.optimizer, home, "ZeroRedundancyOptimizer"):
@@ -90,7 +104,7 @@ def zero_redundancy(model: LiveModel) -> Layout | None:
     return Layout(
         engine="ZeroRedundancyOptimizer",
         settings={"engine": "zero-redundancy"},
-        reader=ZeroRedundancyReader(model.root, model.optimizer, model.scaler),
+        reader=ZeroRedundancyReader(model.named, model.optimizer.optim, model.scaler),
         dtypes=_compression_dtypes(model),
         shares_updates=True,
     )
@@ -102,7 +116,7 @@ def replicated(model: LiveModel) -> Layout:
     return Layout(
         engine="DDP" if has_ddp else "",
         settings={"engine": "ddp"} if has_ddp else {},
-        reader=ModelReader(model.root, model.optimizer, model.scaler),
+        reader=ModelReader(model.named, model.optimizer, model.scaler),
         dtypes=_compression_dtypes(model),
         is_replicated=True,
     )

@@ -10,7 +10,7 @@ import torch
 
 from harness.engines.checkpoint_files import read_file_or_shards
 from harness.engines.colossalai.drivers.late_gathers import LateGathers
-from harness.engines.colossalai.standins import accelerator
+from harness.engines.colossalai.standins import cpu_device
 from harness.engines.optimizer_names import optimizer_order, state_by_name
 from harness.engines.protocol import Checkpoint, Engine, Job, LossScaling, evaluating
 from harness.workload.objective import Batch
@@ -33,7 +33,7 @@ class BoosterEngine(Engine):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        accelerator.install(job.env.device)
+        cpu_device.install_accelerator(job.env.device)
         if job.case.init != "plain":
             from colossalai.lazy import LazyInitContext
 

@@ -4,9 +4,10 @@ import torch
 
 from harness.engines.colossalai.declarations import ddp as declared
 from harness.engines.colossalai.drivers.booster import BoosterEngine
-from harness.engines.colossalai.standins import amp
+from harness.engines.colossalai.standins import cpu_device
+from harness.engines.layouts import layout_of
 from harness.engines.protocol import Job
-from harness.engines.reader import ModelReader, number_of
+from harness.engines.reader import number_of
 from harness.engines.recipe import Recipe
 from harness.workload.objective import DTYPES
 
@@ -30,7 +31,7 @@ class ColossalDDP(declared.ColossalDDP, BoosterEngine):
         )
         mixed_precision = None
         if fp16:
-            amp.install(job.env.device)
+            cpu_device.install_amp(job.env.device)
             mixed_precision = FP16TorchMixedPrecision(
                 init_scale=job.loss_scaling.initial,
                 growth_interval=job.loss_scaling.growth_interval,
@@ -39,7 +40,7 @@ class ColossalDDP(declared.ColossalDDP, BoosterEngine):
         optimizer = job.optimizer.build(job.model.named_parameters())
         self.boost(plugin, optimizer, mixed_precision)
         scaler = self.optimizer.scaler if fp16 else None
-        self.reader = ModelReader(job.model, optimizer, scaler)
+        self.use_layout(layout_of(self.model, optimizer, scaler=scaler, plain=job.model))
 
     def update(self) -> float | None:
         norm = None

@@ -7,12 +7,12 @@ import torch
 from harness.engines import wrap_units
 from harness.engines.colossalai.declarations import fsdp as declared
 from harness.engines.colossalai.drivers.booster import BoosterEngine
-from harness.engines.colossalai.standins import fsdp_device
+from harness.engines.colossalai.standins import cpu_device
+from harness.engines.layouts import layout_of
 from harness.engines.protocol import Job
 from harness.engines.reader import number_of
 from harness.engines.recipe import Recipe
 from harness.engines.torch.drivers import fsdp_precision
-from harness.engines.torch.readers.flat_parameters import FlatParameterReader
 from harness.engines.torch.standins import offload
 from harness.workload.objective import DTYPES
 
@@ -21,7 +21,7 @@ class ColossalFSDP(declared.ColossalFSDP, BoosterEngine):
     @fsdp_precision.units_of_one_kind()
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        fsdp_device.install(job.env.device)
+        cpu_device.install_fsdp_device(job.env.device)
         if self.options["cpu_offload"]:
             offload.install(job.env.device)
         dtype = DTYPES[job.case.precision]
@@ -39,7 +39,7 @@ class ColossalFSDP(declared.ColossalFSDP, BoosterEngine):
             optimizer.defaults.pop("decoupled_weight_decay", None)
         self.boost(self._plugin(dtype), optimizer)
         self._fsdp = self.model.unwrap()
-        self.reader = FlatParameterReader(self._fsdp, self.optimizer.unwrap())
+        self.use_layout(layout_of(self._fsdp, self.optimizer.unwrap()))
         # The plugin's checkpoints number parameters unit by unit, not in the plain model's order.
         self.order = list(self.reader.masters())
 

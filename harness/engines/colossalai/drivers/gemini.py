@@ -10,8 +10,8 @@ from harness.engines.colossalai.drivers import gemini_plugin, hybrid_support, sh
 from harness.engines.colossalai.drivers.booster import BoosterEngine
 from harness.engines.colossalai.drivers.gemini_tight_memory import tighten
 from harness.engines.colossalai.drivers.hybrid_adam import hybrid_adam, prepare_hybrid_adam
-from harness.engines.colossalai.readers.gemini import GeminiReader
-from harness.engines.colossalai.standins import shardformer
+from harness.engines.colossalai.standins import cpu_device
+from harness.engines.layouts import layout_of
 from harness.engines.protocol import Job
 from harness.engines.recipe import Placement
 from harness.workload.objective import Batch
@@ -41,13 +41,13 @@ class ColossalGemini(declared.ColossalGemini, BoosterEngine):
         self.loads_strictly = not job.traits.tied
         self._tp_size = int(self.options["tp_size"])
         if self._tp_size > 1:
-            shardformer.install(job.env.device)
+            cpu_device.install_shardformer(job.env.device)
         arguments = gemini_plugin.plugin_arguments(job, self.options)
         plugin = GeminiPlugin(tp_size=self._tp_size, **arguments)
         self.boost(plugin, hybrid_adam(job, job.model.named_parameters()))
         if self.options["tight_memory"]:
             tighten(self.model, job.env.device)
-        self.reader = GeminiReader(self.model, self.optimizer)
+        self.use_layout(layout_of(self.model, self.optimizer))
         if self._tp_size > 1:
             self.modules = dict(job.model.named_modules())  # Shardformer has replaced some
             # The ranks get the batches that the plugin's own loader would deal them.

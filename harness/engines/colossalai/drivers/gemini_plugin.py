@@ -9,7 +9,7 @@ import torch
 from harness.case import Case, Options
 from harness.engines.colossalai.declarations.gemini import PLUGIN_AXES
 from harness.engines.colossalai.drivers.booster import scaler_arguments
-from harness.engines.colossalai.standins import accelerator, gemini
+from harness.engines.colossalai.standins import cpu_device, gemini
 from harness.engines.protocol import Job
 from harness.engines.recipe import Recipe
 from harness.workload.objective import DTYPES
@@ -63,7 +63,7 @@ def _chunk_arguments(job: Job, options: Options) -> dict[str, Any]:
 
 
 def install_stand_ins(device: torch.device, options: Options) -> None:
-    accelerator.install(device)
+    cpu_device.install_accelerator(device)
     gemini.install_device(device)
     if options["placement_policy"] == "auto":
         gemini.install_memory_figures(device)

@@ -13,8 +13,9 @@ from harness.engines.colossalai.declarations import hybrid as declared
 from harness.engines.colossalai.drivers import hybrid_support, shardformer_model
 from harness.engines.colossalai.drivers.booster import BoosterEngine
 from harness.engines.colossalai.drivers.hybrid_plugin import build_plugin
-from harness.engines.colossalai.readers.hybrid import HybridReader
-from harness.engines.colossalai.standins import shardformer
+from harness.engines.colossalai.readers import await_gathers
+from harness.engines.colossalai.standins import cpu_device
+from harness.engines.layouts import layout_of
 from harness.engines.protocol import Job, evaluating
 from harness.engines.recipe import Placement, Recipe
 from harness.engines.standins import gloo_lists, gloo_transfer_handles
@@ -24,20 +25,20 @@ from harness.workload.traits import ModelTraits
 
 
 class ColossalHybrid(declared.ColossalHybrid, BoosterEngine):
-    reader: HybridReader
-
     @classmethod
     def unsupported(cls, case: Case) -> str | None:
         return hybrid_support.unsupported(cls.facts(case, traits_of(*case.model_key)))
 
     @classmethod
     def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
-        lends = hybrid_support.lends_a_name(cls.facts(case, traits))
-        return [*super().help(case, traits), *[hybrid_support.NAME_LENT] * lends]
+        given = list(super().help(case, traits))
+        if hybrid_support.lends_a_name(cls.facts(case, traits)):
+            given.append(hybrid_support.NAME_LENT)
+        return given
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        shardformer.install(job.env.device)
+        cpu_device.install_shardformer(job.env.device)
         gloo_lists.install(job.env.device)
         gloo_transfer_handles.install(job.env.device)
         self._plugin = build_plugin(job, self.options)
@@ -63,7 +64,7 @@ class ColossalHybrid(declared.ColossalHybrid, BoosterEngine):
         self.placement = Placement(
             dist.get_rank(group), dist.get_world_size(group), self._holds_loss()
         )
-        self.reader = HybridReader(self.model, self.optimizer)
+        self.use_layout(layout_of(self.model, self.optimizer))
 
     def _holds_loss(self) -> bool:
         stages = self._plugin.stage_manager
@@ -131,7 +132,7 @@ class ColossalHybrid(declared.ColossalHybrid, BoosterEngine):
         return logits
 
     def close(self) -> None:
-        self.reader.await_weights()
+        await_gathers(self.job.model.parameters())
         gloo_transfer_handles.finish_all()
         shardformer_model.forget()
         super().close()

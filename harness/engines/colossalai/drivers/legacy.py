@@ -12,8 +12,8 @@ from harness.engines.colossalai.declarations import legacy as declared
 from harness.engines.colossalai.drivers.booster import scaler_arguments
 from harness.engines.colossalai.drivers.hybrid_adam import hybrid_adam, prepare_hybrid_adam
 from harness.engines.colossalai.drivers.legacy_process import TensorsOf, join_legacy_context
-from harness.engines.colossalai.readers.legacy import LegacyReader
 from harness.engines.colossalai_legacy_context import module_class_restored
+from harness.engines.layouts import layout_of
 from harness.engines.protocol import Checkpoint, Engine, Job, evaluating
 from harness.engines.recipe import Recipe
 from harness.workload.objective import DTYPES, Batch
@@ -53,7 +53,7 @@ class ColossalLegacy(declared.ColossalLegacy, Engine):
             mp_process_group=self._this_rank_alone,
             **scaler_arguments(job.loss_scaling),
         )
-        self.reader = LegacyReader(self.model, self.optimizer)
+        self.use_layout(layout_of(self.model, self.optimizer))
 
     def _shard_model(self) -> Any:
         from colossalai.legacy import zero

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from harness.engines.colossalai.standins import accelerator, legacy_cuda
+from harness.engines.colossalai.standins import cpu_device, legacy_cuda
 
 
 def join_legacy_context(device: torch.device) -> None:
@@ -15,7 +15,7 @@ def join_legacy_context(device: torch.device) -> None:
     from colossalai.legacy.context import ParallelMode
     from colossalai.legacy.core import global_context
 
-    accelerator.install(device)
+    cpu_device.install_accelerator(device)
     legacy_cuda.install(device)
     ranks = list(range(dist.get_world_size()))
     global_context._register_dist(

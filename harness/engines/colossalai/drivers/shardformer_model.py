@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from harness.engines.layout_protocol import is_instance
 from harness.workload.objective import Batch
 
 
@@ -19,7 +20,7 @@ def inputs_for(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         inputs = {str(model.main_input_name): batch.data}
     if "input_ids" in inputs:
         inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
-    if type(model).__name__ == "GPT2LMHeadModel":
+    if is_instance(model, "transformers.models.gpt2.modeling_gpt2", "GPT2LMHeadModel"):
         # Shardformer's forward pass raises without labels. Its own loss goes unused.
         inputs.setdefault("labels", inputs["input_ids"])
     return inputs

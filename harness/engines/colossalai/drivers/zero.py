@@ -7,15 +7,14 @@ from harness.case import Case
 from harness.engines.colossalai.declarations import zero as declared
 from harness.engines.colossalai.drivers.booster import BoosterEngine, scaler_arguments
 from harness.engines.colossalai.drivers.hybrid_adam import hybrid_adam, prepare_hybrid_adam
-from harness.engines.colossalai.readers.zero import ZeroReader
+from harness.engines.colossalai.readers import await_gathers
+from harness.engines.layouts import layout_of
 from harness.engines.protocol import Job
 from harness.engines.recipe import Recipe
 from harness.workload.objective import DTYPES
 
 
 class ColossalZero(declared.ColossalZero, BoosterEngine):
-    reader: ZeroReader
-
     @classmethod
     def prepare(cls, case: Case, backend: str) -> None:
         if cls.options_of(case)["hybrid_adam"]:
@@ -65,10 +64,10 @@ class ColossalZero(declared.ColossalZero, BoosterEngine):
             self.boost(plugin, hybrid_adam(job, job.model.named_parameters()))
         else:
             self.boost(plugin, job.optimizer.build(job.model.named_parameters()))
-        self.reader = ZeroReader(self.model, self.optimizer)
+        self.use_layout(layout_of(self.model, self.optimizer, plain=self.model.unwrap()))
 
     def close(self) -> None:
-        self.reader.await_weights()
+        await_gathers(self.job.model.parameters())
         # The mesh's own destroy_mesh_process_groups also runs a full garbage collection.
         for group in self._own_groups:
             dist.destroy_process_group(group)

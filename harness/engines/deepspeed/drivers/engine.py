@@ -24,9 +24,9 @@ from harness.engines.deepspeed.drivers.process_state import ProcessState
 from harness.engines.deepspeed.drivers.schedules import ConfiguredSchedule, CountedScheduler
 from harness.engines.deepspeed.drivers.support import lacked_options
 from harness.engines.deepspeed.drivers.zero_init import build_partitioned
-from harness.engines.deepspeed.readers.zero import DeepSpeedReader
 from harness.engines.deepspeed.standins import accelerator, cpu_kernels, muon
 from harness.engines.deepspeed.standins.cpu_kernels import lacking
+from harness.engines.layouts import layout_of
 from harness.engines.optimizer_names import optimizer_order
 from harness.engines.protocol import (
     Checkpoint,
@@ -123,7 +123,7 @@ class DeepSpeed(declared.DeepSpeed, Engine):
             self.engine.compile(**compiling.settings(job.env.device))
         if isinstance(schedule := job.optimizer.schedule, ConfiguredSchedule):
             self.scheduler = CountedScheduler(self.scheduler, schedule.head_start)
-        self.reader = DeepSpeedReader(local, self.engine.optimizer, self._configure_grad_scaler())
+        self.use_layout(layout_of(self.engine, scaler=self._configure_grad_scaler(), plain=local))
 
     def _optimizer_arguments(self, model: nn.Module) -> dict[str, Any]:
         """For `initialize`: what the config leaves to the client."""

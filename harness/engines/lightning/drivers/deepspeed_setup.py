@@ -12,11 +12,9 @@ from harness.engines.deepspeed.declarations.options import SHARES_OF_MODEL
 from harness.engines.deepspeed.drivers import checkpoints
 from harness.engines.deepspeed.drivers.precision import recipe_of
 from harness.engines.deepspeed.drivers.process_state import ProcessState
-from harness.engines.deepspeed.readers.zero import DeepSpeedReader
 from harness.engines.lightning.declarations.fabric import as_deepspeed
 from harness.engines.lightning.drivers.setup import Setup, launch, precision_flag
 from harness.engines.protocol import Checkpoint, Job
-from harness.engines.reader import StateReader
 
 TAG = "checkpoint"  # the strategy's
 
@@ -51,9 +49,6 @@ class DeepSpeedSetup(Setup):
 
     def running(self) -> contextlib.AbstractContextManager[object]:
         return self._process_state.in_place()
-
-    def reader(self, model: Any, optimizer: Any) -> StateReader:
-        return DeepSpeedReader(self.job.model, self.fabric.strategy.model.optimizer)
 
     def update(self, model: Any, optimizer: Any) -> float | None:
         optimizer.step()

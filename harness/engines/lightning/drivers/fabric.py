@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.case import Case
+from harness.engines.layouts import layout_of
 from harness.engines.lightning.declarations import fabric as declared
 from harness.engines.lightning.drivers.ddp_setup import DDPSetup
 from harness.engines.lightning.drivers.deepspeed_setup import DeepSpeedSetup
@@ -52,7 +53,9 @@ class Lightning(declared.Lightning, Engine):
                 optimizer = setup.build_optimizer()
                 self.scheduler = job.optimizer.scheduler(optimizer)
                 self.optimizer = self.fabric.setup_optimizers(optimizer)
-        self.reader = setup.reader(self.model, self.optimizer)
+        # These are the strategy's own model and optimizer, inside Fabric's wrappers.
+        wrapped, optimizer = self.model._forward_module, self.optimizer.optimizer
+        self.use_layout(layout_of(wrapped, optimizer, scaler=setup.scaler))
 
     def step(self, micro_batches: Sequence[Batch]) -> float | None:
         with self._setup.running():

@@ -1,7 +1,6 @@
 """FSDPStrategy, with a unit for each block."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -11,10 +10,9 @@ from harness.engines.checkpoint_files import read_file_or_shards
 from harness.engines.lightning.declarations.fabric import fsdp_wrap
 from harness.engines.lightning.drivers.setup import Setup, launch, precision_flag
 from harness.engines.protocol import Checkpoint, Job
-from harness.engines.reader import StateReader, plain_name
+from harness.engines.reader import plain_name
 from harness.engines.recipe import Recipe
 from harness.engines.torch.drivers.distributed_checkpoint import read_shards
-from harness.engines.torch.readers.flat_parameters import FlatParameterReader
 from harness.workload.objective import DTYPES
 
 
@@ -52,9 +50,6 @@ class FSDPSetup(Setup):
     def build_optimizer(self) -> torch.optim.Optimizer:
         named = self.job.model.named_parameters()
         return self.job.optimizer.build((plain_name(name), p) for name, p in named)
-
-    def reader(self, model: Any, optimizer: Any) -> StateReader:
-        return FlatParameterReader(model._forward_module, optimizer.optimizer, self.scaler)
 
     def read_checkpoint(self, path: Path) -> Checkpoint:
         saved = read_shards(path) if path.is_dir() else read_file_or_shards(path)

@@ -8,10 +8,8 @@ from harness.case import Options
 from harness.engines.colossalai.declarations.gemini import ColossalGemini
 from harness.engines.colossalai.drivers import gemini_plugin
 from harness.engines.colossalai.drivers.hybrid_adam import hybrid_adam, prepare_hybrid_adam
-from harness.engines.colossalai.readers.gemini import GeminiReader
 from harness.engines.lightning.drivers.setup import Setup, launch
 from harness.engines.protocol import Job
-from harness.engines.reader import StateReader
 
 DEFAULTS = {name: values[0] for name, values in ColossalGemini.axes.items()}
 
@@ -30,9 +28,6 @@ class GeminiSetup(Setup):
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         return hybrid_adam(self.job, self.job.model.named_parameters())
-
-    def reader(self, model: Any, optimizer: Any) -> StateReader:
-        return GeminiReader(optimizer.optimizer.module, optimizer.optimizer)
 
     def update(self, model: Any, optimizer: Any) -> float | None:
         optimizer.step()

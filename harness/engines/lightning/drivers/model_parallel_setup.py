@@ -12,12 +12,10 @@ from harness.case import Case, Options
 from harness.engines.checkpoint_files import read_file_or_shards
 from harness.engines.lightning.drivers.setup import Setup, launch, precision_flag, recipe_of
 from harness.engines.protocol import Checkpoint, Job
-from harness.engines.reader import StateReader
 from harness.engines.recipe import Placement
 from harness.engines.standins.gloo_support import why_no_average
 from harness.engines.torch.drivers import fsdp2_sharding, fsdp2_support
 from harness.engines.torch.drivers.distributed_checkpoint import read_shards
-from harness.engines.torch.readers.dtensors import DTensorReader
 from harness.engines.torch.standins import fsdp2_streams
 from harness.engines.wrap_units import blocks
 from harness.ranks import DistEnv
@@ -65,9 +63,6 @@ class ModelParallelSetup(Setup):
         self.fabric = _model_parallel_fabric(dist.group.WORLD, job.env, split, flag, sharded)
         sampler = self.fabric.strategy.distributed_sampler_kwargs
         self.placement = Placement(sampler["rank"], sampler["num_replicas"])
-
-    def reader(self, model: Any, optimizer: Any) -> StateReader:
-        return DTensorReader(self.job.model, optimizer.optimizer)
 
     def read_checkpoint(self, path: Path) -> Checkpoint:
         saved = read_shards(path) if path.is_dir() else read_file_or_shards(path)

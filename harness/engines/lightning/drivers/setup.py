@@ -1,4 +1,4 @@
-"""What differs between Fabric's strategies: how each is launched, and who reads its state."""
+"""What differs between Fabric's strategies: how each is launched, stepped and saved."""
 
 import contextlib
 from pathlib import Path
@@ -9,7 +9,7 @@ import torch
 from harness.case import Case, Options
 from harness.engines.optimizer_names import optimizer_order, state_by_name
 from harness.engines.protocol import Checkpoint, Job
-from harness.engines.reader import ModelReader, StateReader, number_of
+from harness.engines.reader import number_of
 from harness.engines.recipe import Placement, Recipe
 from harness.ranks import DistEnv
 from harness.workload.objective import DTYPES
@@ -61,10 +61,6 @@ class Setup:
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         return self.job.optimizer.build(self.job.model.named_parameters())
-
-    def reader(self, model: Any, optimizer: Any) -> StateReader:
-        """Of what Fabric's setup returned."""
-        return ModelReader(self.job.model, optimizer.optimizer, self.scaler)
 
     def update(self, model: Any, optimizer: Any) -> float | None:
         """Clips and steps. Returns the gradient norm that the strategy reports."""

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.case import Case
+from harness.engines.layouts import layout_of
+from harness.engines.megatron import standins
 from harness.engines.megatron.declarations import engine as declared
 from harness.engines.megatron.declarations.grid import Grid
 from harness.engines.megatron.drivers import groups, support
@@ -21,10 +23,8 @@ from harness.engines.megatron.drivers.network import build_networks
 from harness.engines.megatron.drivers.optimizer import Schedules, build_optimizer
 from harness.engines.megatron.drivers.plain_modules import plain_modules
 from harness.engines.megatron.drivers.wrappers import weights_gathered, wrap
-from harness.engines.megatron.readers.chunks import ChunksReader, pieces_of
-from harness.engines.megatron.readers.fsdp import FsdpReader
-from harness.engines.megatron.readers.names import ROTARY_BUFFER, NameMap, Share
-from harness.engines.megatron.standins import absent_names, compiler, writer_queue
+from harness.engines.megatron.plain_names import ROTARY_BUFFER, NameMap, Share
+from harness.engines.megatron.readers import pieces_of
 from harness.engines.protocol import Engine, Job, evaluating
 from harness.engines.recipe import Placement, Recipe
 from harness.workload.objective import DTYPES, Batch
@@ -46,7 +46,7 @@ class Megatron(declared.Megatron, Engine):
 
         super().__init__(job)
         warnings.filterwarnings("ignore", _IDLE_WARNINGS)
-        compiler.install(job.env.device)
+        standins.install_eager_functions(job.env.device)
         grid = Grid.of(self.options, job.reshards)
         groups.arrange(grid)
         plain: Any = job.build_model()
@@ -59,16 +59,14 @@ class Megatron(declared.Megatron, Engine):
 
         fsdp = self.options["fsdp"]
         if fsdp and grid.tp > 1:
-            absent_names.install_linear(job.env.device)
+            standins.install_linear(job.env.device)
         if family == "mixtral":
-            absent_names.install_router_product(job.env.device)
+            standins.install_router_product(job.env.device)
         self.chunks = wrap(networks, self.options)
         self.optimizer = build_optimizer(job, self.options, self.chunks)
         networks[0].config.grad_scale_func = self.optimizer.scale_loss
         self.scheduler = Schedules(job.optimizer, self.optimizer) if job.case.schedule else None
-        self.reader = (FsdpReader if fsdp else ChunksReader)(
-            networks, self.chunks, self.optimizer, pieces
-        )
+        self.use_layout(layout_of(nn.ModuleList(self.chunks), self.optimizer, pieces=pieces))
         self._checkpoints = (FsdpCheckpoints if fsdp else Checkpoints)(
             self.chunks, self.optimizer, self.options
         )
@@ -135,7 +133,7 @@ class Megatron(declared.Megatron, Engine):
 
     def save(self, directory: Path) -> None:
         if not self.options["fsdp"]:
-            writer_queue.install(self.job.env.device)
+            standins.install_writer_queue(self.job.env.device)
         with weights_gathered(self.chunks), self._helped():
             self._checkpoints.save(directory, self._schedule_state())
 

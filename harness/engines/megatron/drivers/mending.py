@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from harness.engines.megatron.readers.chunks import links_of
+from harness.engines.megatron.readers import links_of
 from harness.engines.reader import local
 
 _SETTER = "_set_main_param_and_optimizer_states"

@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from harness.case import Options
+from harness.engines.megatron import standins
 from harness.engines.megatron.declarations.grid import Grid
 from harness.engines.megatron.drivers.architecture import Architecture
-from harness.engines.megatron.standins import norms
 from harness.engines.protocol import Job
 from harness.judge.verdict import CannotJudge
 from harness.workload.objective import DTYPES
@@ -22,7 +22,7 @@ def build_networks(job: Job, options: Options, grid: Grid, architecture: Archite
     model_parallel_cuda_manual_seed(job.case.seed)
     config = _config(job, options, grid, architecture.config)
     if config.sequence_parallel:
-        norms.install(job.env.device)
+        standins.install_marked_norms(job.env.device)
     # Alike in the run that saves and in the one that loads, as Megatron-FSDP needs it.
     multiple = math.lcm(*(Grid.of(options, reshards).tp for reshards in (False, True)))
     padded = math.ceil(architecture.network["vocab_size"] / multiple) * multiple
@@ -101,7 +101,7 @@ def _block_spec(config: Any, virtual: dict[str, int]) -> Any:
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
     layer = get_gpt_layer_local_spec(num_experts=config.num_moe_experts)
-    norm = norms.MarkedNorm if config.sequence_parallel else WrappedTorchNorm
+    norm = standins.MarkedNorm if config.sequence_parallel else WrappedTorchNorm
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
     count = transformer_block.get_num_layers_to_build(config, **virtual)
     return transformer_block.TransformerBlockSubmodules([layer] * count, layer_norm=norm)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness.case import Options
-from harness.engines.megatron.readers.chunks import links_of
+from harness.engines.megatron.readers import links_of
 from harness.engines.protocol import Job
 from harness.workload.objective import DTYPES
 from harness.workload.optimizer import BETAS, MOMENTUM, WEIGHT_DECAY, OptimizerPlan

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from harness.engines.megatron.readers.pieces import Piece, joined
+from harness.engines.megatron.plain_names import Piece
+from harness.engines.reader import joined
 
 
 class PlainModule(nn.Module):

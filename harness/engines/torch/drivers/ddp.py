@@ -10,7 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 from harness.engines.compiling import bucket_megabytes
 from harness.engines.optimizer_names import optimizer_order, state_by_name
 from harness.engines.protocol import Checkpoint, Job
-from harness.engines.reader import ModelReader
 from harness.engines.recipe import Recipe
 from harness.engines.torch.declarations import ddp as declared
 from harness.engines.torch.drivers.loop import TorchLoop
@@ -61,7 +60,7 @@ class DDP(declared.DDP, TorchLoop):
         return model
 
     def set_up_optimizer(self) -> None:
-        self.use_optimizer(self.job.optimizer.build(self.job.model.named_parameters()), ModelReader)
+        self.use_optimizer(self.job.optimizer.build(self.job.model.named_parameters()))
 
     def zero_grad(self) -> None:
         self.optimizer.zero_grad(set_to_none=bool(self.options["set_to_none"]))

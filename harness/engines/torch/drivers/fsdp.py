@@ -15,7 +15,6 @@ from harness.engines.torch.declarations.fsdp2 import hybrid_shape
 from harness.engines.torch.drivers import fsdp_precision, meta_device
 from harness.engines.torch.drivers.device_meshes import device_mesh
 from harness.engines.torch.drivers.distributed_checkpoint import DistributedCheckpointLoop
-from harness.engines.torch.readers.flat_parameters import FlatParameterReader
 from harness.engines.torch.standins import offload
 from harness.workload.objective import DTYPES
 
@@ -51,7 +50,7 @@ class FSDP(declared.FSDP, DistributedCheckpointLoop):
             **lazily,
         )
         named = ((plain_name(name), tensor) for name, tensor in self.model.named_parameters())
-        self.use_optimizer(job.optimizer.build(named), FlatParameterReader)
+        self.use_optimizer(job.optimizer.build(named))
 
     def _recipe(self) -> Recipe:
         case, compute = self.job.case, DTYPES[self.job.case.precision]

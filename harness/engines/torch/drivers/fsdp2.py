@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from harness.case import Case
+from harness.engines.layout_protocol import ranks_in
 from harness.engines.protocol import Job, evaluating
 from harness.engines.recipe import Placement, Recipe
 from harness.engines.torch.declarations import fsdp2 as declared
@@ -16,7 +17,6 @@ from harness.engines.torch.drivers import fsdp2_sharding, fsdp2_support, meta_de
 from harness.engines.torch.drivers.device_meshes import device_mesh
 from harness.engines.torch.drivers.distributed_checkpoint import DistributedCheckpointLoop
 from harness.engines.torch.drivers.fsdp2_pipeline import Pipeline
-from harness.engines.torch.readers.dtensors import DTensorReader
 from harness.engines.torch.standins import fsdp2_streams
 from harness.workload.objective import DTYPES, Batch
 
@@ -85,7 +85,8 @@ class FSDP2(declared.FSDP2, DistributedCheckpointLoop):
         if self._reduces_unused:
             self.model.set_reduce_scatter_unused_params(True)
         self._parameters = dict(self.model.named_parameters())
-        self.use_optimizer(job.optimizer.build(self._parameters.items()), DTensorReader)
+        stages = ranks_in(self._mesh.get_group("pp")) if "pp" in shape else ()
+        self.use_optimizer(job.optimizer.build(self._parameters.items()), pipeline=stages)
 
     @property
     def _splits_model(self) -> bool:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from harness.engines import compiling
+from harness.engines.layouts import layout_of
 from harness.engines.protocol import Engine, Job, evaluating
-from harness.engines.reader import ModelReader, number_of
+from harness.engines.reader import number_of
 from harness.workload.objective import Batch
 
 
@@ -37,12 +38,14 @@ class TorchLoop(Engine):
         """One that asks every rank whether it saw an overflow."""
         return False
 
-    def use_optimizer(self, optimizer: torch.optim.Optimizer, reader: type[ModelReader]) -> None:
+    def use_optimizer(
+        self, optimizer: torch.optim.Optimizer, pipeline: tuple[int, ...] = ()
+    ) -> None:
         self.optimizer = optimizer
         self._called: Any = self.model
         if self.job.case.compile == "model":
             self._called = torch.compile(self.model, **compiling.settings(self.job.env.device))
-        self.reader = reader(self.model, optimizer, self.scaler)
+        self.use_layout(layout_of(self.model, optimizer, scaler=self.scaler, pipeline=pipeline))
         self.scheduler = self.job.optimizer.scheduler(optimizer)
 
     @abstractmethod

@@ -5,7 +5,6 @@ from typing import Any
 
 from harness.engines.torch.declarations import zero_redundancy as declared
 from harness.engines.torch.drivers.ddp import DDP
-from harness.engines.torch.readers.zero_redundancy import ZeroRedundancyReader
 
 
 class ZeroRedundancy(declared.ZeroRedundancy, DDP):
@@ -25,7 +24,7 @@ class ZeroRedundancy(declared.ZeroRedundancy, DDP):
         )
         for group in groups[at_first:]:
             optimizer.add_param_group(group)
-        self.use_optimizer(optimizer, ZeroRedundancyReader)
+        self.use_optimizer(optimizer)
 
     def save(self, directory: Path) -> None:
         self.optimizer.consolidate_state_dict(to=0)

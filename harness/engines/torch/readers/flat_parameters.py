@@ -4,6 +4,7 @@
 stale one.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -64,20 +65,19 @@ class FlatParameterReader(ModelReader):
             flat = handle.flat_param
             extents = zip(handle._get_flat_param_offsets(), flat._is_padding_mask, strict=True)
             in_whole = [first for (first, _), is_padding in extents if not is_padding]
+            tied = defaultdict(list)
+            for shared in flat._shared_param_infos:
+                tied[shared.prim_module, shared.prim_param_name].append(name_of(shared))
             for index, info in enumerate(flat._param_infos):
                 place, whole = flat._shard_param_infos[index], Region.whole(flat._shapes[index])
                 region = whole.part(place.intra_param_start_idx or 0, place.numel_in_shard or 0)
                 in_shard = place.offset_in_shard or 0
                 # Under use_orig_params the optimizer holds each parameter's part by itself.
                 stepped = (flat._params[index], 0) if flat._params else (flat, in_shard)
-                tied = [
-                    name_of(shared)
-                    for shared in flat._shared_param_infos
-                    if (shared.prim_module, shared.prim_param_name)
-                    == (info.module, info.param_name)
-                ]
                 span = Span(name_of(info), region, *stepped)
-                yield _Slot(span, tied, handle, in_shard, in_whole[index])
+                yield _Slot(
+                    span, tied[info.module, info.param_name], handle, in_shard, in_whole[index]
+                )
 
 
 def _next_read(slot: _Slot) -> Slice:

@@ -12,8 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from harness.engines.layout_protocol import is_instance
 from harness.engines.reader import Given, Held, ModelReader, OptimizerState, Span
 from harness.judge.slices import Region, Slice
+
+_STAGE_3 = ("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3")
+_STAGES_1_AND_2 = ("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
+_UNFUSED_FP16 = ("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer")
 
 
 class DeepSpeedReader(ModelReader):
@@ -26,18 +31,18 @@ class DeepSpeedReader(ModelReader):
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
 
     def spans(self) -> Iterator[Span]:
-        wrapper, kind = self._wrapper, type(self._wrapper).__name__
-        if kind == "DeepSpeedZeroOptimizer_Stage3":
+        wrapper = self._wrapper
+        if is_instance(wrapper, *_STAGE_3):
             return self._stage_3_spans(wrapper.fp16_groups, wrapper.fp32_partitioned_groups_flat)
-        if kind == "DeepSpeedZeroOptimizer":
+        if is_instance(wrapper, *_STAGES_1_AND_2):
             flats, partitions = wrapper.bit16_groups_flat, wrapper.single_partition_of_fp32_groups
             return self._flat_spans(wrapper.bit16_groups, flats, partitions)
-        if kind == "BF16_Optimizer":
+        if is_instance(wrapper, "deepspeed.runtime.bf16_optimizer", "BF16_Optimizer"):
             flats, partitions = wrapper.bf16_groups_flat, wrapper.fp32_groups_flat_partition
             return self._flat_spans(wrapper.bf16_groups, flats, partitions)
-        if kind == "FP16_UnfusedOptimizer":
+        if is_instance(wrapper, *_UNFUSED_FP16):
             return self._whole_spans(wrapper.fp16_groups, wrapper.fp32_groups)
-        if kind == "FP16_Optimizer":
+        if is_instance(wrapper, "deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer"):
             flats, masters = wrapper.fp16_groups_flat, wrapper.fp32_groups_flat
             return self._flat_spans(wrapper.fp16_groups, flats, masters, is_split=False)
         groups = [group["params"] for group in wrapper.param_groups]
@@ -60,20 +65,21 @@ class DeepSpeedReader(ModelReader):
             if span.name in momenta:
                 whole = momenta[span.name]
                 state[span.name]["momentum_buffer"] = Slice(span.region, span.region.of(whole))
-        for name, own in state.items():
-            mean = own.get("momentum_buffer")
+        for name, moments in state.items():
+            mean = moments.get("momentum_buffer")
             # ZeRO keeps Muon's in 16 bits, and loads it in fp32 with the same values.
             if isinstance(mean, Slice) and getattr(self.parameters[name], "use_muon", False):
-                own["momentum_buffer"] = mean._replace(values=mean.values.float())
+                moments["momentum_buffer"] = mean._replace(values=mean.values.float())
         return state
 
     def _shared_counts(self) -> dict[int, int]:
         """FusedAdam steps a whole group by the count of its last tensor, and raises no other."""
         adam = getattr(self.optimizer, "aux_optimizer", self.optimizer)
-        groups = adam.param_groups if type(adam).__name__ == "FusedAdam" else ()
+        if not is_instance(adam, "deepspeed.ops.adam.fused_adam", "FusedAdam"):
+            return {}
         return {
             id(tensor): adam.state.get(group["params"][-1], {}).get("step", 0)
-            for group in groups
+            for group in adam.param_groups
             for tensor in group["params"]
         }
 
@@ -81,7 +87,7 @@ class DeepSpeedReader(ModelReader):
         """Stages 1 and 2 keep all of Muon's for each matrix that reaches into the partition."""
         wrapper = self._wrapper
         momenta: dict[str, Tensor] = {}
-        if type(wrapper).__name__ != "DeepSpeedZeroOptimizer" or wrapper.cpu_offload:
+        if not is_instance(wrapper, *_STAGES_1_AND_2) or wrapper.cpu_offload:
             return {}
         partitions = wrapper.single_partition_of_fp32_groups
         for matrices, partition in zip(wrapper.params_in_partition, partitions, strict=True):

@@ -8,8 +8,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from harness.engines.megatron.readers.pieces import Piece
-from harness.judge.slices import Region
+from torch import Tensor
+
+from harness.engines.reader import joined
+from harness.judge.slices import Region, Slice, plain
 
 _LAYER, _EXPERT = "decoder.layers.{layer}.", "mlp.experts.local_experts.{expert}."
 _H, _LAYERS = "transformer.h.{layer}.", "model.layers.{layer}."
@@ -48,6 +50,31 @@ MODULES = {
     },
 }
 ROTARY_BUFFER = "model.rotary_emb.inv_freq"
+
+
+class Piece(NamedTuple):
+    """Where a plain parameter lies in one of Megatron's, which may fuse, transpose or pad it."""
+
+    name: str  # in the plain model
+    region: Region  # in the order in which Megatron holds it
+    runs: tuple[range, ...]  # of Megatron's flattened tensor, in rising order
+
+    def within(self, start: int, length: int) -> tuple[Region, list[range]]:
+        """What a run of Megatron's tensor has of this piece, and where in that run."""
+        before = sum(len(run[: max(start - run.start, 0)]) for run in self.runs)
+        runs = [range(max(r.start - start, 0), min(r.stop - start, length)) for r in self.runs]
+        return self.region.part(before, sum(map(len, runs))), [run for run in runs if run]
+
+    def cut(self, tensor: Tensor, start: int = 0) -> Slice:
+        """`tensor` holds the elements of Megatron's from `start` on."""
+        flat = plain(tensor).reshape(-1)
+        region, runs = self.within(start, len(flat))
+        return Slice(region, joined(flat, runs))
+
+    def fill(self, tensor: Tensor, whole: Tensor) -> None:
+        parts = self.region.of(whole).split([len(run) for run in self.runs])
+        for run, part in zip(self.runs, parts, strict=True):
+            tensor.view(-1)[run.start : run.stop] = part
 
 
 class Share(NamedTuple):

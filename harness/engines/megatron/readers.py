@@ -1,21 +1,21 @@
-"""Megatron's DDP, with whole masters or with the distributed optimizer's runs of its buckets."""
+"""Reads the state of Megatron's DDP and FSDP by the plain model's names."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from harness.engines.megatron.readers.names import ROTARY_BUFFER, NameMap
-from harness.engines.megatron.readers.pieces import Piece
+from harness.engines.megatron.plain_names import ROTARY_BUFFER, NameMap, Piece
 from harness.engines.reader import (
     Given,
     Held,
+    ModelReader,
     OptimizerState,
-    ShardEnds,
-    StateReader,
+    Span,
     Tensors,
+    gradients_in,
     local,
 )
 from harness.judge.slices import Slice
@@ -44,7 +44,9 @@ def pieces_of(networks: Sequence[Any], names: NameMap) -> dict[Any, list[Piece]]
     return {p: names.pieces(net, name) for net in networks for name, p in net.named_parameters()}
 
 
-class ChunksReader(StateReader):
+class ChunksReader(ModelReader):
+    """Reads Megatron's DDP, with whole masters or with the distributed optimizer's runs."""
+
     def __init__(
         self,
         networks: Sequence[Any],
@@ -53,8 +55,22 @@ class ChunksReader(StateReader):
         pieces: Mapping[Any, Sequence[Piece]],
     ) -> None:
         """`chunks` are the `networks` of this rank, each in its wrappers."""
+        super().__init__(nn.ModuleList(networks), optimizer)
         self.networks, self.chunks, self.pieces = networks, chunks, pieces
-        self.optimizer, self.links = optimizer, links_of(optimizer)
+        self.links = links_of(optimizer)
+        self.parameters = {piece.name: fused for fused in pieces for piece in pieces[fused]}
+
+    def first_names(self) -> dict[str, str]:
+        return {name: name for name in self.parameters}
+
+    def spans(self) -> Iterator[Span]:
+        for shard in self.shards():
+            yield from self._spans_in(shard)
+
+    def _spans_in(self, shard: Shard) -> Iterator[Span]:
+        for piece in self.pieces[shard.parameter]:
+            region, runs = piece.within(shard.start, local(shard.stepped).numel())
+            yield Span(piece.name, region, shard.stepped, runs=runs)
 
     def shards(self) -> Iterator[Shard]:
         for link in self.links:
@@ -89,20 +105,13 @@ class ChunksReader(StateReader):
     def _cut(self, parameter: Any, start: int, tensor: Any) -> dict[str, Slice]:
         return {piece.name: piece.cut(local(tensor), start) for piece in self.pieces[parameter]}
 
-    def masters(self) -> Held:
-        cuts = (self._cut(*shard[:3]) for shard in self.shards())
-        return {name: part for cut in cuts for name, part in cut.items()}
-
     def working_weights(self) -> Held:
         return {name: part for run in self.working() for name, part in self._cut(*run).items()}
 
     def gradients(self, optimizer: torch.optim.Optimizer) -> Mapping[str, Given]:
-        return {
-            name: Given(part, tuple(stepped.shape))
-            for parameter, start, stepped, own in self.shards()
-            if own is optimizer and stepped.grad is not None
-            for name, part in self._cut(parameter, start, stepped.grad).items()
-        }
+        shards = (shard for shard in self.shards() if shard.optimizer is optimizer)
+        spans = (span for shard in shards for span in self._spans_in(shard))
+        return gradients_in(spans, optimizer)
 
     def optimizer_state(self) -> OptimizerState:
         state: OptimizerState = {}
@@ -111,22 +120,14 @@ class ChunksReader(StateReader):
             counted = (g["step"] for g in shard.optimizer.param_groups if "step" in g)
             by_group = {"step": next(counted, None)} if shard.state else {}
             for key, value in (by_group | shard.state).items():
-                for piece in self.pieces[shard.parameter]:
-                    own = value if key == "step" else piece.cut(local(value), shard.start)
-                    state.setdefault(piece.name, {})[key] = own
+                for span in self._spans_in(shard):
+                    kept = value if key == "step" else span.cut(value)
+                    state.setdefault(span.name, {})[key] = kept
         return state
 
     def buffers(self) -> Tensors:
         rotary = getattr(self.networks[0], "rotary_pos_emb", None)
         return {} if rotary is None else {ROTARY_BUFFER: rotary.inv_freq}
-
-    def shard_ends(self) -> ShardEnds:
-        ends = {}
-        for parameter, start, stepped, _ in self.shards():
-            for piece in self.pieces[parameter]:
-                if span := piece.within(start, local(stepped).numel())[0].span:
-                    ends[piece.name] = span[0], span[-1]
-        return ends
 
     def loss_scale(self) -> float:
         return float(self.optimizer.get_loss_scale())
@@ -150,9 +151,34 @@ class ChunksReader(StateReader):
         states = [sorted(shard.state.items()) for shard in self.shards()]
         return {
             "masters": [local(shard.stepped) for shard in self.shards()],
-            "moments": [local(value) for own in states for key, value in own if key != "step"],
-            "step": [value for own in states for key, value in own if key == "step"],
+            "moments": [local(value) for state in states for key, value in state if key != "step"],
+            "step": [value for state in states for key, value in state if key == "step"],
         }
 
     def _scalers(self) -> list[Any]:
         return [link.grad_scaler for link in self.links if getattr(link, "grad_scaler", None)]
+
+
+class FsdpReader(ChunksReader):
+    """Megatron-FSDP keeps masters and working weights in flat buffers of its own."""
+
+    def _groups(self) -> Iterator[tuple[Any, int, Any]]:
+        """Each parameter, with its place in its group of buffers."""
+        for group in self.chunks[0].param_and_grad_buffer.parameter_groups:
+            yield from ((parameter, item, group) for item, parameter in enumerate(group.params))
+
+    def shards(self) -> Iterator[Shard]:
+        (link,) = self.links
+        stepped = {p.orig_param: p for group in link.param_groups for p in group["params"]}
+        for parameter, item, group in self._groups():
+            start, _ = group.main_weight_buffer.locate_item_in_global_item(item)
+            yield Shard(parameter, start, stepped[parameter], link.optimizer)
+
+    def working(self) -> Iterator[tuple[Any, int, Tensor]]:
+        """Under every strategy that shards, a forward pass begins by gathering."""
+        for parameter, item, group in self._groups():
+            if (weights := group.model_weight_buffer) is None:
+                yield parameter, 0, parameter
+            else:
+                start, _ = weights._get_item_slice_in_shard(item)
+                yield parameter, start, weights.get_item(item, only_shard=True)

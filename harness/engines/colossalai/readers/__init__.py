@@ -1,1 +1,0 @@
-"""Read the state of a live model and optimizer, whoever built them."""

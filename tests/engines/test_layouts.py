@@ -1,0 +1,192 @@
+"""What the registry makes of live models, and which of them `compare` refuses."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from harness import check
+from harness.engines import layouts
+from harness.engines.catalog import missing_library
+from harness.engines.colossalai.drivers.gemini import ColossalGemini
+from harness.engines.colossalai.drivers.hybrid import ColossalHybrid
+from harness.engines.deepspeed.drivers.engine import DeepSpeed
+from harness.engines.layouts import Layout, Unreadable, is_instance, layout_of, modules_in
+from harness.engines.megatron.drivers.engine import Megatron
+from harness.engines.reader import ModelReader
+from harness.engines.torch.drivers.fsdp2 import FSDP2
+from harness.ranks import run_on_ranks
+from harness.scripts.watching.layouts import readable_layout
+from harness.topology import Groups, Topology
+
+LIBRARIES_IMPORTED = """
+import sys, torch
+before = set(sys.modules)
+from harness.engines.layouts import layout_of
+layout_of(torch.nn.Linear(1, 1))
+heavy = ("colossalai", "deepspeed", "lightning", "megatron", "torch.distributed.")
+print([name for name in set(sys.modules) - before if name.startswith(heavy)])
+"""
+
+
+def test_the_registry_imports_no_library():
+    words = [sys.executable, "-c", LIBRARIES_IMPORTED]
+    assert subprocess.check_output(words, text=True, timeout=120) == "[]\n"
+
+
+class DistributedDataParallel(nn.Sequential):
+    """Has the name of torch's, as Megatron's and Apex's do."""
+
+
+def test_a_class_is_not_known_by_its_name():
+    model = DistributedDataParallel(nn.Linear(2, 2))
+    assert is_instance(model, "torch.nn", "Sequential")
+    assert not is_instance(model, "torch.nn.parallel", "DistributedDataParallel")
+    assert not is_instance(model, "never_imported", "DistributedDataParallel")
+    layout = layout_of(model)
+    assert (layout.engine, layout.settings, layout.groups) == ("", {}, Groups())
+    assert layout.is_replicated
+    assert list(layout.reader.parameters) == ["0.weight", "0.bias"]
+
+
+class HidesItself(nn.Sequential):
+    def modules(self):
+        return self[0].modules()
+
+
+def test_a_wrapper_that_hides_itself_is_found():
+    model = HidesItself(nn.Linear(2, 2))
+    assert modules_in(model) == [model, model[0]]
+
+
+@pytest.mark.parametrize("axis", Groups._fields)
+def test_compare_refuses_an_axis_that_it_cannot_judge(monkeypatch, axis):
+    def by_hand(model):
+        reader = ModelReader(model.root, model.optimizer)
+        return Layout(engine="Mine", reader=reader, groups=Groups(**{axis: (0, 1)}))
+
+    monkeypatch.setattr(layouts, "LAYOUTS", [by_hand, *layouts.LAYOUTS])
+    assert layout_of(nn.Linear(2, 2)).engine == "Mine"
+    with pytest.raises(Unreadable, match=f"{axis} parallelism under Mine"):
+        readable_layout(nn.Linear(2, 2))
+
+
+def torch_layouts(env):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    from harness.engines.torch.drivers.device_meshes import device_mesh
+    from harness.engines.torch.drivers.fsdp2_sharding import fsdp2_api
+
+    mesh = device_mesh("cpu", {"shard": 2, "tp": 2})
+    fully_shard = fsdp2_api().fully_shard
+
+    def split():
+        return parallelize_module(nn.Linear(4, 4), mesh["tp"], ColwiseParallel())
+
+    def first_fsdp(module, **mesh):
+        return FullyShardedDataParallel(module, device_id=env.device, use_orig_params=True, **mesh)
+
+    ddp = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
+    ddp.register_comm_hook(None, fp16_compress_hook)
+    assert layout_of(ddp).dtypes == (torch.float16,)
+    with pytest.raises(Unreadable, match="the first FSDP cannot be read over tensor parallelism"):
+        readable_layout(first_fsdp(split(), device_mesh=mesh["shard"]))
+    found = [
+        readable_layout(ddp),
+        readable_layout(ddp, ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, lr=1)),
+        readable_layout(first_fsdp(nn.Linear(4, 4))),
+        readable_layout(fully_shard(nn.Linear(4, 4), mesh=mesh)),
+        readable_layout(fully_shard(split(), mesh=mesh["shard"])),
+        readable_layout(split()),
+    ]
+    return [
+        (layout.engine, layout.groups.tensor, layout.is_replicated, layout.shares_updates)
+        for layout in found
+    ]
+
+
+def test_torchs_layouts_on_four_ranks():
+    assert run_on_ranks(torch_layouts, world_size=4, timeout=240)[3] == [
+        ("DDP", (), True, False),
+        ("ZeroRedundancyOptimizer", (), False, True),
+        ("FSDP", (), False, False),
+        ("FSDP2", (), False, False),  # both dimensions of its mesh are data-parallel
+        ("FSDP2 with tensor parallelism", (2, 3), False, False),
+        ("tensor parallelism", (2, 3), False, False),
+    ]
+
+
+def require_groups(driver, of_last_rank):
+    """The topology must also agree with the library on which ranks share their batches."""
+    by_rank = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, driver.groups)
+    assert by_rank[-1] == of_last_rank
+    topology = Topology(dict(enumerate(by_rank)))
+    assert topology.place(dist.get_rank()).data == driver.placement.data_rank
+    assert len(topology.data_ranks) == driver.placement.data_size
+
+
+def require_refusal(reason, root, optimizer=None):
+    with pytest.raises(Unreadable, match=reason):
+        readable_layout(root, optimizer)
+
+
+class TorchPipeline(FSDP2):
+    def __init__(self, job):
+        super().__init__(job)
+        require_groups(self, Groups(pipeline=(1, 3)))
+
+
+class DeepSpeedPipeline(DeepSpeed):
+    def __init__(self, job):
+        super().__init__(job)
+        require_groups(self, Groups(pipeline=(1, 3)))
+        require_refusal("pipeline parallelism under DeepSpeed", self.engine)
+
+
+class Hybrid(ColossalHybrid):
+    def __init__(self, job):
+        super().__init__(job)
+        if self.options["parallel"] == "sp":
+            require_groups(self, Groups(context=(2, 3)))
+            require_refusal("context parallelism under ColossalAI", self.model, self.optimizer)
+        else:
+            require_groups(self, Groups(tensor=(2, 3), pipeline=(1, 3)))
+            require_refusal("tensor and pipeline parallelism under ColossalAI", self.model)
+
+
+class SplitGemini(ColossalGemini):
+    def __init__(self, job):
+        super().__init__(job)
+        require_groups(self, Groups(tensor=(2, 3)))
+        require_refusal("tensor parallelism under ColossalAI Gemini", self.model, self.optimizer)
+
+
+class MegatronExperts(Megatron):
+    def __init__(self, job):
+        super().__init__(job)
+        require_groups(self, Groups(pipeline=(1, 3), expert=(2, 3)))
+        require_refusal("pipeline and expert parallelism under Megatron", self.chunks[0])
+
+
+@pytest.mark.parametrize(
+    ("driver", "model", "options", "settings"),
+    [
+        (TorchPipeline, "lora", {"parallelism": "pp"}, {"accumulate": 2}),
+        (DeepSpeedPipeline, "awkward_shapes", {"pipeline": True, "stage": 1}, {}),
+        (Hybrid, "gpt2", {"parallel": "tp_pp"}, {"accumulate": 2}),
+        (Hybrid, "llama", {"parallel": "sp", "sequence_parallelism_mode": "all_to_all"}, {}),
+        (SplitGemini, "llama", {"tp_size": 2}, {"precision": "bf16"}),
+        (MegatronExperts, "mixtral", {"pp": 2, "ep": 2}, {"backend": "emulated"}),
+    ],
+)
+def test_a_librarys_groups_on_four_ranks(driver, model, options, settings):
+    if missing := missing_library(driver):
+        pytest.skip(missing)
+    check(model, driver, options=options, world_size=4, steps=1, mend=True, **settings)
