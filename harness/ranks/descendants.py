@@ -33,11 +33,15 @@ def running_children() -> dict[int, str]:
     return children
 
 
-def kill_descendants() -> None:
-    """Parents first, so that none starts another. This process must have adopted the orphans."""
-    while descendants := psutil.Process().children(recursive=True):
-        for process in descendants:
+def kill_descendants(spared: int | None = None) -> None:
+    """Parents first, so that none starts another. This process must have adopted the orphans.
+
+    The child whose id is `spared` stays, with all that is below it.
+    """
+    while children := [child for child in psutil.Process().children() if child.pid != spared]:
+        for child in children:
             with suppress(psutil.Error):
-                process.kill()
-        with suppress(ChildProcessError):
-            os.wait()
+                child.kill()
+        for child in children:
+            with suppress(ChildProcessError):
+                os.waitpid(child.pid, 0)

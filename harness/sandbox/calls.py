@@ -242,6 +242,11 @@ class Calls:
             self._socket_folders[folder] = os.open(folder, os.O_PATH)
         return f"/proc/{os.getpid()}/fd/{self._socket_folders[folder]}/{name}"
 
+    def forget_socket_folders(self) -> None:
+        """After the scratch folders have been made anew."""
+        while self._socket_folders:
+            os.close(self._socket_folders.popitem()[1])
+
     def refuse_container(self, thread: Thread) -> None:
         program = os.readlink(f"/proc/{thread.id}/exe")
         raise Unsafe(

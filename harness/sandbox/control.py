@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from harness.sandbox import joining, tracer
 
 _INSTALLATION = str(Path(__file__).parents[2])
 _SECONDS_TO_END = 30
+_POLL_SECONDS = 0.003
 # Options whose value may happen to be the name of a program too.
 _SRUN_TAKES_A_NAME = (
     *("-J", "--job-name", "-p", "--partition", "-A", "--account", "-q", "--qos", "--comment"),
@@ -49,6 +51,7 @@ class Sandbox:
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
+        self._marked_processes: set[int] = set()
 
     def _told(self, name: str) -> str | None:
         with contextlib.suppress(FileNotFoundError):
@@ -57,7 +60,38 @@ class Sandbox:
 
     def _wait_for(self, name: str) -> None:
         while self._told(name) is None and self.process.poll() is None:
-            time.sleep(0.005)
+            time.sleep(_POLL_SECONDS)
+
+    def _ask(self, request: signal.Signals, answer: str) -> None:
+        self.process.send_signal(request)
+        self._wait_for(answer)
+        (self.folder / answer).unlink(missing_ok=True)
+
+    def holds(self, process: int) -> bool:
+        """Whether the process with this id is in the sandbox. It is until it has wholly ended."""
+        try:
+            with open(f"/proc/{process}/status", "rb") as file:
+                return b"TracerPid:\t%d\n" % self.process.pid in file.read()
+        except OSError:
+            return False
+
+    def _processes(self) -> set[int]:
+        ids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+        return set(filter(self.holds, ids))
+
+    def mark(self) -> None:
+        """Notes its processes and its files as they are now, for `rewind`."""
+        self._marked_processes = self._processes()
+        self._ask(tracer.MARK, answer="marked")
+
+    def rewind(self) -> None:
+        """Kills the processes that have started since `mark`, and undoes all writes since."""
+        while self.process.poll() is None and (newer := self._processes() - self._marked_processes):
+            for process in newer:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process, signal.SIGKILL)
+            time.sleep(_POLL_SECONDS)
+        self._ask(tracer.REWIND, answer="rewound")
 
     @property
     def refusal(self) -> str | None:

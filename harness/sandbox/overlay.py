@@ -11,6 +11,7 @@ import contextlib
 import enum
 import errno
 import os
+import pickle
 import shutil
 import stat
 import tempfile
@@ -185,6 +186,23 @@ class Overlay:
         self.root = Folder(None, "", "/")
         self.root.entries[""] = self.root
         self.known_folders: dict[tuple[Folder, str], tuple[Folder, bool]] = {}
+        self._scratch_folders: list[str] = []
+        self._marked = b""
+
+    def mark(self) -> None:
+        """Keeps a copy of the tree and of the written files, for `rewind`."""
+        self._marked = pickle.dumps((self.root, self._scratch_folders))
+        for folder in self._scratch_folders:
+            shutil.copytree(folder, f"{folder}.marked", symlinks=True)
+
+    def rewind(self) -> None:
+        """Undoes each change since `mark`, other than those to caches, which were real."""
+        for folder in self._scratch_folders:
+            shutil.rmtree(folder)
+        self.root, self._scratch_folders = pickle.loads(self._marked)
+        self.known_folders.clear()
+        for folder in self._scratch_folders:
+            shutil.copytree(f"{folder}.marked", folder, symlinks=True)
 
     def folder_at(self, place: Place) -> Folder:
         if isinstance(entry := place.entry, Folder):
@@ -218,6 +236,7 @@ class Overlay:
             with _room_for(folder.path):
                 os.mkdir(f"{home}/{name}")
             folder.scratch, folder.first_changed_by = f"{home}/{name}", self.acting_thread
+            self._scratch_folders.append(folder.scratch)
             if folder.real:
                 real = os.stat(folder.real)
                 os.chmod(folder.scratch, real.st_mode | stat.S_IRWXU)

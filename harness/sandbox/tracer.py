@@ -14,7 +14,11 @@ from harness.sandbox.overlay import Overlay, Unsafe
 from harness.termination import die_with_parent
 from harness.unexpected import described
 
-STOP, BEGIN_DRY_RUN = signal.SIGTERM, signal.SIGUSR1
+# What `control.Sandbox` asks of the tracer.
+STOP = signal.SIGTERM
+BEGIN_DRY_RUN = signal.SIGUSR1
+MARK = signal.SIGUSR2
+REWIND = signal.SIGHUP
 _ANY_THREAD = 0x40000000  # __WALL
 _EXEC, _SECCOMP, _GROUP_STOP = 4, 7, 128  # ptrace's events
 _END_OF_CALL = signal.SIGTRAP | 0x80
@@ -28,11 +32,15 @@ class Tracer:
         self._overlay = Overlay(f"{folder}/files", shared, cache_folders(line))
         self._calls = Calls(self._overlay)
         self._threads: dict[int, kernel.Thread] = {}
+        self._is_in_a_call = False
+        self._postponed: int | None = None  # a request that came in the middle of a call
 
     def run(self) -> int:
         shell = self._start()
         signal.signal(STOP, lambda *_: os.kill(shell, signal.SIGKILL))
         signal.signal(BEGIN_DRY_RUN, self._begin_dry_run)
+        signal.signal(MARK, self._mark_or_rewind)
+        signal.signal(REWIND, self._mark_or_rewind)
         signal.signal(signal.SIGALRM, self._take_in_joiners)
         signal.setitimer(signal.ITIMER_REAL, _SECONDS_BETWEEN_JOINS)
         self._tell("tracer", f"{os.getpid()} {joining.machine()}")
@@ -91,7 +99,7 @@ class Tracer:
         request, passed_on = kernel.CONTINUE, 0
         if event == _SECCOMP:
             thread = self._threads.get(id) or self._threads.setdefault(id, kernel.Thread(id))
-            self._calls.handle(thread)
+            self._handle(thread)
             if thread.is_rewritten:
                 request = kernel.TO_END_OF_CALL
         elif by == _END_OF_CALL:
@@ -103,6 +111,30 @@ class Tracer:
         elif not event:
             passed_on = by
         kernel.ptrace(request, id, 0, passed_on)
+
+    def _handle(self, thread: kernel.Thread) -> None:
+        self._is_in_a_call = True
+        try:
+            self._calls.handle(thread)
+        finally:
+            self._is_in_a_call = False
+            if self._postponed:
+                request, self._postponed = self._postponed, None
+                self._mark_or_rewind(request)
+
+    def _mark_or_rewind(self, request: int, *_: object) -> None:
+        if self._is_in_a_call:
+            self._postponed = request
+            return
+        if request == MARK:
+            self._overlay.mark()
+            answer = "marked"
+        else:
+            self._overlay.rewind()
+            self._calls.forget_socket_folders()
+            answer = "rewound"
+        # Not by `_tell`: on a full disk the tracer must end, or its answer is awaited for ever.
+        os.close(os.open(f"{self._folder}/{answer}", os.O_CREAT, 0o600))
 
     def _forget(self, id: int) -> None:
         if thread := self._threads.pop(id, None):

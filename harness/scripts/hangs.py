@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import re
 import time
 from pathlib import Path
 
 import psutil
 
 import harness
+from harness.sandbox.control import Sandbox
 from harness.scripts.folder import STACK_SIGNAL, RunFolder
 
 # A rank that waits for another uses no CPU under gloo. Under NCCL it spins, until --timeout.
@@ -22,8 +22,8 @@ _OUR_CODE = str(Path(harness.__file__).parent)
 
 
 class HangWatch:
-    def __init__(self, folder: RunFolder, tracer: int) -> None:
-        self._folder, self._tracer = folder, tracer
+    def __init__(self, folder: RunFolder, sandbox: Sandbox) -> None:
+        self._folder, self._sandbox = folder, sandbox
         self._attempts, self._cpu_seconds = 0, 0.0
         self._checked_at = self._busy_at = self._stepped_at = time.monotonic()
         self.stacks = ""  # if the ranks are idle
@@ -77,9 +77,7 @@ class HangWatch:
         known, found = self._folder.ranks_by_process(), {}
         for id in self._folder.processes():
             with contextlib.suppress(psutil.Error, OSError):
-                if re.search(
-                    rf"TracerPid:\s+{self._tracer}\n", Path(f"/proc/{id}/status").read_text()
-                ):
+                if self._sandbox.holds(id):
                     found[psutil.Process(id)] = known.get(id)
         stepping = {process: rank for process, rank in found.items() if rank is not None}
         return stepping or _by_their_variables(list(found))

@@ -1,5 +1,6 @@
 """The process that runs and judges the commands. All of their processes are its descendants."""
 
+import gc
 import importlib
 import os
 import pickle
@@ -44,8 +45,10 @@ def _outcome(comparison: Comparison, home: Path) -> ScriptResult | str:
     launcher = Launcher(home, dict(os.environ), comparison.timeout)
     warnings.simplefilter("ignore")
     importing = threading.Thread(target=_import_the_judge, daemon=True)
-    importing.start()
     try:
+        if comparison.baseline:
+            launcher.prepare_baseline(comparison.baseline)
+        importing.start()
         run = run_command(comparison, launcher)
         importing.join()
         return importlib.import_module(_JUDGE).judge(comparison, run, launcher)
@@ -54,9 +57,15 @@ def _outcome(comparison: Comparison, home: Path) -> ScriptResult | str:
         return f"{error}\nEven so, it has a {described(found)}" if found else str(error)
     except Exception as error:
         return full_disk(home) or explained(error, "shardcheck itself failed")
+    finally:
+        launcher.close()
 
 
 def _import_the_judge() -> None:
-    """While the command runs. An optimizer imports torch's compiler as it is built."""
-    for module in (_JUDGE, "torch._dynamo"):
-        importlib.import_module(module)
+    """While the command runs. Imports leave little garbage, and looking for it slows them."""
+    gc.disable()
+    try:
+        importlib.import_module(_JUDGE)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -7,6 +7,7 @@ import sys
 
 EMULATED = "SHARDCHECK_EMULATED_GPUS"
 WATCHED = "SHARDCHECK_RECORDING"  # the folder that a script's steps are recorded in
+WARM = "SHARDCHECK_WARM"  # the folder of a baseline whose Python pauses, to be forked for each run
 # With this before its name, a variable overrules what the user's line sets. An empty one unsets it.
 ENFORCED = "SHARDCHECK_ENFORCED_"
 

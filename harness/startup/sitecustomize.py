@@ -28,3 +28,6 @@ _module.switch_on()
 if (_next := importlib.machinery.PathFinder.find_spec(__name__)) and _next.loader:
     sys.modules[__name__] = importlib.util.module_from_spec(_next)
     _next.loader.exec_module(sys.modules[__name__])
+
+if _module.WARM in os.environ:
+    importlib.import_module("harness.scripts.paused").pause()

@@ -283,6 +283,26 @@ def test_a_task_of_srun_joins_before_it_starts(start, tmp_path):
     )
 
 
+def test_a_rewind_undoes_the_writes_and_ends_the_processes_since_the_mark(start, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    show = "cat notes early/file; ls . out"
+    change = f"echo b >> notes; rm -r early; mv out new; echo > /dev/shm/{tmp_path.name}"
+    sandbox = start(
+        f"mkdir early; echo a > early/file; exec 3<> {pipe}; {show}; echo ready; read _ <&3; "
+        f"{change}; sh -c 'echo changed; exec sleep 600' & wait; read _ <&3; "
+        f"{show}; test -e /dev/shm/{tmp_path.name} && echo left"
+    )
+    wait_for(sandbox, "ready")
+    sandbox.mark()
+    pipe.write_text("\n")
+    wait_for(sandbox, "changed")
+    sandbox.rewind()
+    pipe.write_text("\n")
+    at_the_mark, _, after_the_rewind = output_of(sandbox).partition("ready\nchanged\n")
+    assert after_the_rewind == at_the_mark
+    assert at_the_mark.startswith("real notes\na\n")
+
+
 def test_a_dry_run_notes_programs_and_runs_none(start):
     sandbox = start(
         "echo ready; until [ -e $SHARDCHECK_SANDBOX/dry-run ]; do :; done; "

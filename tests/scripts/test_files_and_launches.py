@@ -137,7 +137,7 @@ def test_an_engine_that_was_asked_for_and_never_ran(switches):
 def test_a_hung_rank_is_named_with_its_stack(switches, tmp_path, monkeypatch):
     monkeypatch.setattr(hangs, "HANG_SECONDS", 3)
     # It would end the other children of this process too.
-    monkeypatch.setattr("harness.scripts.launching.kill_descendants", lambda: None)
+    monkeypatch.setattr("harness.scripts.launching.kill_descendants", lambda spared=None: None)
     (home := tmp_path / "scratch" / "home").mkdir()
     launcher = Launcher(home, os.environ, timeout=300)
     with pytest.raises(CannotJudge, match="hung after 2 steps") as raised:
