@@ -110,7 +110,7 @@ def assert_agrees(
     doubt = _doubt(leaves, comparisons, precision)
     caught = {path: each.caught for path, each in comparisons.items() if not each.is_nothing}
     agreement = Agreement(name, caught)
-    assertion = Assertion(rank, name, _sizes(comparisons), bool(faults), str(cause or ""))
+    assertion = Assertion(rank, name, _sizes(comparisons), bool(faults), cause)
     if not (faults or overflowed or doubt):
         loosest = max(caught.values(), default=0.0)
         assertion = assertion._replace(agreement=str(agreement), caught=loosest)

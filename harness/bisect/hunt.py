@@ -11,8 +11,8 @@ from harness.bisect.trials import Trial, Trials
 from harness.case import UsageError
 from harness.judge.verdict import CannotJudge
 from harness.results.drift import distance
-from harness.results.kinds import shows_all
-from harness.results.record import Record, Standing, Symptom
+from harness.results.record import Record, Standing
+from harness.results.symptoms import Symptom, shows_all
 from harness.status import Status
 
 _FILES = ("model", "engine", "engine_config")

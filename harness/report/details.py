@@ -6,7 +6,7 @@ from typing import Any
 from harness.judge.verdict import Measure
 from harness.report.changes import described
 from harness.report.environments import facts_of
-from harness.report.faults import faults_of, first_module_of, is_wrong
+from harness.report.faults import faults_of, is_wrong
 from harness.report.items import Item
 from harness.report.wording import headline_of
 
@@ -24,7 +24,7 @@ def details_of(item: Item) -> dict[str, Any]:
     return common | {
         "message": record.message,
         "faults": [f.to_json() | {"headline": headline_of(f)} for f in faults_of(record)],
-        "module": first_module_of(record),
+        "module": record.first_module,
         "doubts": record.doubts,
         "measures": _columns(record.measures),
     }

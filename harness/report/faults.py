@@ -1,20 +1,10 @@
-"""A result's faults, also where it was stored without them."""
+"""The faults that a report shows for a result."""
 
-import re
 from collections.abc import Iterator
 
 from harness.judge.verdict import Measure
 from harness.results.faults import Fault
 from harness.results.record import Record, Standing
-
-# As earlier releases printed a verdict, which is all that they stored of these.
-_FIRST = re.compile(
-    r"^  first bad: (.+) at step (\d+) \((.+)\), seen on ranks? (\d+(?:, \d+)*)$", re.M
-)
-_ALSO = re.compile(r"^  also: (.+)$", re.M)
-_HEADLINE = re.compile(r"(?:^|, )(.+?) at step (\d+) \((.+?)\)")
-_CAUSE = re.compile(r"^  likely cause: (.+)$", re.M)
-_MODULE = re.compile(r"^  first module: (.+)\n +(.+)$", re.M)
 
 
 def is_wrong(measure: Measure) -> bool:
@@ -25,33 +15,16 @@ def faults_of(record: Record) -> list[Fault]:
     """Those that no known bug explains come first."""
     if record.outcome is not Standing.DIVERGES:
         return []
-    faults = list(record.faults or _printed(record))
+    faults = list(record.faults)
     faults += _measured(record, but={fault.quantity for fault in faults})
     # What was wrong before an evaluation pass is no second fault after it.
     wrong = {(f.quantity, f.is_known) for f in faults if (f.step, f.situation) == (1, "training")}
-    own = (
+    shown = (
         f
         for f in faults
         if f.details or f.situation != "after evaluating" or (f.quantity, f.is_known) not in wrong
     )
-    return sorted(own, key=lambda fault: fault.is_known)
-
-
-def first_module_of(record: Record) -> tuple[str, ...]:
-    printed = _MODULE.search(record.message)
-    return record.first_module or (printed.groups() if printed else ())
-
-
-def _printed(record: Record) -> Iterator[Fault]:
-    if not (first := _FIRST.search(record.message)):
-        return
-    cause, ranks = _CAUSE.search(record.message), tuple(map(int, first[4].split(", ")))
-    has_size = "\n  error: " in record.message
-    yield Fault(first[1], first[3], int(first[2]), cause[1] if cause else "", ranks, has_size)
-    causes = {(symptom.quantity, symptom.situation): symptom.cause for symptom in record.symptoms}
-    for line in _ALSO.findall(record.message):
-        for quantity, step, situation in _HEADLINE.findall(line):
-            yield Fault(quantity, situation, int(step), causes.get((quantity, situation), ""))
+    return sorted(shown, key=lambda fault: fault.is_known)
 
 
 def _measured(record: Record, but: set[str]) -> Iterator[Fault]:
@@ -60,6 +33,8 @@ def _measured(record: Record, but: set[str]) -> Iterator[Fault]:
         steps = (m.step for m in record.measures if m.quantity == quantity and is_wrong(m))
         # A wrong shape has no measure, and its message says it best.
         if quantity not in but and (step := min(steps, default=None)) is not None:
-            own = (symptom for symptom in record.symptoms if symptom.quantity == quantity)
-            _, situation, cause = next(own, (quantity, "", ""))
-            yield Fault(quantity, situation, step, cause)
+            symptom = next((s for s in record.symptoms if s.quantity == quantity), None)
+            if symptom:
+                yield Fault(quantity, symptom.situation, step, cause=symptom.cause)
+            else:
+                yield Fault(quantity, "", step)

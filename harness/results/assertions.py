@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from harness.causes import Cause
 from harness.judge.verdict import Measure
 from harness.ranks import notes
-from harness.results.record import Record, Symptom
+from harness.results.record import Record
+from harness.results.symptoms import Symptom, cause_from_json, cause_to_json
 
 NOTE = "assertion"
 
@@ -20,16 +22,17 @@ class Assertion(NamedTuple):
     name: str
     sizes: list[tuple[str, float, float]]  # by tensor, the error and its bound
     diverges: bool
-    cause: str
+    cause: Cause | None
     agreement: str = ""  # in words, if it agrees
     caught: float = 0.0  # the relative error that those words say would have been caught
 
     def announce(self) -> None:
-        notes.add(NOTE, json.dumps(self))
+        notes.add(NOTE, json.dumps(self._asdict() | {"cause": cause_to_json(self.cause)}))
 
     @classmethod
     def heard(cls, note: str) -> "Assertion":
-        return cls(*json.loads(note))
+        fields = json.loads(note)
+        return cls(**fields | {"cause": cause_from_json(fields["cause"])})
 
 
 def with_assertions(record: Record, assertions: Sequence[Assertion]) -> Record:
@@ -41,19 +44,19 @@ def with_assertions(record: Record, assertions: Sequence[Assertion]) -> Record:
     calls: Counter[tuple[int, str]] = Counter()
     worst: dict[tuple[str, str, int], Measure] = {}
     symptoms: dict[str, Symptom] = {}
-    for each in assertions:
-        calls[each.rank, each.name] += 1
-        if each.diverges and record.is_sound:
+    for call in assertions:
+        calls[call.rank, call.name] += 1
+        if call.diverges and record.is_sound:
             continue
-        if each.diverges:
-            symptoms.setdefault(each.name, Symptom(each.name, "assert_agrees", each.cause))
-        for tensor, error, bound in each.sizes:
-            new = Measure(each.name, tensor, calls[each.rank, each.name], error, bound)
+        if call.diverges:
+            symptoms.setdefault(call.name, Symptom.of(call.name, "assert_agrees", call.cause))
+        for tensor, error, bound in call.sizes:
+            new = Measure(call.name, tensor, calls[call.rank, call.name], error, bound)
             old = worst.setdefault(new[:3], new)
             if new.error * old.bound > old.error * new.bound:
                 worst[new[:3]] = new
-    by_looseness = sorted(assertions, key=lambda each: each.caught)
-    agreements = {each.name: each.agreement for each in by_looseness if each.agreement}
+    by_looseness = sorted(assertions, key=lambda call: call.caught)
+    agreements = {call.name: call.agreement for call in by_looseness if call.agreement}
     if record.is_sound and agreements:
         lines = [record.message, *sorted(agreements.values())]
         record = replace(record, message="\n".join(lines).strip())

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from harness.results.kinds import shows_all
 from harness.results.record import Record, Standing
+from harness.results.symptoms import shows_all
 
 # A known bug's error is far above rounding, so another machine gives it to within a few percent.
 CHANGED_BY = 1.25
@@ -23,7 +23,7 @@ def differences(before: Record, after: Record) -> Iterator[Difference]:
     if before.outcome is not after.outcome:
         yield Difference(f"before: {before.outcome.value}; now: {after.outcome.value}", True)
         return
-    if before.run.id:  # format 1 has no doubts
+    if before.lists_doubts:
         earlier = {doubt.partition(":")[0] for doubt in before.doubts}
         new = (doubt for doubt in after.doubts if doubt.partition(":")[0] not in earlier)
         yield from (Difference(f"no longer checked: {doubt}", True) for doubt in new)
@@ -37,7 +37,9 @@ def differences(before: Record, after: Record) -> Iterator[Difference]:
             resized.add(key[0])
             sizes = (f"off by {error:.3g}" if error else "right" for error in (old, now))
             yield Difference("{} at step {} was {}, and is {}".format(*key, *sizes), now > old)
-    for symptom in after.symptoms if before.symptoms else ():  # format 1 has none
+    if not before.symptoms:  # then nothing is known of its kind
+        return
+    for symptom in after.symptoms:
         if symptom.quantity not in resized and not shows_all(before.symptoms, [symptom]):
             yield Difference(f"of another kind: {symptom}", True)
 

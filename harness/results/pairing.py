@@ -38,7 +38,7 @@ def tests_of(before: Sequence[Record], after: Sequence[Record]) -> list[Test]:
     tests: defaultdict[tuple[str, str], Test] = defaultdict(lambda: Test([], []))
     for record in _without_copies(before, after):
         tests[record.key].after.append(record)
-    # Ids differ where a file lies in no repository, or where format 1 named it as it was typed.
+    # Ids differ where a file lies in no repository, or where one side named it as it was typed.
     unmatched = defaultdict(set)
     for key in tests.keys() - {record.key for record in before}:
         for record in tests[key].after:

@@ -9,15 +9,16 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
+from typing import Any, TypeVar, get_origin, get_type_hints
 
 from harness.judge.verdict import Finding, Measure
 from harness.masking import masked
 from harness.results.faults import Fault
 from harness.results.known_bugs import KnownBug
 from harness.results.run import Run
+from harness.results.symptoms import Symptom
 
-FORMAT = 2
+FORMAT = 3
 WHOLE_RUN, WHOLE_ROW = "the run as a whole", "the row as a whole"
 SIGNIFICANT_DIGITS = 6
 # Of a case that was run without the options that its releases lack: in a failure, and in a skip.
@@ -41,17 +42,6 @@ class Standing(enum.Enum):
     SKIPPED = "skipped"
     AGREES = "agrees"
     PASSES = "passes"  # a test that is no case
-
-
-class Symptom(NamedTuple):
-    """The kind of one finding."""
-
-    quantity: str
-    situation: str
-    cause: str
-
-    def __str__(self) -> str:
-        return f"{self.quantity} ({self.situation})" + f", {self.cause}" * bool(self.cause)
 
 
 def model_id(model: str) -> str:
@@ -81,6 +71,7 @@ class Record:
     faults: tuple[Fault, ...] = ()  # where and how large each of the symptoms is
     first_module: tuple[str, ...] = ()  # its name, and what is wrong with it
     doubts: tuple[str, ...] = ()  # what the run could not check
+    lists_doubts: bool = True  # or else nothing is known of its doubts; never stored
     measures: tuple[Measure, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     backend: str = ""
@@ -128,7 +119,7 @@ class Record:
         return dataclasses.replace(
             self,
             findings=tuple(dict.fromkeys(finding.quantity for finding in findings)),
-            symptoms=tuple(Symptom(f.quantity, f.situation, f.cause) for f in findings),
+            symptoms=tuple(Symptom.of(f.quantity, f.situation, f.diagnosis) for f in findings),
             faults=tuple(map(Fault.of, findings)),
         )
 
@@ -142,30 +133,47 @@ class Record:
                 return type(value)(map(mask, value))
             return masked(value, self.command) if value and isinstance(value, str) else value
 
-        names = ("id", "typed_id", "known", "message", "case", "command", "doubts")
-        return dataclasses.replace(self, **{name: mask(getattr(self, name)) for name in names})
+        @functools.cache
+        def mask_cause(text: str) -> str:
+            # A cause may hold a bare value, which only the message shows to be a secret.
+            return text and masked(text, self.command, self.message)
+
+        names = ("id", "typed_id", "known", "message", "case", "command", "doubts", "first_module")
+        return dataclasses.replace(
+            self,
+            symptoms=tuple(symptom.masked_with(mask_cause) for symptom in self.symptoms),
+            faults=tuple(fault._replace(cause=mask_cause(fault.cause)) for fault in self.faults),
+            **{name: mask(getattr(self, name)) for name in names},
+        )
 
     def to_json(self) -> dict[str, Any]:
         measures = [[*m[:3], _number(m.error), _number(m.bound)] for m in self.measures]
         run = {name: value for name, value in vars(self.run).items() if name != "arrays"}
-        own: dict[str, Any] = {"outcome": self.outcome.value, "measures": measures, "run": run}
-        own["faults"] = [fault.to_json() for fault in self.faults]
-        stored = {"format": FORMAT, **vars(self), **own}
-        del stored["left_over"]
+        stored = {
+            "format": FORMAT,
+            **vars(self),
+            "outcome": self.outcome.value,
+            "measures": measures,
+            "run": run,
+            "symptoms": [symptom.to_json() for symptom in self.symptoms],
+            "faults": [fault.to_json() for fault in self.faults],
+        }
+        del stored["left_over"], stored["lists_doubts"]
         return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Record":
+        """Takes today's format only. `migrated` brings an earlier one up to it."""
         values = {f.name: stored[f.name] for f in dataclasses.fields(cls) if f.name in stored}
         values["outcome"] = Standing(stored["outcome"])
         values["measures"] = [  # a night has millions, with the same few names
             Measure(sys.intern(quantity), sys.intern(tensor), int(step), float(error), float(bound))
             for quantity, tensor, step, error, bound in stored.get("measures", ())
         ]
-        values["symptoms"] = [Symptom(*map(str, each)) for each in stored.get("symptoms", ())]
+        values["symptoms"] = list(map(Symptom.from_json, stored.get("symptoms", ())))
         values["faults"] = [Fault.from_json(each) for each in stored.get("faults", ())]
         values["bugs"] = [KnownBug(*map(str, each)) for each in stored.get("bugs", ())]
-        values["run"] = _built(Run, dict(stored.get("run", {"backend": values.get("backend", "")})))
+        values["run"] = _built(Run, dict(stored.get("run", {})))
         record = _built(cls, values)
         texts = [*record.versions.values(), *record.findings, *record.doubts, *record.run.checked]
         texts += [*record.fits, *record.first_module, *record.stand_ins]

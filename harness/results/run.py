@@ -13,7 +13,7 @@ class Arrays(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    id: str = ""  # sorts by its start. Format 1 names no runs, and so comes first.
+    id: str = ""  # sorts by its start. An unnamed run comes first.
     backend: str = ""  # empty if it could not be told
     shard: str = ""  # as in 1/4
     # By `check`, its model and config, with files' full paths. By `compare`, its folder.

@@ -15,6 +15,7 @@ from harness.results.arrays import read_arrays
 from harness.results.checkout import Checkout
 from harness.results.files import write_whole
 from harness.results.latest import latest, merged
+from harness.results.migration import migrated
 from harness.results.record import FORMAT, Record, Standing
 from harness.results.run import Run
 
@@ -89,7 +90,7 @@ def _read(file: Path) -> Record:
         version = stored["format"]
         if version in range(1, FORMAT + 1):
             # Earlier releases stored secrets. Masked, their ids are those of today's results.
-            return Record.from_json(stored).without_secrets()
+            return Record.from_json(migrated(stored)).without_secrets()
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         return _damaged(file, f"it is no whole result: {type(error).__name__}: {error}")
     return _damaged(file, f"it has format {version}; this shardcheck reads up to {FORMAT}")

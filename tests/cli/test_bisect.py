@@ -10,8 +10,7 @@ import pytest
 
 from harness.bisect.history import Setup
 from harness.bisect.trials import Trials
-from harness.results.kinds import shows_all
-from harness.results.record import Symptom
+from harness.results.symptoms import Symptom, shows_all
 
 ENGINE = """
 from harness.engines.torch.drivers.ddp import DDP

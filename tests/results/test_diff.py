@@ -4,8 +4,9 @@ import pytest
 
 from harness.judge.verdict import Measure
 from harness.results.diff import Diff
-from harness.results.record import RAN_WITHOUT, REST_AGREES, Record, Standing, Symptom
+from harness.results.record import RAN_WITHOUT, REST_AGREES, Record, Standing
 from harness.results.run import Run
+from harness.results.symptoms import Symptom
 
 
 def measures(share):

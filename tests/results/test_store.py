@@ -12,9 +12,10 @@ from harness.case import UsageError
 from harness.cli.main import main
 from harness.judge.verdict import Measure
 from harness.results.diff import Diff
-from harness.results.record import Record, Standing, Symptom
+from harness.results.record import Record, Standing
 from harness.results.run import Run, new_run_id
 from harness.results.store import Store, read_results
+from harness.results.symptoms import Symptom
 
 AGREES = Record(id="a", outcome=Standing.AGREES, versions={"torch": "2.5"}, devices="some")
 DIVERGES = replace(AGREES, outcome=Standing.DIVERGES)
@@ -120,13 +121,14 @@ def test_a_run_that_ran_nothing_fails_twice_running(folders):
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        ('{"format": 3}', "has format 3"),
+        ('{"format": 4}', "has format 4"),
         ('{"form', "no whole result"),
         ("[" * 5000, "no whole result"),
         (json.dumps(AGREES.to_json() | {"id": 1}), "id is no str"),
         (json.dumps(AGREES.to_json() | {"versions": {"torch": 2}}), "no string"),
+        (json.dumps(AGREES.to_json() | {"symptoms": [["a", "b", "c", 1]]}), "no whole result"),
     ],
-    ids=["newer", "cut", "nested", "id", "version"],
+    ids=["newer", "cut", "nested", "id", "version", "cause"],
 )
 def test_a_damaged_file_is_named_and_the_rest_is_read(folders, capsys, text, problem):
     before, after = folders
