@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     engine = declarations_of(arguments.engine)
     release, known = _release(arguments.release, engine), _known(arguments, engine)
     own = [bug for bug in bugs.values() if arguments.engine in bug.engines]
-    met = [meeting for bug in own if (meeting := asking.meeting(bug, known))]
+    met = [exposure for bug in own if (exposure := asking.exposure_to(bug, known))]
 
     def seen(bug: Bug) -> Seen:
         if bug.its_library != engine.library:
@@ -62,21 +62,21 @@ def run(arguments: argparse.Namespace) -> int:
         stays_fixed = is_new and measured(bug.id).is_fixed_before(release)
         return Seen.NO_BUG if stays_fixed else bug.on(str(release))
 
-    hits = [meeting for meeting in met if seen(meeting.bug) is Seen.BUG]
-    silent = [meeting for meeting in hits if not meeting.bug.crash]
+    hits = [exposure for exposure in met if seen(exposure.bug) is Seen.BUG]
+    silent = [exposure for exposure in hits if not exposure.bug.crash]
     choices = _choices(engine, own, release)
     all_silent = [bug for bug in own if not bug.crash and seen(bug) is Seen.BUG]
     is_measured = _is_measured(bugs.values(), engine.library, release)
     nothing = "none known" if is_measured else "not measured"
     for title, group in (
         ("silently wrong results", silent),
-        ("crashes and hangs", [meeting for meeting in hits if meeting.bug.crash]),
+        ("crashes and hangs", [exposure for exposure in hits if exposure.bug.crash]),
     ):
         print(f"{title} on {engine.library} {release}: {len(group) or nothing}")
-        for meeting in sorted(group, key=lambda meeting: min(map(len, meeting.needs))):
-            ways = asking.ways_round(meeting, known, choices, all_silent)
-            print(*_described(meeting, ways), sep="\n")
-    if unknown := [meeting.bug.id for meeting in met if seen(meeting.bug) is Seen.UNKNOWN]:
+        for exposure in sorted(group, key=lambda exposure: min(map(len, exposure.needs))):
+            ways = asking.ways_round(exposure, known, choices, all_silent)
+            print(*_described(exposure, ways), sep="\n")
+    if unknown := [exposure.bug.id for exposure in met if seen(exposure.bug) is Seen.UNKNOWN]:
         print(_wrapped(f"not measured on this release, so they may hit too: {', '.join(unknown)}"))
     if hits:
         print(_wrapped(f"nearest release without any: {_nearest(met, hits, engine, release)}"))
@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"nothing was measured on {engine.library} {release}. "
             "`shardcheck check` judges a configuration on the release that is installed"
         )
-    if any(seen(meeting.bug) is Seen.UNKNOWN and not meeting.bug.crash for meeting in met):
+    if any(seen(exposure.bug) is Seen.UNKNOWN and not exposure.bug.crash for exposure in met):
         raise CannotJudge("a silent bug that this configuration meets was not measured here")
     return Status.OK
 
@@ -118,8 +118,8 @@ def _is_exact(bug: Bug) -> bool:
 
 
 def _nearest(
-    met: Sequence[asking.Meeting],
-    hits: Sequence[asking.Meeting],
+    met: Sequence[asking.Exposure],
+    hits: Sequence[asking.Exposure],
     engine: type[Declarations],
     release: Version,
 ) -> str:
@@ -171,15 +171,15 @@ def _known(arguments: argparse.Namespace, engine: type[Declarations]) -> dict[st
     }
 
 
-def _described(meeting: asking.Meeting, ways_round: Iterable[str]) -> Iterator[str]:
-    bug = meeting.bug
+def _described(exposure: asking.Exposure, ways_round: Iterable[str]) -> Iterator[str]:
+    bug = exposure.bug
     yield f"  {bug.id}"
     releases = measured(bug.id)
     lines = {
         "": f"{bug.title}.",
-        "needs: ": asking.in_words(meeting.needs, bug.situations)
+        "needs: ": asking.in_words(exposure.needs, bug.situations)
         or "nothing more; any model meets it",
-        "but not with: ": asking.in_words(meeting.unless),
+        "but not with: ": asking.in_words(exposure.unless),
         "avoid it with: ": "; or ".join(ways_round),
         "releases: ": f"{bug.its_library} {releases if releases.seen else bug.versions}",
         "upstream: ": bug.link,

@@ -58,18 +58,20 @@ _VALUES: dict[tuple[str, Any], str] = {
 }
 
 
-class Meeting(NamedTuple):
+class Exposure(NamedTuple):
+    """A bug that the known settings do not rule out, and its conditions that they leave open."""
+
     bug: Bug
     # One of these must hold too, and none of `unless`.
     needs: tuple[Condition, ...]
     unless: tuple[Condition, ...]
 
 
-def meeting(bug: Bug, known: Facts) -> Meeting | None:
+def exposure_to(bug: Bug, known: Facts) -> Exposure | None:
     needs, unless = (_left_open(tables, known) for tables in (bug.when, bug.unless))
     if not needs or {} in unless:
         return None
-    return Meeting(bug, needs, unless)
+    return Exposure(bug, needs, unless)
 
 
 def _left_open(tables: Sequence[Condition], known: Facts) -> tuple[Condition, ...]:
@@ -125,16 +127,16 @@ def as_in_the_matrix(settings: Facts) -> dict[str, Any]:
 
 
 def ways_round(
-    met: Meeting, known: Facts, choices: Mapping[str, Sequence[Any]], silent: Sequence[Bug]
+    exposure: Exposure, known: Facts, choices: Mapping[str, Sequence[Any]], silent: Sequence[Bug]
 ) -> Iterator[str]:
     """Each setting whose change alone avoids it, and leads to no other of these in its place."""
-    new = [bug for bug in silent if not meeting(bug, known)]
+    new = [bug for bug in silent if not exposure_to(bug, known)]
 
     def is_safe(changed: Facts) -> bool:
-        others = filter(None, (meeting(bug, changed) for bug in new))
+        others = filter(None, (exposure_to(bug, changed) for bug in new))
         needs = (table for other in others for table in other.needs)
-        return not meeting(met.bug, changed) and not any(
-            _implies(own, table) for table in needs for own in met.needs
+        return not exposure_to(exposure.bug, changed) and not any(
+            _implies(needed, table) for table in needs for needed in exposure.needs
         )
 
     for key, values in choices.items():

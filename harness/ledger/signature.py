@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from harness.case import UsageError, require_known
+from harness.causes import Cause
 from harness.judge.marks import Mark
 from harness.judge.verdict import Finding
 
@@ -41,13 +42,22 @@ class Signature:
     tensors: tuple[str, ...] = ()  # patterns, as for files
     steps: tuple[int, ...] = ()
     places: tuple[str, ...] = ()  # the two of a race
-    cause: str = ""  # part of the likely cause, for a user's script, whose settings are unknown
+    # For a user's script: the kind that its likely cause must be of, and some of the details.
+    cause: Cause | None = None
 
     def speaks_of(self, finding: Finding) -> bool:
         if finding.race or self.places:
             race = finding.race and replace(finding.race, repeats=())  # the bug must fit those
             return bool(race and self.places and race.is_between(self.places))
         return not self.quantities or finding.quantity in self.quantities
+
+    def allows_cause(self, finding: Finding) -> bool:
+        if self.cause is None:
+            return True
+        found = finding.diagnosis
+        if found is None or found.kind != self.cause.kind:
+            return False
+        return all(detail in found.details for detail in self.cause.details)
 
     def fits(self, finding: Finding, mark: Mark) -> bool:
         if not finding.is_in(self.situations) or (self.steps and mark.step not in self.steps):
@@ -79,9 +89,17 @@ def measures_of(table: dict[str, Any]) -> dict[str, Any]:
         "size": (0.0, *size)[-2:] if size else None,
         "tensors": tensors,
         "steps": steps,
-        "cause": str(table.get("cause", "")),
+        "cause": _cause(table["cause"]) if "cause" in table else None,
         "places": _places(table["places"]) if "places" in table else (),
     }
+
+
+def _cause(value: Any) -> Cause:
+    details = dict(value) if isinstance(value, dict) else {"kind": value}
+    kind = details.pop("kind", None)
+    if not (isinstance(kind, str) and kind.isidentifier()):
+        raise UsageError(f"cause must be a kind of cause, or a table with a `kind`, not {value!r}")
+    return Cause(kind, tuple(details.items()))
 
 
 def _places(value: Any) -> tuple[str, ...]:

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import harness
@@ -21,7 +20,6 @@ from harness.sandbox.control import discard
 from harness.scripts.comparison import STEPS, TIMEOUT, Comparison, shell_line
 from harness.scripts.failures import full_disk
 from harness.scripts.folder import KEPT, for_the_owner
-from harness.scripts.known_bugs import fitting_script
 from harness.scripts.result import ScriptResult
 from harness.startup.imports import WATCHED
 from harness.termination import sigterm_interrupts
@@ -93,7 +91,7 @@ def run_comparison(comparison: Comparison) -> ScriptResult:
     if isinstance(outcome, str):
         raise CannotJudge(comparison.masked(outcome))
     if outcome.verdict.findings:
-        outcome = replace(outcome, known=fitting_script(read_ledgers(built_in_files()), outcome))
+        outcome = outcome.with_known_bugs(read_ledgers(built_in_files()))
     announce(outcome.record)
     return outcome
 

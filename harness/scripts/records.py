@@ -93,6 +93,7 @@ class Process:
     is_new_launch: bool  # or else it has built a new optimizer
     alike_ranks: tuple[int, ...]  # that share one replica with it, and so read the same samples
     engines: tuple[str, ...]
+    engine_settings: tuple[dict[str, Any], ...]
     asked_engines: dict[str, str]  # with the config or flag that asks for each
     dtypes: frozenset[torch.dtype]
     uses_tf32: bool

@@ -1,9 +1,13 @@
 """The verdict on a command, and the form in which it is stored."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import PurePath
+from typing import Any
 
 from harness.judge.verdict import Outcome
+from harness.ledger.bugs import Bug
+from harness.ledger.fitting import fitting_script
 from harness.results.record import Record, Standing
 from harness.run.result import Judged
 from harness.scripts.comparison import Comparison
@@ -27,6 +31,8 @@ class ScriptResult(Judged):
     ranks: int
     engine: str
     precision: str
+    # For each layout that ran, what the ledger calls it. `engine` is only for people to read.
+    engine_settings: tuple[Mapping[str, Any], ...] = ()
     launches: tuple[str, ...] = ()  # what each of them ran
     trainer: str = ""
     uses_tf32: bool = False
@@ -48,6 +54,17 @@ class ScriptResult(Judged):
 
     def __str__(self) -> str:
         return self.comparison.masked(super().__str__())
+
+    def with_known_bugs(self, bugs: Sequence[Bug]) -> "ScriptResult":
+        known = fitting_script(
+            bugs,
+            self.verdict,
+            facts={"precision": self.precision, "world_size": self.ranks, "backend": self.backend},
+            engine_settings=self.engine_settings,
+            trainer=self.trainer,
+            versions=self.versions,
+        )
+        return replace(self, known=known)
 
     def record(self) -> Record:
         outline = record_of_comparison(self.comparison, Standing.UNFINISHED, self.backend)

@@ -85,6 +85,7 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
         ranks=first.ranks,
         trainer=first.trainer,
         engine=launches.engine_of(run.steps[0]),
+        engine_settings=first.engine_settings,
         launches=launches.what_ran(run),
         precision=next((name for dtype, name in _PRECISIONS.items() if dtype in dtypes), "fp64"),
         uses_tf32=any(p.uses_tf32 for each in (run, baseline or run) for p in each.processes),

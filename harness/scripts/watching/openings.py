@@ -87,6 +87,7 @@ class Openings:
             is_new_launch=count.is_new_launch,
             alike_ranks=max([(rank,), *(layout.groups.tensor for layout in layouts)], key=len),
             engines=tuple(filter(None, self._layouts)),
+            engine_settings=tuple(dict(layout.settings) for layout in layouts if layout.settings),
             asked_engines=self._asked_engines,
             dtypes=frozenset(d for d in dtypes if d is not None and d.is_floating_point),
             uses_tf32=environment.uses_tf32([model.root for model in models]),
