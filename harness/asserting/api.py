@@ -24,7 +24,13 @@ from harness.causes.values import (
     value_is_none,
 )
 from harness.judge.tensors import identical
-from harness.judge.verdict import CannotJudge, Divergence, shortlist
+from harness.judge.verdict import (
+    CannotJudge,
+    Divergence,
+    error_against_bound,
+    fault_lines,
+    shortlist,
+)
 from harness.results.assertions import Assertion
 from harness.results.drift import FEWEST_MEASURES
 
@@ -184,16 +190,13 @@ def _sizes(comparisons: dict[str, Comparison]) -> list[tuple[str, float, float]]
 
 
 def _described(name: str, faults: list[_Fault], precision: str) -> str:
-    first = faults[0]
-    lines = [f"the {name} diverges from its unsharded reference, in {precision}"]
-    if any(fault.path for fault in faults):
-        lines.append(f"tensors: {shortlist(tuple(f.path or 'the whole' for f in faults))}")
+    first, error = faults[0], ""
     if size := first.size:
-        figures = f"{size.error:.3g} against a bound of {size.bound:.3g} ({size.excess:.3g} times)"
-        lines.append(f"error: {figures} {size.of}".rstrip())
-    if first.cause:
-        lines.append(f"likely cause: {first.cause}")
-    return "\n  ".join(lines)
+        error = f"{error_against_bound(size.error, size.bound)} {size.of}".rstrip()
+    is_nested = any(fault.path for fault in faults)
+    tensors = tuple(fault.path or "the whole" for fault in faults) if is_nested else ()
+    headline = f"the {name} diverges from its unsharded reference, in {precision}"
+    return "\n  ".join([headline, *fault_lines(tensors, error, first.cause)])
 
 
 def _doubt(leaves: Leaves, comparisons: dict[str, Comparison], precision: str) -> str | None:
@@ -205,7 +208,7 @@ def _doubt(leaves: Leaves, comparisons: dict[str, Comparison], precision: str) -
     hidden = tuple(path for path, each in comparisons.items() if each.hides_a_missing_result)
     if not hidden:
         return None
-    where = f" in {shortlist(hidden)}" * any(hidden)
+    where = f" in {shortlist(hidden)}" if any(hidden) else ""
     return (
         f"in {precision} the reference is so far from its own float64 result{where} that zeros "
         "would pass. Use a larger step or a higher precision. A reference that draws random "

@@ -21,7 +21,7 @@ from harness.engines.declarations import Declarations
 from harness.engines.reader import Given, OptimizerState, Span, StateReader, Tensors, gradients_in
 from harness.engines.recipe import Placement, Recipe
 from harness.judge.slices import Region
-from harness.judge.snapshot import Layout
+from harness.judge.snapshot import ParameterLayout
 from harness.ranks import DistEnv
 from harness.topology import Groups
 from harness.workload.objective import Batch, Objective
@@ -121,7 +121,9 @@ class Engine(Declarations, StateReader, ABC):
         """Slow one-off work, such as compiling a kernel. Runs before the ranks' clock starts."""
 
     @classmethod
-    def optimizer_plan(cls, case: Case, plan: OptimizerPlan, layout: Layout) -> OptimizerPlan:
+    def optimizer_plan(
+        cls, case: Case, plan: OptimizerPlan, layout: ParameterLayout
+    ) -> OptimizerPlan:
         """For an engine that builds the optimizer or the scheduler: what its docs say they do."""
         return plan
 

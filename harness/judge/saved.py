@@ -8,7 +8,7 @@ from harness.causes.checkpoints import (
     missing_from_checkpoint,
     unknown_name_in_checkpoint,
 )
-from harness.judge.snapshot import Layout
+from harness.judge.snapshot import ParameterLayout
 from harness.judge.tensors import Dtypes, Tensors, exact, holds, identical
 from harness.judge.trace import Figure
 
@@ -28,7 +28,7 @@ def saved_model_figures(
     saved: Tensors,
     plain_names: Sequence[str],
     masters: Tensors,
-    layout: Layout,
+    layout: ParameterLayout,
     buffers_by_rank: Sequence[Tensors],
     working_dtypes: Dtypes,
 ) -> list[Figure]:

@@ -105,7 +105,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParameterLayout:
     """The plain model's parameters, as DDP names and shapes them."""
 
     shapes: dict[str, torch.Size]
@@ -113,7 +113,7 @@ class Layout:
     first_names: dict[str, str]  # every name of a parameter -> the one that `shapes` uses
 
     @classmethod
-    def of(cls, model: torch.nn.Module) -> "Layout":
+    def of(cls, model: torch.nn.Module) -> "ParameterLayout":
         parameters = dict(model.named_parameters())
         names = {id(parameter): name for name, parameter in parameters.items()}
         return cls(
@@ -126,7 +126,7 @@ class Layout:
         )
 
 
-def misshapen(holders: Holders, layout: Layout) -> Iterator[tuple[str, Cause]]:
+def misshapen(holders: Holders, layout: ParameterLayout) -> Iterator[tuple[str, Cause]]:
     """The names and shapes that are not DDP's, each with its fault."""
     for name, regions in holders.of.items():
         if name not in layout.first_names:
@@ -137,7 +137,7 @@ def misshapen(holders: Holders, layout: Layout) -> Iterator[tuple[str, Cause]]:
             yield name, other_parameter_shape(name, other.shape, expected=shape)
 
 
-def uncovered(holders: Holders, layout: Layout) -> Iterator[tuple[str, Cause]]:
+def uncovered(holders: Holders, layout: ParameterLayout) -> Iterator[tuple[str, Cause]]:
     """The parameters whose slices do not make up the whole, once."""
     for name, shape in layout.shapes.items():
         regions = tuple(holders.of.get(name, ()))

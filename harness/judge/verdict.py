@@ -1,6 +1,7 @@
 """What the judge concludes, and how it reads."""
 
 import enum
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,6 +30,23 @@ class Outcome(enum.Enum):
 def shortlist(names: tuple[str, ...]) -> str:
     more = len(names) - NAMES_SHOWN
     return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def error_against_bound(error: float, bound: float) -> str:
+    times = error / bound if bound else math.inf
+    return f"{error:.3g} against a bound of {bound:.3g} ({times:.3g} times)"
+
+
+def fault_lines(tensors: tuple[str, ...], error: str, cause: Cause | None) -> list[str]:
+    """What is printed of a fault, by a verdict and by `assert_agrees`. Any part may be empty."""
+    lines = []
+    if any(tensors):
+        lines.append(f"tensors: {shortlist(tensors)}")
+    if error:
+        lines.append(f"error: {error}")
+    if cause:
+        lines.append(f"likely cause: {cause}")
+    return lines
 
 
 class Measure(NamedTuple):
@@ -78,8 +96,8 @@ class Finding:
 
     def is_in(self, situations: Collection[str]) -> bool:
         """In any, if none is named. The step after an evaluation pass is training too."""
-        own = {self.situation, self.situation.replace("after evaluating", "training")}
-        return not situations or not own.isdisjoint(situations)
+        names = {self.situation, self.situation.replace("after evaluating", "training")}
+        return not situations or not names.isdisjoint(situations)
 
     @property
     def headline(self) -> str:
@@ -98,21 +116,17 @@ class Finding:
         return bool(self.cause) and (self.error, self.bound) == (1, 0) and has_no_size
 
     def lines(self) -> list[str]:
-        ranks = ", ".join(map(str, self.ranks))
-        opening = f"first bad: {self.headline}, seen on rank{'s' * (len(self.ranks) > 1)} {ranks}"
+        noun = "ranks" if len(self.ranks) > 1 else "rank"
+        opening = f"first bad: {self.headline}, seen on {noun} {', '.join(map(str, self.ranks))}"
         if self.race:
             return [opening, *self.race.lines()]
-        if self.bound > 0:
-            size = f"{self.error:.3g} against a bound of {self.bound:.3g}"
-            size += f" ({self.error / self.bound:.3g} times)"
+        if self._is_a_yes_or_no:
+            error = ""
+        elif self.bound > 0:
+            error = error_against_bound(self.error, self.bound)
         else:
-            size = f"{self.error:.3g} where it must be exact"
-        return [
-            opening,
-            *([f"tensors: {shortlist(self.tensors)}"] if any(self.tensors) else []),
-            *([] if self._is_a_yes_or_no else [f"error: {size}"]),
-            *([f"likely cause: {self.cause}"] if self.cause else []),
-        ]
+            error = f"{self.error:.3g} where it must be exact"
+        return [opening, *fault_lines(self.tensors, error, self.diagnosis)]
 
 
 @dataclass(frozen=True)
@@ -139,8 +153,8 @@ class Verdict:
     @property
     def first_in_a_pass(self) -> Finding | None:
         """The earliest wrong gradient, or else loss. It names the tensors whose gradient is."""
-        own = [finding for finding in self.findings if finding.quantity in ("gradient", "loss")]
-        return min(own, key=lambda f: (f.step, f.quantity != "gradient"), default=None)
+        wrong = [finding for finding in self.findings if finding.quantity in ("gradient", "loss")]
+        return min(wrong, key=lambda f: (f.step, f.quantity != "gradient"), default=None)
 
     def followed_by(self, later: "Verdict") -> "Verdict":
         """Of two runs that must both agree."""

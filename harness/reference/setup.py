@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from harness.engines.recipe import Placement, Recipe
-from harness.judge.snapshot import Layout
+from harness.judge.snapshot import ParameterLayout
 from harness.reference.casts import cast_inputs, takes_label_as_input
 from harness.reference.context import RankContext
 from harness.workload.objective import Batch
@@ -20,7 +20,7 @@ class Setup:
     context: RankContext
     recipe: Recipe
     placement: Placement
-    layout: Layout
+    layout: ParameterLayout
     plan: OptimizerPlan
     initial_buffers: dict[str, Tensor]
 

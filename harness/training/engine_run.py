@@ -15,7 +15,7 @@ from harness.causes.state import working_weights_not_the_masters
 from harness.emulated import races
 from harness.engines import compiling
 from harness.engines.protocol import Engine, Job, LossScaling
-from harness.judge.snapshot import Layout, Snapshot, dtype_figures
+from harness.judge.snapshot import ParameterLayout, Snapshot, dtype_figures
 from harness.judge.tensors import copied, holds
 from harness.judge.trace import Figure, Moment
 from harness.judge.update import moment_keys
@@ -43,7 +43,7 @@ class StepReport(NamedTuple):
     masks: tuple[int, ...]  # checksums of dropout's
 
 
-def plan_optimizer(context: RankContext, layout: Layout) -> OptimizerPlan:
+def plan_optimizer(context: RankContext, layout: ParameterLayout) -> OptimizerPlan:
     case = context.case
     masters = torch.float32 if context.engine.keeps_masters(case) else DTYPES[case.precision]
     vectors = frozenset(name for name, shape in layout.shapes.items() if len(shape) < 2)
@@ -106,7 +106,7 @@ class EngineRun:
         case, env = context.case, context.env
         context.tidy()
         spare = [context.model.build(seed, case.recompute, case.dropout)]
-        self.layout, buffers = Layout.of(spare[0]), copied(dict(spare[0].named_buffers()))
+        self.layout, buffers = ParameterLayout.of(spare[0]), copied(dict(spare[0].named_buffers()))
         frozen_dtypes = frozenset(
             (name, p.dtype)
             for name, p in spare[0].named_parameters(remove_duplicate=False)

@@ -14,7 +14,7 @@ from harness.collectives.messages import from_all_ranks
 from harness.engines.reader import Held, OptimizerState, StateReader
 from harness.judge.holders import Holders, Spread
 from harness.judge.slices import Region, Slice, left_out
-from harness.judge.snapshot import Layout, Snapshot, misshapen, uncovered
+from harness.judge.snapshot import ParameterLayout, Snapshot, misshapen, uncovered
 from harness.judge.tensors import Dtypes, copied, exact, identical
 from harness.judge.trace import Figure
 
@@ -59,7 +59,9 @@ def _slices(held: Held, names: Mapping[str, str]) -> dict[str, Slice]:
     return {n: part for n, part in parts.items() if part.region.size or 0 in part.region.shape}
 
 
-def _holders(parts: Mapping[str, Slice], layout: Layout, faults: Mapping[str, Cause]) -> Holders:
+def _holders(
+    parts: Mapping[str, Slice], layout: ParameterLayout, faults: Mapping[str, Cause]
+) -> Holders:
     short = {
         name: other_slice_length(name, len(values), expected=region.size)
         for name, (region, values, _) in parts.items()
@@ -80,7 +82,7 @@ def _holders(parts: Mapping[str, Slice], layout: Layout, faults: Mapping[str, Ca
 
 
 def view_of(
-    reader: StateReader, layout: Layout, keys: Collection[str], dtype: torch.dtype
+    reader: StateReader, layout: ParameterLayout, keys: Collection[str], dtype: torch.dtype
 ) -> Snapshot:
     """Its masters and moments may be the engine's own memory. `keys` are as in `sort_state`."""
     masters = _slices(reader.masters(), layout.first_names)
@@ -106,7 +108,7 @@ def view_of(
 
 
 def working_figures(
-    reader: StateReader, layout: Layout, masters: Spread, dtypes: Dtypes
+    reader: StateReader, layout: ParameterLayout, masters: Spread, dtypes: Dtypes
 ) -> dict[str, Figure]:
     """Holds this rank's working weights to these masters, rounded. By each name of a parameter."""
     working = _slices(reader.working_weights(), {})

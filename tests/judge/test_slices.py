@@ -9,7 +9,7 @@ from harness.judge.decide import decide
 from harness.judge.holders import Holders
 from harness.judge.merging import merged
 from harness.judge.slices import Region
-from harness.judge.snapshot import Layout, misshapen, uncovered
+from harness.judge.snapshot import ParameterLayout, misshapen, uncovered
 from harness.judge.tensors import Gap, distance, exact, fit
 from harness.judge.trace import Figure, Moment, Trace
 
@@ -84,7 +84,7 @@ def test_a_finding_names_the_ranks_whose_slices_are_wrong():
     ],
 )
 def test_slices_that_do_not_make_up_a_parameter_are_a_fault(regions, fault):
-    layout = Layout.of(torch.nn.Linear(3, 2, bias=False))
+    layout = ParameterLayout.of(torch.nn.Linear(3, 2, bias=False))
     holders = Holders(0, [{"weight": region} for region in regions])
     causes = dict([*misshapen(holders, layout), *uncovered(holders, layout)])
     assert fault in str(causes["weight"])

@@ -35,7 +35,7 @@ from harness.engines.protocol import (
     evaluating,
 )
 from harness.engines.reader import number_of
-from harness.judge.snapshot import Layout
+from harness.judge.snapshot import ParameterLayout
 from harness.ranks import resolve_backend
 from harness.workload.objective import Batch
 from harness.workload.optimizer import OptimizerPlan
@@ -79,7 +79,9 @@ class DeepSpeed(declared.DeepSpeed, Engine):
             cpu_kernels.prepare(kernel, backend)
 
     @classmethod
-    def optimizer_plan(cls, case: Case, plan: OptimizerPlan, layout: Layout) -> OptimizerPlan:
+    def optimizer_plan(
+        cls, case: Case, plan: OptimizerPlan, layout: ParameterLayout
+    ) -> OptimizerPlan:
         return optimizers.plan_of(case, cls.options_of(case), plan, layout)
 
     def __init__(self, job: Job) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness.case import Case, Options
 from harness.engines.deepspeed.drivers.schedules import ConfiguredSchedule
-from harness.judge.snapshot import Layout
+from harness.judge.snapshot import ParameterLayout
 from harness.workload.muon import RATE_FACTOR, MuonPlan, NewtonSchulz
 from harness.workload.objective import DTYPES
 from harness.workload.optimizer import MOMENTUM, WEIGHT_DECAY, OptimizerPlan
@@ -33,7 +33,9 @@ class AdagradPlan(OptimizerPlan):
         return {"lr": self.lr, "eps": self.eps, "weight_decay": WEIGHT_DECAY}
 
 
-def plan_of(case: Case, options: Options, plan: OptimizerPlan, layout: Layout) -> OptimizerPlan:
+def plan_of(
+    case: Case, options: Options, plan: OptimizerPlan, layout: ParameterLayout
+) -> OptimizerPlan:
     if schedule := ConfiguredSchedule.of(options, plan.lr):
         plan = dataclasses.replace(plan, scheduled=True, schedule=schedule)
     if options["optimizer_type"] == "Adagrad":
