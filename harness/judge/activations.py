@@ -116,5 +116,5 @@ def first_module(found: Sequence[Suspect]) -> tuple[str, str] | None:
 
 
 def _passes_on(child: Suspect, parent: Suspect) -> bool:
-    is_inside = child.module.startswith(f"{parent.module}." * bool(parent.module))
+    is_inside = child.module.startswith(f"{parent.module}." if parent.module else "")
     return is_inside and child.module != parent.module and child.wrong == "backward pass"

@@ -97,7 +97,7 @@ def _phrase(setting: tuple[str, Sequence[Any]]) -> str:
     if key in _MODELS:
         return f"a model {'with' if values[0] else 'without'} {_MODELS[key]}"
     if key in _SWITCHES:
-        return "no " * (not values[0]) + _SWITCHES[key]
+        return _SWITCHES[key] if values[0] else f"no {_SWITCHES[key]}"
     if all((key, value) in _VALUES for value in values):
         return " or ".join(_VALUES[key, value] for value in values)
     if key == "optimizer":
@@ -108,7 +108,7 @@ def _phrase(setting: tuple[str, Sequence[Any]]) -> str:
     return {
         "class_name": f"the model {choices}",
         "model": f"a model like the built-in {choices}",
-        "world_size": f"{choices} rank{'s' * (choices != '1')}",
+        "world_size": f"{choices} ranks" if choices != "1" else "1 rank",
         "precision": choices,
         "accumulate": f"accumulation {choices}",
         "device": f"ranks on {choices}",

@@ -34,7 +34,7 @@ def described(change: Change) -> dict[str, Any]:
     lines = change.details[starts_with_reason:]
     notes = [line for line in lines if not line.startswith(("repeat: ", "known: ", _BISECT))]
     if change.before and not any(note.startswith("before: ") for note in notes):
-        excuse = ", through a known bug" * bool(change.before.known)
+        excuse = ", through a known bug" if change.before.known else ""
         notes.insert(0, f"before: {change.before.outcome.value}{excuse}")
     bisect = [line.removeprefix(_BISECT) for line in lines if line.startswith(_BISECT)]
     return {"notes": notes, "bisect": bisect}

@@ -25,7 +25,9 @@ def environments_of(records: Sequence[Record]) -> list[dict[str, object]]:
 def facts_of(record: Record) -> list[tuple[str, str]]:
     if record.is_damaged:
         return []
-    commit = record.commit[:COMMIT_DIGITS] + " with uncommitted changes" * record.uncommitted
+    commit = record.commit[:COMMIT_DIGITS]
+    if record.uncommitted:
+        commit += " with uncommitted changes"
     facts = {
         "Date": record.time.replace("T", " ").replace("+00:00", " UTC"),
         "Environment": record.row,

@@ -40,7 +40,8 @@ def items_of(records: Sequence[Record], since: Since | None) -> list[Item]:
     for record, change, is_missing in _with_changes(records, since):
         name = _name_of(record, has_backends)
         taken[name] += 1  # several tests may check one case
-        name += f" ({taken[name]})" * (taken[name] > 1)
+        if taken[name] > 1:
+            name += f" ({taken[name]})"
         group = Group.NOT_RUN if is_missing else _group_of(record)
         items.append(Item(name, record, group, change, is_missing))
     return sorted(items, key=_urgency)
@@ -70,8 +71,9 @@ def _identity(record: Record) -> object:
 
 def _name_of(record: Record, has_backends: bool) -> str:
     place = ", ".join(filter(None, (record.row, record.backend * has_backends)))
-    name = record.id + f" [{place}]" * bool(place)
-    name += f" in {record.run.id or record.time}" * record.left_over
+    name = f"{record.id} [{place}]" if place else record.id
+    if record.left_over:
+        name += f" in {record.run.id or record.time}"
     return name.encode(errors="replace").decode()  # an address holds no stray surrogate
 
 

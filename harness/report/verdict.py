@@ -23,11 +23,12 @@ def verdict_of(items: Sequence[Item], since: Since | None) -> dict[str, Any]:
         "expected failure{s} did not happen": groups[Group.STALE],
     }
     gaps = list(_gaps(items))
-    clauses = [counted(len(new), "regression{s}" if since else "new failure{s}")] * bool(new) + gaps
+    clauses = [counted(len(new), "regression{s}" if since else "new failure{s}")] if new else []
+    clauses += gaps
     if not any(groups[g] for g in (Group.NEW, Group.STALE, Group.KNOWN, Group.PASSED)):
-        clauses.append("no test ran" + " to its end" * bool(gaps))
+        clauses.append("no test ran to its end" if gaps else "no test ran")
     elif not new:
-        clauses.append("nothing new is wrong" + " in the rest" * bool(gaps))
+        clauses.append("nothing new is wrong in the rest" if gaps else "nothing new is wrong")
     clauses += [counted(count, words) for words, count in remarks.items() if count]
     if groups[Group.KNOWN]:
         clauses.append(counted(groups[Group.KNOWN], "known failure{s}"))
@@ -57,7 +58,7 @@ def _gaps(items: Sequence[Item]) -> Iterator[str]:
 def _alert(item: Item) -> str:
     record = item.record
     place = ", ".join(filter(None, (record.row, record.run.shard and f"shard {record.run.shard}")))
-    return f"{place}: " * bool(place) + summary_of(item)
+    return f"{place}: {summary_of(item)}" if place else summary_of(item)
 
 
 def _since(items: Sequence[Item], since: Since) -> dict[str, Any]:

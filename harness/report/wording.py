@@ -107,7 +107,8 @@ def headline_of(fault: Fault) -> str:
     subject = _SUBJECTS.get(fault.quantity, plain)
     if fault.situation == "start":
         return f"{subject} before the first step"
-    return f"{subject} at step {fault.step}" + f", {when}" * bool(when)
+    headline = f"{subject} at step {fault.step}"
+    return f"{headline}, {when}" if when else headline
 
 
 def summary_of(item: Item) -> str:
@@ -126,7 +127,9 @@ def summary_of(item: Item) -> str:
     if record.is_sound:
         return ""
     if faults := faults_of(record):
-        text = headline_of(faults[0]) + f": {faults[0].cause}" * bool(faults[0].cause)
+        text = headline_of(faults[0])
+        if faults[0].cause:
+            text += f": {faults[0].cause}"
     else:
         text = record.doubts[0] if record.doubts else _gist(record.message)
     return text if len(text) <= SUMMARY_LENGTH else f"{text[:SUMMARY_LENGTH]}…"

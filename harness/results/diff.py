@@ -105,7 +105,7 @@ class Diff:
         yield f"{'REGRESSION' if self.has_regression else ending}: {tally}"
 
     def _add(self, kind: Kind, record: Record, *details: str, before: Record | None = None) -> None:
-        backend = f" on {record.backend}" * bool(record.backend and len(self._backends) > 1)
+        backend = f" on {record.backend}" if record.backend and len(self._backends) > 1 else ""
         said = [text for text in details if text]
         self.changes.append(Change(kind, record.name + backend, said, record, before))
 
@@ -131,7 +131,7 @@ class Diff:
             self._left_over(test.before, record)
 
     def _note_environments(self, before: Record, after: Record) -> None:
-        row = f" [{after.row}]" * bool(after.row)
+        row = f" [{after.row}]" if after.row else ""
         for library, old, new in changed_versions(before, after):
             self._versions[f"{library} {old} -> {new}{row}"] = None
         if before.devices and after.devices and before.devices != after.devices:
@@ -173,7 +173,7 @@ class Diff:
         if after.is_sound and before is None:
             self._others["new"] += 1
         elif after.is_sound and before and not before.is_sound:
-            stale = "; the ledger still expects it" * after.stale_ledger
+            stale = "; the ledger still expects it" if after.stale_ledger else ""
             add(Kind.FIXED, after, f"before: {before.outcome.value}{stale}")
         elif after.is_sound and before and (drift := drift_of(before, after)):
             add(Kind.DRIFTED, after, str(drift), *self._next_steps(before, after, "--drift"))

@@ -111,7 +111,7 @@ class Locator:
         whole = {
             path: module
             for path, module in held.items()
-            if not any(other.startswith(f"{path}." * bool(path)) for other in absent)
+            if not any(other.startswith(f"{path}." if path else "") for other in absent)
         }
         with (
             self._engine.watching(whole),
