@@ -1,0 +1,208 @@
+"""The events that one rank writes to the log, and the values in them.
+
+Parameters go by their names in the plain model, without the wrappers of DDP, FSDP or the like.
+A change to a field that an older reader would misread needs a new `log.FORMAT`.
+"""
+
+import re
+from typing import Any, Literal
+
+import torch
+from msgspec import Struct
+
+from harness.causes import Cause
+from harness.events.log import Event
+from harness.judge.slices import Region
+from harness.judge.trace import Fit
+from harness.topology import Groups
+
+# A tensor that trains and belongs to no module is named like `optimizer1.tensor2`.
+NO_MODULE = "optimizer"
+
+
+def model_prefix(name: str) -> str:
+    """What a parameter's name begins with, if it is of any model of the script but the first."""
+    found = re.match(rf"(model|frozen|{NO_MODULE})\d+\.", name)
+    return found[0] if found else ""
+
+
+class Part(Struct, frozen=True, omit_defaults=True):
+    """One rank's slice of a tensor. Equal digests mean equal bits.
+
+    Its values or its sketch may have been kept too, and a `TensorStore` gives them back.
+    """
+
+    region: Region
+    digest: str
+    dtype: torch.dtype
+    has_values: bool = False
+    inline: bytes | None = None  # the values, if they are too few for a file of their own
+    sketch: "Part | None" = None
+    read_as: torch.dtype | None = None  # of a working weight: what each use rounds it to
+
+
+Parts = dict[str, Part]
+
+
+class Gradient(Struct, frozen=True, omit_defaults=True):
+    """One rank's slice of a gradient as the optimizer got it: clipped, and without a loss scale."""
+
+    part: Part
+    norm: float
+    total: float  # the sum of its elements
+    norm_rounding: float = 0.0  # by what share torch's fp32 norm of it is off
+    is_partial: bool = False  # the tensor-parallel ranks' slices are yet to be summed
+
+
+class StateEntry(Struct, frozen=True, omit_defaults=True):
+    """What an optimizer keeps under one key for one parameter: a number, or a tensor."""
+
+    norm: float
+    number: int | float | bool | None = None
+    part: Part | None = None
+    # Only of a tensor that is sharded as its parameter is. It adds up over the slices.
+    projection: float | None = None
+
+
+# By parameter, and then by torch's key, such as exp_avg.
+OptimizerState = dict[str, dict[str, StateEntry]]
+
+
+class Batch(Struct, frozen=True, omit_defaults=True):
+    """Where in its DataLoader a batch came from."""
+
+    number: int  # among all batches that its process has drawn
+    indices: list[int] | None  # None for a data set that is only iterated
+    epoch: int
+    ends_epoch: bool = False
+    never_repeats: bool = False  # its sampler is known to give each sample once an epoch
+    sampler_epoch: int | None = None  # what `set_epoch` has set, if its sampler has that
+
+
+class Samples(Struct, frozen=True):
+    """Enough of a model's input to recognise its rows in a batch of another size."""
+
+    digests: tuple[frozenset[int], ...]  # of each row, with and without what may be padding
+    projections: list[list[float]] | None  # of each row, if the input is floating point
+    eps: float
+    checksum: int  # of all values, whatever their order
+    tokens: int | None  # that count for the loss
+
+
+class ForwardPass(Struct, frozen=True, omit_defaults=True):
+    """A forward pass that a backward pass has followed."""
+
+    digest: str  # of all its inputs
+    samples: Samples | None = None
+    batch: Batch | None = None
+    batch_norm: Literal["", "local", "synced"] = ""  # if it uses the batch's statistics
+    random_state: str = ""  # a digest of the state after it, if it drew random numbers
+    is_cleared: bool = False  # `zero_grad` ran between its backward pass and the step
+
+
+class Optimizer(Struct, frozen=True, omit_defaults=True):
+    number: int  # in the order of their first steps
+    name: str  # of its class
+    device: str = "cpu"
+    torch_class: str | None = None  # the class of torch.optim that it must behave as
+    # Any other optimizer is the script's own code. This is a file in the tensor store that holds
+    # its class and its attributes, and it is unpickled only inside a sandbox.
+    pickled: Part | None = None
+    tensor_settings: tuple[str, ...] = ()  # the settings that it keeps as tensors
+
+
+class ParamGroup(Struct, frozen=True, omit_defaults=True):
+    optimizer: Optimizer
+    index: int
+    settings: dict[str, Any]  # such as lr and betas, as the step began
+    changed_by_step: frozenset[str] = frozenset()  # the settings that the step itself changed
+
+
+class Update(Struct, frozen=True, omit_defaults=True):
+    """How far a slice's new weights are from those that torch's own optimizer gives."""
+
+    error: float
+    allowance: float
+    noise: float
+    fit: Fit  # of the move that was made, to the move that was due
+    cause: Cause | None = None
+
+
+class Process(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a process trains, as far as is known by the step that this comes with."""
+
+    world_size: int = 1
+    groups: Groups = Groups()
+    first_step: int = 1  # of its launch, or since it built a new optimizer
+    is_new_launch: bool = True  # at `first_step`; otherwise it resumed within the process
+    engines: tuple[str, ...] = ()
+    engine_settings: tuple[dict[str, Any], ...] = ()  # the same, as a ledger names them
+    asked_engines: dict[str, str] = {}  # with the config or flag that asks for each
+    dtypes: frozenset[torch.dtype] = frozenset({torch.float32})
+    uses_tf32: bool = False
+    uses_cuda: bool = False
+    had_dropout: bool = False
+    compiles_functions: bool = False  # so its optimizer's step may be compiled
+    has_process_group: bool = False
+    versions: dict[str, str] = {}
+    trainer: str = ""
+    stand_ins: tuple[str, ...] = ()
+    python_path: list[str] = []
+    seeds: dict[str, Any] = {}  # the random states that it started with; only at its first step
+
+
+class StepBegan(Event, frozen=True, kw_only=True):
+    """What led up to a step. One `OptimizerStepped` follows for each optimizer that takes part."""
+
+    step: int
+    process: Process
+    passes: list[ForwardPass] = []
+    # The weights that its first passes computed with. The first may have been a trial.
+    working: list[Parts] = []
+    first_names: dict[str, str] = {}  # by each name of a parameter; tied ones have several
+    with_gradient: frozenset[str] = frozenset()
+    buffers: Parts = {}  # only at the first step
+    # From before the first pass. Of a baseline, only those that differed from the command's.
+    initial_weights: Parts = {}
+    loaded: frozenset[str] = frozenset()  # those of them that came through `load_state_dict`
+    # A baseline's parameters that its script changed since the last step, and that were put back.
+    altered: frozenset[str] = frozenset()
+
+
+class OptimizerStepped(Event, frozen=True, kw_only=True):
+    """Several optimizers that step with no pass between them have the same `step`."""
+
+    step: int
+    is_skipped: bool = False  # by a loss scaler
+    groups: list[ParamGroup] = []
+    group_of: dict[str, int] = {}  # for each parameter that was stepped, its place in `groups`
+    before: Parts = {}  # the master weights
+    after: Parts = {}
+    gradients: dict[str, Gradient] = {}
+    clip_factor: float | None = None  # if clipping was seen
+    flat_norm_rounding: float = 0.0  # as a gradient's, of shards that hold several parameters
+    state_before: OptimizerState = {}
+    state_after: OptimizerState = {}
+    updates: dict[str, Update] = {}  # of the slices that this rank replayed
+    replay_error: str = ""
+    # Parameters whose update can be replayed only on whole tensors. Their gradients are kept.
+    to_replay_whole: frozenset[str] = frozenset()
+    # The shapes of the tensors that the optimizer held in the place of whole parameters.
+    shard_shapes: dict[str, tuple[int, ...]] = {}
+    strays: int = 0  # tensors of the optimizer that have no gradient, and are in no model
+    changed: Parts = {}  # a baseline's weights that are no longer those that it was given
+
+
+class StateRead(Event, frozen=True, kw_only=True):
+    """The digests of an engine's state at one moment of a check."""
+
+    step: int
+    situation: str
+    weights: Parts
+    others: dict[str, Parts] = {}  # by a name such as "moments" or "loss scale"
+
+
+class Noticed(Event, frozen=True):
+    """The script does something of which nothing more is recorded yet."""
+
+    feature: Literal["evaluation", "moving averages", "loss scale"]

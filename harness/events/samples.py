@@ -1,0 +1,173 @@
+"""Recognises the samples of one run in another, whose batches are cut or padded otherwise.
+
+A rank reduces the largest input of each forward pass to a few numbers for each row. Rows of tokens
+match by their digests, with or without padding. Rows of real numbers may have been rounded or
+computed otherwise, so they match if their projections are close.
+"""
+
+import collections
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from harness.events.records import Samples
+from harness.events.tensors import bytes_of
+from harness.judge.slices import plain
+
+MOST_ROWS = 4096
+PROJECTED_ELEMENTS = 2**18
+MOST_PAIRS = 2**24  # of rows whose projections are compared
+LEAST_TOLERANCE = 1e-5  # of a row that was computed, and not only read
+IGNORED_LABEL = -100
+_NOT_THE_SAMPLES = re.compile("mask|position|label|target|type_ids|cache")
+
+NamedTensors = list[tuple[str, Tensor]]
+
+
+def tensors_in(value: Any, name: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in nested containers, each with the last key on the way to it."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif depth and isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item, name, depth - 1)
+    elif depth and (isinstance(value, Mapping) or hasattr(value, "__dataclass_fields__")):
+        items = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        for key, item in items.items():
+            yield from tensors_in(item, str(key), depth - 1)
+
+
+def data_in(value: Any) -> NamedTensors:
+    """The tensors that no trained layer has computed, on the CPU."""
+    return [
+        (name, plain(getattr(tensor, "_local_tensor", tensor)).cpu())
+        for name, tensor in tensors_in(value)
+        if tensor.grad_fn is None and tensor.layout == torch.strided and not tensor.is_nested
+        if tensor.ndim and tensor.numel() and not tensor.is_meta and not tensor.is_complex()
+    ]
+
+
+def main_input(data: NamedTensors) -> Tensor:
+    candidates = [tensor for name, tensor in data if not _NOT_THE_SAMPLES.search(name)]
+    return max(candidates or [tensor for _, tensor in data], key=Tensor.numel)
+
+
+def samples_of(data: NamedTensors) -> Samples:
+    main = main_input(data)
+    is_real = main.is_floating_point()
+    rows = main.reshape(len(main), -1).to(torch.float32 if is_real else torch.int64)
+    checksum = _checksum(rows.view(torch.int32) if is_real else rows)
+    if len(rows) > MOST_ROWS:
+        rows = rows[:0]
+    return Samples(
+        digests=tuple(_row_digests(row, may_be_padded=not is_real) for row in rows),
+        projections=_projections(rows) if is_real else None,
+        eps=torch.finfo(main.dtype).eps if is_real else 0.0,
+        checksum=checksum,
+        tokens=_tokens(dict(data)),
+    )
+
+
+def _row_digests(row: Tensor, may_be_padded: bool) -> frozenset[int]:
+    forms = [row]
+    if may_be_padded and (row != row[0]).any():
+        forms.append(row[(row != row[0]).nonzero()[0] :])
+        forms.append(row[: (row != row[-1]).nonzero()[-1] + 1])
+    return frozenset(xxhash.xxh3_64_intdigest(bytes_of(form).data) for form in forms)
+
+
+def _projections(rows: Tensor) -> list[list[float]]:
+    """On eight chirps, which look random and need no generator."""
+    rows = rows[:, :PROJECTED_ELEMENTS].double().nan_to_num()
+    places = torch.arange(1, rows.shape[1] + 1, dtype=torch.float64, device="cpu")
+    rates = torch.arange(2, 10, dtype=torch.float64, device="cpu").sqrt() + 0.1
+    return (rows @ torch.outer(places.square(), rates).cos()).tolist()
+
+
+def _checksum(values: Tensor) -> int:
+    mixed = values.long() * 0x2545F4914F6CDD1D
+    return int(((mixed ^ (mixed >> 29)) * 0x1CE4E5B9BF58476D).sum()) % 2**64
+
+
+def _tokens(by_name: Mapping[str, Tensor]) -> int | None:
+    labels, mask = by_name.get("labels"), by_name.get("attention_mask")
+    if labels is not None and labels.ndim > 1:
+        return int((labels != IGNORED_LABEL).sum())
+    if mask is not None and mask.ndim == 2:
+        return int(mask.sum())
+    return None
+
+
+class Match(NamedTuple):
+    """How many samples each of two steps read, and how many both did."""
+
+    ours: int
+    theirs: int
+    shared: int
+
+    @property
+    def is_seen(self) -> bool:
+        return bool(self.ours and self.theirs)
+
+    @property
+    def is_same(self) -> bool:
+        return 0 < self.shared == self.ours == self.theirs
+
+
+def match_samples(ours: Sequence[Samples], theirs: Sequence[Samples]) -> Match:
+    our_count, their_count = _count(ours), _count(theirs)
+    # This also holds where the rows are no samples, as in a packed batch or one with time first.
+    if ours and _total_checksum(ours) == _total_checksum(theirs):
+        return Match(ours=our_count, theirs=our_count, shared=our_count)
+    our_points = [row for batch in ours for row in batch.projections or ()]
+    their_points = [row for batch in theirs for row in batch.projections or ()]
+    if 0 < len(our_points) * len(their_points) <= MOST_PAIRS:
+        tolerance = max(LEAST_TOLERANCE, *(2 * batch.eps for batch in (*ours, *theirs)))
+        candidates = _near_rows(our_points, their_points, tolerance)
+    else:
+        candidates = _equal_rows(ours, theirs)
+    return Match(ours=our_count, theirs=their_count, shared=_count_pairs(candidates))
+
+
+def _count(batches: Sequence[Samples]) -> int:
+    return sum(len(batch.digests) or 1 for batch in batches)
+
+
+def _total_checksum(batches: Sequence[Samples]) -> int:
+    return sum(batch.checksum for batch in batches) % 2**64
+
+
+def _near_rows(
+    ours: list[list[float]], theirs: list[list[float]], tolerance: float
+) -> list[list[int]]:
+    """For each of our rows, the numbers of their rows that it may be."""
+    first, second = (torch.tensor(points, dtype=torch.float64) for points in (ours, theirs))
+    distances = torch.cdist(first, second, compute_mode="donot_use_mm_for_euclid_dist")
+    is_near = distances <= tolerance * first.norm(dim=1, keepdim=True)
+    return [row.nonzero().flatten().tolist() for row in is_near]
+
+
+def _equal_rows(ours: Sequence[Samples], theirs: Sequence[Samples]) -> list[list[int]]:
+    """As `_near_rows`. A row is listed once for each digest that the two share."""
+    rows_with = collections.defaultdict(list)
+    for number, digests in enumerate(row for batch in theirs for row in batch.digests):
+        for digest in digests:
+            rows_with[digest].append(number)
+    return [
+        [number for digest in digests for number in rows_with[digest]]
+        for batch in ours
+        for digests in batch.digests
+    ]
+
+
+def _count_pairs(candidates: list[list[int]]) -> int:
+    """Pairs the rows greedily, beginning with those that have the least choice."""
+    taken: set[int] = set()
+    for numbers in sorted(candidates, key=lambda numbers: len(set(numbers))):
+        free = collections.Counter(number for number in numbers if number not in taken)
+        taken.update(number for number, _ in free.most_common(1))
+    return len(taken)
