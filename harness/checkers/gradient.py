@@ -1,0 +1,223 @@
+"""Each step's gradient must be the baseline's, which had the same weights.
+
+A gradient that differs is not always the command's fault. The two may have been set up with other
+samples, batch statistics or random numbers, and then the user is told what to change.
+"""
+
+import math
+from collections.abc import Iterator
+
+from harness.causes import Cause
+from harness.causes import scripts as causes
+from harness.checkers import gradient_causes
+from harness.checkers.base import (
+    Checker,
+    Compared,
+    Context,
+    Doubt,
+    Need,
+    NotJudged,
+    Required,
+    Result,
+)
+from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
+from harness.checkers.replicas import compare_gradients
+from harness.checkers.sample_order import swaps_by_step, why_repeated
+from harness.events.records import Samples
+from harness.events.samples import Match, match_samples
+from harness.events.sketch import sketch_region
+from harness.events.steps import Step
+from harness.judge.tensors import Gap, all_finite, distance, holds
+
+_NOT_REPEATED = (
+    "the baseline does not compute the same gradient twice from the same weights, so a fault "
+    "cannot be told from its noise. Look for a generator without a seed, such as "
+    "numpy.random.default_rng(), or for data whose order varies"
+)
+
+
+class Gradients(Checker):
+    subject = "the gradient itself"
+    events = (Step,)
+    needs = (Need.RECORDING, Need.BASELINE)  # the noise is pooled over all steps
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._run, self._baseline = context.run, context.baseline.run
+        unordered = context.baseline.unordered_run
+        # The steps in which the baseline was given the command's samples, if it was in any.
+        self._handed_over = set(swaps_by_step(self._run, unordered)) if unordered else None
+
+    def finish(self) -> Iterator[Result]:
+        of_replicas = (result for s in self._baseline.steps for result in compare_gradients(s))
+        if not all(result.figure.passes for result in of_replicas):
+            yield Doubt("the baseline's own ranks step with different gradients")
+            return
+        uses_cuda = any(process.uses_cuda for process in self._run.processes)
+        on_gpus = uses_cuda and not self.context.is_emulated
+        calibration = Calibration(self._run, self.context.baseline, on_gpus)
+        if not calibration.calibrate():
+            yield Doubt(_NOT_REPEATED)
+            return
+        compared = {pair.ours.number for pair in calibration.pairs}
+        for step in self._run.steps[: len(self._baseline.steps)]:
+            if step.number not in compared:
+                yield NotJudged("the gradient", "as a loss scaler skipped it", step.number)
+        yield from self._judge_steps(calibration)
+
+    def _judge_steps(self, calibration: Calibration) -> Iterator[Result]:
+        samples_were_same = has_agreed = is_judged = has_doubts = False
+        for pair in calibration.pairs:
+            match, wrong = pair.match, calibration.wrong(pair)
+            reads_others = match.is_seen and not match.is_same
+            if why := self._why_left_out(pair, is_wrong=bool(wrong)):
+                yield NotJudged("the gradient", why, pair.ours.number)
+            elif wrong and reads_others and (samples_were_same or not has_agreed):
+                is_judged = True
+                if samples_were_same and pair.ours.number not in (self._handed_over or ()):
+                    figure = holds("samples", "", False, self._why_other_samples(pair))
+                    yield Compared(pair.ours.moment, figure, pair.ours.data_ranks)
+                elif not has_doubts:
+                    has_doubts = True
+                    yield Doubt(_advice_on_samples(pair))
+            elif wrong and (doubt := _why_it_must_differ(pair, match.is_seen or has_agreed)):
+                has_doubts = True
+                yield Doubt(doubt)
+            else:
+                yield from self._compare(pair, calibration)
+                has_agreed |= not wrong
+                is_judged |= pair.size > 0
+            samples_were_same |= match.is_same
+        # If the command's gradients are all zero too, `Updates` has more to say.
+        is_all_zero = calibration.pairs and not any(p.size or p.error for p in calibration.pairs)
+        if not (is_judged or has_doubts or is_all_zero):
+            yield Doubt("no step had a gradient that could be compared")
+
+    def _compare(self, pair: StepPair, calibration: Calibration) -> Iterator[Result]:
+        step, wrong = pair.ours, calibration.wrong(pair)
+        cause = None
+        if wrong:
+            cause = gradient_causes.diagnose(pair, calibration, self._run, self._baseline)
+        for figure in calibration.figures(pair):
+            ranks = [] if figure.passes else _wrong_ranks(pair, figure.tensor, figure.bound)
+            yield Compared(step.moment, figure._replace(cause=cause), ranks)
+        yield Required("gradient", pair.names)
+        if not wrong and (norm := calibration.norm_figure(pair)) and norm.fit:
+            cause = causes.other_norm(gradient_causes.explain_factor(norm.fit.factor, pair))
+            yield Compared(step.moment, norm._replace(cause=cause))
+
+    def _why_left_out(self, pair: StepPair, is_wrong: bool) -> str:
+        if not math.isfinite(pair.size):
+            weights = pair.ours.before
+            if all_finite(weights.whole(name) for name in weights):
+                return "as the baseline's is not finite at the command's weights"
+            return "as the command's weights hold an inf or a NaN: were all initialised?"
+        if not pair.would_show_a_missing_gradient:
+            return "as rounding moves it so far that a missing one would pass"
+        if is_wrong and pair.theirs.changed:
+            return "as the baseline could not be given the command's weights"
+        match = pair.match
+        if self._handed_over is not None and pair.ours.number not in self._handed_over:
+            match = match._replace(shared=min(match.ours, match.theirs))  # only counts can tell
+        if is_wrong and not pair.match.is_same and _evens_out_ranks(pair.ours, match):
+            return "as the sampler evens out the ranks' last batches"
+        return ""
+
+    def _why_other_samples(self, pair: StepPair) -> Cause:
+        step, match = pair.ours, pair.match
+        if self._handed_over is not None:
+            return causes.other_sample_count(match.ours, match.theirs)
+        if match.shared == match.ours:
+            return causes.samples_dropped(match.theirs - match.ours, match.theirs, step.resumes)
+        for earlier in self._run.steps[: step.number - 1]:
+            if step.match(earlier).is_same:
+                why = why_repeated(step, earlier)
+                return causes.step_read_again(earlier.number, why, after_resume=step.resumes)
+        for later in self._baseline.steps[step.number :]:
+            if step.match(later).is_same:
+                return causes.skips_ahead(later.number, after_resume=step.resumes)
+        return causes.other_samples(match.ours - match.shared, match.ours, step.resumes)
+
+
+def _wrong_ranks(pair: StepPair, name: str, bound: float) -> list[int]:
+    """Those whose slice has more than its share of the bound."""
+    ours, theirs = pair.sketches(name)
+    replicas = pair.ours.gradients.replicas.get(name, {})
+    share = bound / math.sqrt(len(replicas) or 1)
+    wrong = []
+    for region, ranks in replicas.items():
+        sums = sketch_region(region)
+        if not distance(sums.of(ours), sums.of(theirs)) <= share:
+            wrong += ranks
+    return wrong or pair.ours.ranks
+
+
+def _evens_out_ranks(step: Step, match: Match) -> bool:
+    """At the end of an epoch, a sampler repeats or drops samples to give each rank as many."""
+    ranks = len(step.data_ranks)
+    ends_epoch = any(p.batch and p.batch.ends_epoch for _, p in step.all_micro_batches())
+    if ranks == 1 or not ends_epoch:
+        return False
+    one_round = ranks * max(len(samples.digests) for samples in step.samples())
+    repeats = match.shared == match.theirs and match.ours - match.theirs < one_round
+    drops = match.shared == match.ours and match.theirs - match.ours < ranks
+    return repeats or drops
+
+
+def _why_it_must_differ(pair: StepPair, samples_are_known: bool) -> str:
+    """Empty if a correct command would have the baseline's gradient."""
+    if not samples_are_known:
+        return "the gradients differ, but the samples were not seen, and may differ too"
+    # Neither other statistics nor other noise would give an exact multiple.
+    if Gap.total(pair.gaps.values()).fit().rest < pair.error / 100:
+        return ""
+    advice = _advice_to_split_alike(pair)
+    has_batch_norm = any(forward.batch_norm for _, forward in pair.ours.all_micro_batches())
+    if has_batch_norm and not _normalise_over_the_same_samples(pair):
+        advice = advice or "use the same kind of batch norm, on the same micro-batches, in both"
+        return f"batch norm takes its statistics from other batches than in the baseline: {advice}"
+    if not random_draws(pair.ours) <= random_draws(pair.theirs):
+        advice = advice or "have each rank draw from the same seed as in the baseline"
+        return f"the model draws random numbers, and other ones than in the baseline: {advice}"
+    return ""
+
+
+def _normalise_over_the_same_samples(pair: StepPair) -> bool:
+    ours, theirs = _batch_norm_batches(pair.ours), _batch_norm_batches(pair.theirs)
+    return len(ours) == len(theirs) and all(
+        any(match_samples(batch, other).is_same for other in theirs) for batch in ours
+    )
+
+
+def _batch_norm_batches(step: Step) -> list[list[Samples]]:
+    is_synced = all(forward.batch_norm == "synced" for _, forward in step.all_micro_batches())
+    size, samples = len(step.data_ranks) if is_synced else 1, step.samples()
+    return [samples[start : start + size] for start in range(0, len(samples), size)]
+
+
+def _advice_to_split_alike(pair: StepPair) -> str:
+    """Empty if the baseline has the command's ranks and micro-batches already."""
+    ours = [len(pair.ours.micro_batches(rank)) for rank in pair.ours.data_ranks]
+    theirs = [len(pair.theirs.micro_batches(rank)) for rank in pair.theirs.data_ranks]
+    if ours == theirs:
+        return ""
+    if len(ours) == len(theirs):
+        return "give the baseline the same micro-batches as the command"
+    if len(ours) == 1:
+        return "run the baseline in one process, with the command's micro-batches"
+    return "use plain DDP with the same ranks and micro-batches as the baseline"
+
+
+def _advice_on_samples(pair: StepPair) -> str:
+    """For samples that never were the same."""
+    number, match = pair.ours.number, pair.match
+    if match.ours != match.theirs:
+        return (
+            f"at step {number} the command reads {match.ours} samples, and the baseline "
+            f"{match.theirs}: give both the same number in a step"
+        )
+    advice = _advice_to_split_alike(pair) or "have both read the same data in the same order"
+    return (
+        f"at step {number} the command and the baseline read other samples, and no "
+        f"DataLoader's indices could make them the same: {advice}"
+    )

@@ -1,0 +1,148 @@
+"""The command must take as many steps as the baseline, and in a sound order of samples.
+
+Two shuffles differ from the first step on, which is no fault. So the baseline's DataLoader is given
+the command's indices. That would copy a fault in the order too. The order is therefore held to what
+the baseline's own had: no sample twice in an epoch, and another order in each epoch.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from harness.causes import Cause
+from harness.causes import scripts as causes
+from harness.checkers.base import Checker, Compared, Doubt, Need, Note, NotJudged, Result
+from harness.events.recording import Recording
+from harness.events.records import Batch
+from harness.events.steps import Step
+from harness.judge.tensors import holds
+
+
+class Swap(NamedTuple):
+    """A batch of the baseline's, and the command's indices that take the place of its own."""
+
+    rank: int
+    batch: Batch
+    indices: list[int]
+
+
+def swaps_by_step(run: Recording, baseline: Recording) -> dict[int, list[Swap]]:
+    """For the steps in which both drew as many indices from a DataLoader."""
+    found = {}
+    for step, other in zip(run.steps, baseline.steps, strict=False):
+        theirs = _batches(other)
+        count = sum(len(batch.indices or ()) for _, batch in theirs)
+        for cleared_too in (False, True):
+            ours = [i for _, batch in _batches(step, cleared_too) for i in batch.indices or ()]
+            if ours and len(ours) == count:
+                unused = iter(ours)
+                found[step.number] = [
+                    Swap(rank, batch, list(itertools.islice(unused, len(batch.indices or ()))))
+                    for rank, batch in theirs
+                ]
+                break
+    return found
+
+
+def commands_indices(swaps: Sequence[Swap]) -> list[int]:
+    return sorted(index for swap in swaps for index in swap.indices)
+
+
+def baselines_indices(swaps: Sequence[Swap]) -> list[int]:
+    return sorted(index for swap in swaps for index in swap.batch.indices or ())
+
+
+def _batches(step: Step, cleared_too: bool = False) -> list[tuple[int, Batch]]:
+    passes = step.all_micro_batches(cleared_too)
+    return [(rank, p.batch) for rank, p in passes if p.batch and p.batch.indices]
+
+
+_Epoch = dict[int, list[Swap]]  # by the number of each step that has batches in it
+
+
+class SampleOrder(Checker):
+    subject = "the order of the samples"
+    events = (Step,)
+    needs = (Need.RECORDING, Need.BASELINE)
+
+    def finish(self) -> Iterator[Result]:
+        if unordered := self.context.baseline.unordered_run:
+            yield Note("the baseline's DataLoader was given the command's order of samples")
+            epochs = _epochs(swaps_by_step(self.context.run, unordered))
+            for epoch in epochs:
+                yield from self._judge_repeats_within(epoch)
+            for earlier, later in itertools.pairwise(epochs):
+                yield from self._judge_repeated_order(earlier, later)
+        yield from self._judge_length()
+
+    def _judge_repeats_within(self, epoch: _Epoch) -> Iterator[Result]:
+        ours, theirs, count, has_resumed = set(), set(), 0, False
+        for number, swaps in epoch.items():
+            step = self.context.run.steps[number - 1]
+            has_resumed |= step.resumes
+            ours.update(commands_indices(swaps))
+            theirs.update(baselines_indices(swaps))
+            count += len(baselines_indices(swaps))
+            is_padded = len(theirs) < count
+            if len(ours) < len(theirs) and not is_padded and swaps[0].batch.never_repeats:
+                yield _failure(
+                    step, causes.samples_read_twice(len(theirs) - len(ours), has_resumed)
+                )
+                return
+
+    def _judge_repeated_order(self, earlier: _Epoch, later: _Epoch) -> Iterator[Result]:
+        pairs = list(zip(earlier.values(), later.values(), strict=False))
+        ours_repeats = all(commands_indices(a) == commands_indices(b) for a, b in pairs)
+        theirs_repeats = all(baselines_indices(a) == baselines_indices(b) for a, b in pairs)
+        if ours_repeats and not theirs_repeats:
+            first, step = (self.context.run.steps[min(epoch) - 1] for epoch in (earlier, later))
+            cause = causes.step_read_again(first.number, why_repeated(step, first))
+            yield _failure(step, cause)
+
+    def _judge_length(self) -> Iterator[Result]:
+        run, baseline = self.context.run, self.context.baseline.run
+        ours, theirs = len(run.steps), len(baseline.steps)
+        if baseline.doubt:
+            yield Doubt(baseline.doubt)
+        elif ours > theirs >= self.context.steps_asked_for:  # it ran on only to reach a launch
+            if any(step.resumes for step in run.steps[theirs:]):
+                yield Doubt(f"the baseline ends after {theirs} steps, before the resume")
+            else:
+                yield NotJudged(f"the gradient after step {theirs}", "where the baseline ends")
+        elif ours > theirs:
+            yield _failure(run.steps[theirs], causes.ends_late(baseline_steps=theirs))
+        elif ours < theirs and not run.doubt:
+            yield _failure(run.steps[-1], causes.ends_early(steps=ours))
+
+
+def _epochs(swaps_of: dict[int, list[Swap]]) -> list[_Epoch]:
+    numbered = [(number, swap) for number, swaps in swaps_of.items() for swap in swaps]
+    epochs = []
+    for _, members in itertools.groupby(numbered, key=lambda item: item[1].batch.epoch):
+        epoch: _Epoch = {}
+        for number, swap in members:
+            epoch.setdefault(number, []).append(swap)
+        epochs.append(epoch)
+    return epochs
+
+
+def _failure(step: Step, cause: Cause) -> Compared:
+    return Compared(step.moment, holds("samples", "", False, cause), step.data_ranks)
+
+
+def why_repeated(step: Step, earlier: Step) -> Cause:
+    """Of a step that reads an earlier one's samples."""
+    if step.resumes:
+        return causes.data_position_lost()
+    now, then = _first_batch(step), _first_batch(earlier)
+    if now is None or then is None:
+        return causes.baseline_does_not_repeat()
+    if now.epoch == then.epoch:
+        return causes.loader_repeats()
+    if now.sampler_epoch is not None and now.sampler_epoch == then.sampler_epoch:
+        return causes.no_set_epoch()
+    return causes.same_order_each_epoch()
+
+
+def _first_batch(step: Step) -> Batch | None:
+    return next((forward.batch for _, forward in step.all_micro_batches() if forward.batch), None)
