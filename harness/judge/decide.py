@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from harness.causes.state import not_as_on_rank
 from harness.emulated import race
 from harness.judge.bias import BiasTests
 from harness.judge.marks import Mark, mark_of
@@ -72,7 +71,7 @@ def _decide_one_run(traces: Sequence[Trace]) -> Verdict:
         doubts.append(f"never compared: {shortlist(names)}")
 
     shares = (item.figure.error / item.bound for item in judged if item.passes and item.bound > 0)
-    everything = [*judged, *_disagreements(traces)]
+    everything = list(judged)
     bias = BiasTests((item.moment, item.figure) for item in judged)
     if not doubts and all(item.passes for item in everything):  # or it would only follow from them
         ranks = [trace.rank for trace in traces]
@@ -151,16 +150,6 @@ def _whole_figures(
                 groups.setdefault(key, (moment, {}))[1][rank] = figure
     for moment, parts in groups.values():
         yield moment, merged([*parts.values()]), {rank: p.error for rank, p in parts.items()}
-
-
-def _disagreements(traces: Sequence[Trace]) -> Iterator[_Bounded]:
-    for trace in traces[1:]:
-        for index, (moment, own) in enumerate(trace.checksums):
-            for (quantity, tensor, first), value in sorted(own.items()):
-                if traces[first].checksums[index][1].get((quantity, tensor, first)) != value:
-                    cause = not_as_on_rank(quantity, rank=first)
-                    figure = Figure("replicas", tensor, 1.0, cause=cause)
-                    yield _Bounded(moment, figure, {trace.rank: 1.0})
 
 
 def _findings(items: Sequence[_Bounded]) -> tuple[Finding, ...]:

@@ -17,7 +17,7 @@ from harness.causes.state import (
 )
 from harness.judge.holders import Holders, Spread
 from harness.judge.slices import left_out
-from harness.judge.tensors import Tensors, checksums, exact, holds, identical
+from harness.judge.tensors import Tensors, exact, holds, identical
 from harness.judge.trace import Figure
 
 
@@ -84,24 +84,6 @@ class Snapshot:
             for key, tensors in self.moments.items()
         }
         return replace(self, moments=moments)
-
-    def checksums(self) -> dict[tuple[str, str, int], int]:
-        """Of what other ranks hold too, and must hold alike."""
-        holders = self.holders
-        sums: dict[tuple[str, str, int], int] = {}
-        for part, tensors in self.parts().items():
-            peers = {}
-            for name in () if part == "buffers" else tensors:
-                if part in ("masters", "moments"):
-                    parameter = name if part == "masters" else name.rpartition(".")[0]
-                    peers[name] = holders.peers(parameter)
-                else:
-                    peers[name] = [
-                        r for r, own in enumerate(holders.by_rank) if not name or name in own
-                    ]
-            shared = {name: tensors[name] for name in peers if len(peers[name]) > 1}
-            sums |= {(part, n, peers[n][0]): value for n, value in checksums(shared).items()}
-        return sums
 
 
 @dataclass(frozen=True)

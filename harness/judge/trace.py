@@ -82,8 +82,7 @@ class Trace:
     races: list[tuple[Moment, Race]] = field(default_factory=list)  # on emulated GPUs
     doubts: list[str] = field(default_factory=list)
     loose: Figures = field(default_factory=list)  # for benchmarks; it decides nothing
-    # Of state that ranks must hold alike, by (quantity, tensor, the first of those ranks).
-    checksums: list[tuple[Moment, dict[tuple[str, str, int], int]]] = field(default_factory=list)
+    events: list[bytes] = field(default_factory=list)  # encoded, for the checkers
     # The (quantity, tensor) pairs that some rank must compare before the run can agree.
     required: set[tuple[str, str]] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)

@@ -12,11 +12,11 @@ from harness.engines.catalog import engine_class, why_unavailable
 from harness.engines.declarations import refusal_of
 from harness.engines.protocol import Engine
 from harness.engines.versions import library_version
-from harness.judge.decide import decide
 from harness.judge.verdict import CannotJudge, Finding, Verdict
 from harness.ranks import prestart, resolve_backend, run_on_ranks
 from harness.run.imports import for_one_case, for_the_matrix
 from harness.run.judgeable import require_judgeable
+from harness.run.judging import verdict_of_traces
 from harness.run.memory import traits_if_it_fits
 from harness.run.on_rank import RankResult, run_check
 from harness.run.records import command_for, record_of_result, versions_of
@@ -113,10 +113,10 @@ def run_case(
             raise UsageError(fault)
         if lacked := ranks[0].lacked_options:
             raise LacksOptions(engine, case, lacked)
-        verdict = decide([rank.trace for rank in ranks])
+        verdict = verdict_of_traces([rank.trace for rank in ranks])
         if case.transferred and (folder := handed_over(case, scratch)):
             later = run(case.transferred, folder, saved_by=case)
-            verdict = verdict.followed_by(decide([rank.trace for rank in later]))
+            verdict = verdict.followed_by(verdict_of_traces([rank.trace for rank in later]))
         elif case.transferred:
             verdict = _noting(
                 verdict, "the second leg did not run: the first left it no checkpoint"

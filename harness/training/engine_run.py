@@ -15,6 +15,7 @@ from harness.causes.state import working_weights_not_the_masters
 from harness.emulated import races
 from harness.engines import compiling
 from harness.engines.protocol import Engine, Job, LossScaling
+from harness.events import log
 from harness.judge.snapshot import ParameterLayout, Snapshot, dtype_figures
 from harness.judge.tensors import copied, holds
 from harness.judge.trace import Figure, Moment
@@ -204,7 +205,7 @@ class EngineRun:
             stale=frozenset(name for name, figure in working.items() if figure.error),
         )
         trace.figures.append((moment, figures))
-        trace.checksums.append((moment, state.checksums()))
+        trace.events.append(log.encode(live_state.event_of(moment, state)))
         return state
 
     def kept(self, view: Snapshot) -> Snapshot:

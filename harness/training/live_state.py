@@ -9,14 +9,16 @@ from torch import Tensor
 
 from harness.causes import Cause
 from harness.causes.state import incomplete_working_weight, other_slice_length, other_state_shape
+from harness.checkers.working_weights import working_weights_figure
 from harness.collectives.joining import join
 from harness.collectives.messages import from_all_ranks
 from harness.engines.reader import Held, OptimizerState, StateReader
+from harness.events.records import Part, Parts, StateRead
 from harness.judge.holders import Holders, Spread
 from harness.judge.slices import Region, Slice, left_out
 from harness.judge.snapshot import ParameterLayout, Snapshot, misshapen, uncovered
-from harness.judge.tensors import Dtypes, copied, exact, identical
-from harness.judge.trace import Figure
+from harness.judge.tensors import Dtypes, Tensors, checksums, copied
+from harness.judge.trace import Figure, Moment
 
 
 class Misshapen(Exception):
@@ -107,6 +109,28 @@ def view_of(
     )
 
 
+def event_of(moment: Moment, state: Snapshot) -> StateRead:
+    """The digests of the master weights, and of whatever else other ranks hold too."""
+    holders, kinds = state.holders, state.parts()
+
+    def digests(tensors: Tensors, regions: Mapping[str, Region]) -> Parts:
+        sums = checksums({name: tensors[name] for name in regions})
+        return {name: Part(regions[name], str(sums[name]), tensors[name].dtype) for name in regions}
+
+    parameter_of = {name: name.rpartition(".")[0] for name in kinds["moments"]}
+    shared = {n: holders.own[p] for n, p in parameter_of.items() if len(holders.peers(p)) > 1}
+    others = {"moments": digests(kinds["moments"], shared)}
+    for kind in ("step", "loss scale", "scheduler"):
+        others[kind] = digests(kinds[kind], dict.fromkeys(kinds[kind], Region.whole(())))
+    return StateRead(
+        rank=holders.rank,
+        step=moment.step,
+        situation=moment.situation,
+        weights=digests(state.masters, holders.own),
+        others=others,
+    )
+
+
 def working_figures(
     reader: StateReader, layout: ParameterLayout, masters: Spread, dtypes: Dtypes
 ) -> dict[str, Figure]:
@@ -124,13 +148,8 @@ def working_figures(
     figures = {}
 
     def compare(name: str, master: Tensor) -> None:
-        values, read_as = working[name].values.cpu(), working[name].read_as
-        master = master.to(dtypes(name))
-        if read_as and identical(values.to(read_as), master.to(read_as)):
-            values = master
-        (figure,) = exact(
-            "working weights", {name: values}, {name: master}, partial=holders.partial
-        )
+        replica = holders.partial.get(name)
+        figure = working_weights_figure(name, working[name], master.to(dtypes(name)), replica)
         figures[name] = figure._replace(tensor=layout.first_names[name])
 
     to_fetch: dict[str, list[str]] = {}

@@ -80,15 +80,6 @@ def test_a_failed_premise_leaves_nothing_to_judge_by():
     assert verdict.doubts[0].startswith("DDP is off")
 
 
-def test_ranks_must_hold_the_same_state():
-    traces = [trace_of([gradient(0)], rank=rank) for rank in range(3)]
-    for trace, value in zip(traces, [1.0, 1.0, 1.0 + 2**-23], strict=True):
-        sums = {("masters", "w", 0): checksum(torch.tensor(value))}
-        trace.checksums.append((Moment(1, "training"), sums))
-    (finding,) = decide(traces).findings
-    assert (finding.quantity, finding.ranks) == ("replicas", (2,))
-
-
 def test_checksums_taken_together_are_those_taken_alone():
     draw = torch.Generator().manual_seed(0)
     tensors = {
