@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import harness
+from harness.events.log import for_the_owner
 from harness.judge.verdict import CannotJudge
 from harness.ledger.files import built_in_files, read_ledgers
 from harness.ranks import BackendUnavailable, resolve_backend, settings
@@ -19,7 +20,7 @@ from harness.run.result import announce
 from harness.sandbox.control import discard
 from harness.scripts.comparison import STEPS, TIMEOUT, Comparison, shell_line
 from harness.scripts.failures import full_disk
-from harness.scripts.folder import KEPT, for_the_owner
+from harness.scripts.folder import KEPT
 from harness.scripts.result import ScriptResult
 from harness.startup.imports import WATCHED
 from harness.termination import sigterm_interrupts

@@ -9,13 +9,14 @@ text has a second launch behind a condition, which may wait for a checkpoint tha
 """
 
 import contextlib
-import dataclasses
 import os
 import re
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from harness.sandbox.control import Sandbox
 from harness.scripts.comparison import MOST_STEPS, Comparison
@@ -58,12 +59,12 @@ def run_command(comparison: Comparison, launcher: Launcher) -> CommandRun:
         steps = min(steps, MOST_STEPS, room)
         if first_step in plan.longer_launches or steps <= plan.steps:
             break
-        plan = dataclasses.replace(
+        plan = replace(
             plan,
             longer_launches={**plan.longer_launches, first_step: steps + 1},
             most_attempts=plan.most_attempts + steps,
         )
-        shutil.rmtree(run.folder.blobs)
+        shutil.rmtree(run.folder.tensors)
         run = _run_once(comparison, launcher, plan, " again, to reach its next launch")
     return run
 

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from harness import startup
 from harness.emulated import races
+from harness.events.log import for_the_owner
 from harness.judge.verdict import CannotJudge
 from harness.ranks.descendants import kill_descendants
 from harness.sandbox.control import Sandbox, discard, python_calling
 from harness.scripts import failures, uploads
-from harness.scripts.folder import Plan, RunFolder, for_the_owner
+from harness.scripts.folder import Plan, RunFolder
 from harness.scripts.hangs import SECONDS_UNTIL_STACKS, HangWatch
 from harness.scripts.progress import Progress
 from harness.scripts.warm import WarmBaseline, can_pause, holds_a_port
@@ -136,7 +137,7 @@ class Launcher:
             raise self._failure(who, ending, output)
         if not self._allow_downloads(output):
             self._not_to_fork.add(line)
-        shutil.rmtree(folder.blobs)
+        shutil.rmtree(folder.tensors)
         return None
 
     def _run_afresh(

@@ -11,17 +11,17 @@ import warnings
 from pathlib import Path
 
 from harness.emulated.race import described, merged
+from harness.events.log import for_the_owner
 from harness.judge.verdict import CannotJudge
 from harness.ranks.descendants import adopt_orphans
 from harness.scripts.command import run_command
 from harness.scripts.comparison import Comparison
 from harness.scripts.failures import explained, full_disk
-from harness.scripts.folder import for_the_owner
 from harness.scripts.launching import Launcher
 from harness.scripts.result import ScriptResult
 from harness.termination import die_with_parent, sigterm_interrupts
 
-_JUDGE = "harness.scripts.judging.whole_run"
+_JUDGE = "harness.scripts.judging"
 
 
 def main(home: Path) -> None:

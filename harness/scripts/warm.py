@@ -11,8 +11,9 @@ import os
 import re
 from collections.abc import Mapping
 
+from harness.events.log import for_the_owner
 from harness.sandbox.control import Sandbox, discard
-from harness.scripts.folder import RunFolder, for_the_owner
+from harness.scripts.folder import RunFolder
 from harness.scripts.paused import SPOILED
 from harness.startup.imports import WARM
 

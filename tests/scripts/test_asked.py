@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.checkers.asked_engines import never_ran
 from harness.scripts.watching import asked
-from harness.scripts.watching.asked import Ask, asked_engines, combined, never_ran
+from harness.scripts.watching.asked import Ask, asked_engines, combined
 
 FILES = {
     "ds.json": json.dumps({"zero_optimization": {"stage": 3}}),

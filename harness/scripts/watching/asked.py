@@ -14,7 +14,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,16 +74,6 @@ def asked_engines() -> dict[str, str]:
     if megatron and megatron.model_parallel_is_initialized():
         asked.pop(MEGATRON, None)
     return asked
-
-
-def never_ran(asked: Mapping[str, str], ran: Collection[str]) -> dict[str, str]:
-    """`ran` has the names of layouts, such as "FSDP2 with tensor parallelism"."""
-    parts = [part for layout in ran for part in layout.split(" with ")]
-    return {
-        engine: source
-        for engine, source in asked.items()
-        if not any(part.startswith(engine) for part in parts)
-    }
 
 
 def combined(asks: Iterable[Ask]) -> dict[str, str]:

@@ -10,8 +10,15 @@ import torch.distributed as dist
 from torch import nn
 
 _LIBRARIES = (
-    *("torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "colossalai"),
-    *("lightning", "pytorch_lightning"),
+    "torch",
+    "transformers",
+    "accelerate",
+    "peft",
+    "trl",
+    "deepspeed",
+    "colossalai",
+    "lightning",
+    "pytorch_lightning",
 )
 _TRAINERS = {
     "transformers.trainer": "trainer",
@@ -19,16 +26,26 @@ _TRAINERS = {
 }
 
 
-def place() -> tuple[int, int]:
-    """Its rank and the number of ranks. A launcher's word counts if no group was ever made."""
+def rank() -> int:
+    """The launcher's word counts if no process group was ever made."""
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK") or 0)
+
+
+def world_size() -> int:
     if dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1)
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE") or 1)
 
 
-def versions(parts: Iterable[object]) -> dict[str, str]:
-    """Of the libraries that these are from, or that have called us. Others are merely imported."""
-    modules = {base.__module__ for kind in set(map(type, parts)) for base in kind.__mro__}
+def script() -> str:
+    """The name of its file, or of its module."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    return spec.name.removesuffix(".__main__") if spec else os.path.basename(sys.argv[0])
+
+
+def versions(objects: Iterable[object]) -> dict[str, str]:
+    """Of the libraries that these objects are from, or that are on the stack, and of no others."""
+    modules = {base.__module__ for kind in set(map(type, objects)) for base in kind.__mro__}
     modules |= {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
     used = {"torch", *(module.partition(".")[0] for module in modules)}
     libraries = (name for name in _LIBRARIES if name in used and name in sys.modules)
@@ -36,7 +53,7 @@ def versions(parts: Iterable[object]) -> dict[str, str]:
 
 
 def trainer() -> str:
-    """Our name for the one whose loop has called us, if any has."""
+    """The ledger's name for the trainer whose loop is on the stack, if any is."""
     callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
     return next((name for module, name in _TRAINERS.items() if module in callers), "")
 

@@ -1,7 +1,8 @@
-"""Where torch tells the watcher of passes, steps, clipping and batches."""
+"""Patches torch, so that the watcher hears of passes, steps, clipping and batches."""
 
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,70 +16,74 @@ from torch.optim.optimizer import (
 from harness.scripts.watching.patching import around, guarded
 from harness.scripts.watching.watcher import Watcher
 
+Original = Callable[..., Any]
+
 
 def install(watcher: Watcher) -> None:
-    _watch_calls(watcher)
-    _watch_optimizers(watcher)
-    watcher.loaders.install()
+    _watch_modules(watcher)
+    _watch_compiled_functions(watcher)
+    _watch_steps(watcher)
+    _watch_autocast(watcher)
+    watcher.recorder.loaders.install()
+    for owner in (torch.optim.Optimizer, nn.Module):
+        _watch_zero_grad(watcher, owner)
     for name in ("clip_grad_norm_", "clip_grads_with_norm_"):
         if hasattr(nn.utils, name):
             _watch_clipping(watcher, name)
 
-    autocast = torch.autocast.__init__
 
-    def note_autocast(context: Any, *args: Any, **kwargs: Any) -> None:
-        autocast(context, *args, **kwargs)
-        if context._enabled:
-            watcher.openings.dtypes.add(context.fast_dtype)
-
-    note_autocast.__wrapped__ = autocast  # type: ignore[attr-defined]
-    torch.autocast.__init__ = note_autocast  # type: ignore[method-assign, assignment]
-
-
-def _watch_calls(watcher: Watcher) -> None:
-    original, main_thread = nn.Module.__call__, threading.main_thread
+def _watch_modules(watcher: Watcher) -> None:
+    """Not through torch's global forward hooks, which change how it compiles and runs modules."""
+    original_call = nn.Module.__call__
     is_compiling, graph_task = torch.compiler.is_compiling, torch._C._current_graph_task_id
 
-    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not watcher.is_armed:
-            return original(module, *args, **kwargs)
-        is_ours = graph_task() == -1 and threading.current_thread() is main_thread()
-        begun = watcher.begin_call(module, args, kwargs) if is_ours and watcher.looks else None
-        output = None
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not watcher.has_an_optimizer:
+            return original_call(module, *args, **kwargs)
+        # A call inside a backward pass is a recomputation, and one in another thread no training.
+        is_a_pass = graph_task() == -1 and threading.current_thread() is threading.main_thread()
+        call = output = None
+        if is_a_pass and not watcher.is_in_a_call:
+            call = watcher.begin_call(module, args, kwargs)
         try:
-            output = original(module, *args, **kwargs)
+            output = original_call(module, *args, **kwargs)
         finally:
-            if begun:
-                watcher.end_call(begun, output)
+            if call:
+                watcher.end_call(call, output)
         if type(output) is torch.Tensor:
-            watcher.openings.dtypes.add(output.dtype)
+            watcher.recorder.dtypes.add(output.dtype)
         return output
 
-    nn.Module.__call__ = call  # type: ignore[method-assign]
+    nn.Module.__call__ = call_module  # type: ignore[method-assign]
 
     @around(torch.optim.Optimizer, "__init__")
-    def construct(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
+    def construct(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
         # Or every compiled module would be compiled as this one function, and share its cache.
+        # It is done only here, since building an optimizer has just imported the compiler.
         from torch._dynamo.eval_frame import skip_code
 
-        skip_code(call.__code__)
-        watcher.optimizer_built(args[0])
+        skip_code(call_module.__code__)
+        watcher.optimizer_built(optimizer)
 
+
+def _watch_compiled_functions(watcher: Watcher) -> None:
     @around(torch, "compile")
-    def compile(original: Callable[..., Any], model: Any = None, **settings: Any) -> Any:
+    def compile(original: Original, model: Any = None, **settings: Any) -> Any:
         compiled = original(model, **settings)
         if model is None or isinstance(model, nn.Module):
             return compiled
-        if not watcher.openings.compiles_functions:
-            watcher.openings.compiles_functions = True
+        if not watcher.recorder.compiles_functions:
+            watcher.recorder.compiles_functions = True
             _watch_backward(watcher)
-        return watcher.watching(compiled) if _is_a_users_function(model) else compiled
+        if isinstance(model, types.FunctionType) and not model.__module__.startswith("torch."):
+            return watcher.watching(compiled)
+        return compiled
 
 
 def _watch_backward(watcher: Watcher) -> None:
     """A compiled function may run the backward pass too, and then shows no output to hook."""
-    original, note = torch.autograd.backward, guarded(watcher.passes.note_backward)
+    original, note = torch.autograd.backward, guarded(watcher.recorder.passes.note_backward)
 
     @functools.wraps(original)
     def backward(*args: Any, **kwargs: Any) -> None:
@@ -88,11 +93,7 @@ def _watch_backward(watcher: Watcher) -> None:
     torch.autograd.backward = backward
 
 
-def _is_a_users_function(model: Any) -> bool:
-    return type(model).__name__ == "function" and not model.__module__.startswith("torch.")
-
-
-def _watch_optimizers(watcher: Watcher) -> None:
+def _watch_steps(watcher: Watcher) -> None:
     steps = watcher.steps
 
     @guarded
@@ -100,45 +101,64 @@ def _watch_optimizers(watcher: Watcher) -> None:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         steps.enter(optimizer)
         if not callable(closure):
-            return steps.given(optimizer, kwargs)
-        calls: list[None] = []
+            steps.has_its_gradient(optimizer, kwargs)
+            return None
+        calls = 0
 
-        # Lightning's passes run in here, so only then is there a gradient.
+        # Lightning's passes run in the closure, so only after it is there a gradient.
         def closure_then_read() -> Any:
+            nonlocal calls
             loss = closure()
-            calls.append(None)
-            steps.given(optimizer, kwargs, len(calls))
+            calls += 1
+            steps.has_its_gradient(optimizer, kwargs, closure_calls=calls)
             return loss
 
         if "closure" in kwargs:
             return args, kwargs | {"closure": closure_then_read}
         return (args[0], closure_then_read, *args[2:]), kwargs
 
+    @guarded
+    def after_step(optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        steps.leave(optimizer)
+
     register_optimizer_step_pre_hook(before_step)
-    register_optimizer_step_post_hook(guarded(lambda optimizer, *_: steps.leave(optimizer)))
+    register_optimizer_step_post_hook(after_step)
 
     @around(torch.amp.GradScaler, "step")
-    def step(original: Callable[..., Any], scaler: Any, optimizer: Any, *a: Any, **k: Any) -> Any:
+    def step(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if not scaler.is_enabled():
-            return original(scaler, optimizer, *a, **k)
-        watcher.note_feature("loss scale")
+            return original(scaler, optimizer, *args, **kwargs)
+        watcher.loss_scaler_steps()
         with steps.may_skip(optimizer):
-            return original(scaler, optimizer, *a, **k)
+            return original(scaler, optimizer, *args, **kwargs)
 
-    for owner in (torch.optim.Optimizer, nn.Module):
 
-        @around(owner, "zero_grad")
-        def zero_grad(original: Callable[..., None], holder: Any, *a: Any, **k: Any) -> None:
-            if watcher.is_armed:
-                watcher.cleared(holder)
-            original(holder, *a, **k)
+def _watch_zero_grad(watcher: Watcher, owner: type) -> None:
+    @around(owner, "zero_grad")
+    def zero_grad(original: Original, holder: Any, *args: Any, **kwargs: Any) -> None:
+        if watcher.has_an_optimizer:
+            watcher.gradients_cleared(holder)
+        original(holder, *args, **kwargs)
+
+
+def _watch_autocast(watcher: Watcher) -> None:
+    """Not through `around`, since a compiled function's autocast must be seen too."""
+    original = torch.autocast.__init__
+
+    def construct(context: Any, *args: Any, **kwargs: Any) -> None:
+        original(context, *args, **kwargs)
+        if context._enabled:
+            watcher.recorder.dtypes.add(context.fast_dtype)
+
+    construct.__wrapped__ = original  # type: ignore[attr-defined]
+    torch.autocast.__init__ = construct  # type: ignore[method-assign, assignment]
 
 
 def _watch_clipping(watcher: Watcher, name: str) -> None:
     @around(nn.utils, name)
-    def clip(original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        # A generator that is used up makes torch warn, which a list would not.
+    def clip(original: Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        handed = (each for each in listed) if isinstance(parameters, Iterator) else parameters
+        if isinstance(parameters, Iterator):  # torch warns of a generator that is empty
+            parameters = (parameter for parameter in listed)
         with watcher.clipping.measured(listed):
-            return original(handed, *args, **kwargs)
+            return original(parameters, *args, **kwargs)

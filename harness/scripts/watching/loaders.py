@@ -1,4 +1,4 @@
-"""Which indices a data loader drew for which pass. In a baseline, it can draw the command's."""
+"""Finds which indices a DataLoader drew for which pass. In a baseline it can draw the command's."""
 
 import collections
 import contextlib
@@ -6,86 +6,110 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch.utils.data
 from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from harness.emulated import races
 from harness.engines.layouts import is_instance
-from harness.scripts.blobs import digest_of
-from harness.scripts.records import Draw
-from harness.scripts.watching.inputs import data_in
+from harness.events.records import Batch
+from harness.events.samples import data_in
+from harness.events.tensors import digest_of
+from harness.scripts.watching import environment
 from harness.scripts.watching.patching import around
 
 MOST_WAITING = 1024
-_ONCE_EACH = ("SequentialSampler", "RandomSampler", "SubsetRandomSampler", "DistributedSampler")
+# A subclass may do anything, so only these very classes count.
+_GIVE_EACH_SAMPLE_ONCE = (
+    torch.utils.data.SequentialSampler,
+    torch.utils.data.RandomSampler,
+    torch.utils.data.SubsetRandomSampler,
+    torch.utils.data.DistributedSampler,
+)
+
+
+class _Epoch(NamedTuple):
+    """One pass of an iterator over its data. Workers fetch ahead, so indices wait for batches."""
+
+    number: int
+    drawn: collections.deque[tuple[int, Any]]  # the number of each batch, and its indices
 
 
 class _Waiting(NamedTuple):
-    draw: Draw
+    batch: Batch
     digests: set[str]  # of the batch's tensors
 
 
 class Loaders:
-    def __init__(self, replacements: Callable[[], Mapping[int, Any]]) -> None:
-        self._replacements = replacements
-        self._numbers, self._epochs = itertools.count(), itertools.count()
-        # Loaders read ahead, so a batch waits for its pass.
+    def __init__(self) -> None:
+        # By rank and by the number of a batch, the indices that take the place of its own.
+        self.replacements: Mapping[int, Mapping[int, list[int]]] = {}
+        self._batch_numbers, self._epoch_numbers = itertools.count(), itertools.count()
+        # Trainers read ahead too, so a batch waits for its pass.
         self._waiting: collections.deque[_Waiting] = collections.deque(maxlen=MOST_WAITING)
         self._latest_epoch = -1
 
     def install(self) -> None:
         @around(_BaseDataLoaderIter, "_reset")
-        def reset(original: Callable[..., None], iterator: Any, *a: Any, **k: Any) -> None:
+        def reset(original: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
             vars(iterator).pop("_shardcheck", None)
-            original(iterator, *a, **k)
+            original(iterator, *args, **kwargs)
 
         @around(_BaseDataLoaderIter, "_next_index")
         def next_index(original: Callable[..., Any], iterator: Any) -> Any:
-            indices, number = original(iterator), next(self._numbers)
-            indices = self._replacements().get(number, indices)
-            self._drawn_by(iterator)[1].append((number, indices))
+            indices, number = original(iterator), next(self._batch_numbers)
+            indices = self.replacements.get(environment.rank(), {}).get(number, indices)
+            self._epoch_of(iterator).drawn.append((number, indices))
             return indices
 
         @around(_BaseDataLoaderIter, "__next__")
         def next_batch(original: Callable[..., Any], iterator: Any) -> Any:
-            batch = original(iterator)
-            self._latest_epoch, drawn = self._drawn_by(iterator)
-            if drawn:
-                number, indices = drawn.popleft()
-                sampler = _innermost_sampler(iterator)
-                draw = Draw(
-                    number=number,
-                    indices=_plain(indices),
-                    epoch=self._latest_epoch,
-                    ends_epoch=_has_ended(iterator),
-                    never_repeats=_never_repeats(sampler),
-                    sampler_epoch=_epoch_of(sampler),
-                )
-                with races.unwatched():
-                    digests = {digest_of(tensor) for _, tensor in data_in(batch)}
-                self._waiting.append(_Waiting(draw, digests))
-            return batch
+            data = original(iterator)
+            self._note_batch(iterator, data)
+            return data
 
-    def _drawn_by(self, iterator: Any) -> tuple[int, collections.deque[tuple[int, Any]]]:
+    def _epoch_of(self, iterator: Any) -> _Epoch:
         if "_shardcheck" not in vars(iterator):
-            iterator._shardcheck = next(self._epochs), collections.deque()
+            iterator._shardcheck = _Epoch(next(self._epoch_numbers), collections.deque())
         return iterator._shardcheck
 
-    def take(self, samples: Tensor) -> Draw | None:
+    def _note_batch(self, iterator: Any, data: Any) -> None:
+        epoch = self._epoch_of(iterator)
+        self._latest_epoch = epoch.number
+        if not epoch.drawn:
+            return
+        number, indices = epoch.drawn.popleft()
+        sampler = _innermost_sampler(iterator)
+        batch = Batch(
+            number=number,
+            indices=_as_integers(indices),
+            epoch=epoch.number,
+            ends_epoch=_has_ended(iterator),
+            never_repeats=_never_repeats(sampler),
+            sampler_epoch=_epoch_set_in(sampler),
+        )
+        with races.unwatched():
+            digests = {digest_of(tensor) for _, tensor in data_in(data)}
+        self._waiting.append(_Waiting(batch, digests))
+
+    def take(self, samples: Tensor) -> Batch | None:
         """The batch with these samples. If the script has changed them, the next in line."""
         digest = digest_of(samples)
-        latest = [each for each in self._waiting if each.draw.epoch == self._latest_epoch]
-        same = (each for each in (*latest, *self._waiting) if digest in each.digests)
-        found = next(itertools.chain(same, latest), None)
-        if found is None:
+        of_latest_epoch = [w for w in self._waiting if w.batch.epoch == self._latest_epoch]
+        same = [w for w in (*of_latest_epoch, *self._waiting) if digest in w.digests]
+        if not (candidates := same or of_latest_epoch):
             return None
-        draw = found.draw
-        later = [w for w in self._waiting if w.draw.epoch != draw.epoch or w.draw[0] > draw.number]
-        self._waiting = collections.deque(later, MOST_WAITING)
-        return draw
+        batch = candidates[0].batch
+        still_waiting = [
+            waiting
+            for waiting in self._waiting
+            if waiting.batch.epoch != batch.epoch or waiting.batch.number > batch.number
+        ]
+        self._waiting = collections.deque(still_waiting, MOST_WAITING)
+        return batch
 
 
-def _plain(indices: Any) -> list[int] | None:
+def _as_integers(indices: Any) -> list[int] | None:
     with contextlib.suppress(TypeError, ValueError):
         return [int(index) for index in indices] if isinstance(indices, list) else None
     return None
@@ -93,26 +117,25 @@ def _plain(indices: Any) -> list[int] | None:
 
 def _has_ended(iterator: Any) -> bool:
     with contextlib.suppress(TypeError):  # it has no length
-        return iterator._num_yielded >= len(iterator)
+        return bool(iterator._num_yielded >= len(iterator))
     return False
 
 
 def _innermost_sampler(iterator: Any) -> Any:
     sampler = iterator._index_sampler
-    while (
-        inner := getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
-    ) is not None:
+    while True:
+        inner = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+        if inner is None:
+            return sampler
         sampler = inner
-    return sampler
 
 
-def _epoch_of(sampler: Any) -> int | None:
+def _epoch_set_in(sampler: Any) -> int | None:
     epoch = getattr(sampler, "epoch", None)
     return epoch if hasattr(sampler, "set_epoch") and type(epoch) is int else None
 
 
 def _never_repeats(sampler: Any) -> bool:
-    is_known = type(sampler).__name__ in _ONCE_EACH or is_instance(
-        sampler, "accelerate.data_loader", "SeedableRandomSampler"
-    )
+    is_accelerates = is_instance(sampler, "accelerate.data_loader", "SeedableRandomSampler")
+    is_known = type(sampler) in _GIVE_EACH_SAMPLE_ONCE or is_accelerates
     return is_known and not getattr(sampler, "replacement", False)

@@ -1,25 +1,32 @@
 """Finds the whole models that a script's modules and parameters are part of."""
 
+import functools
 import gc
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from harness.engines.layouts import modules_in
-from harness.scripts.records import LOOSE
+from harness.events.records import NO_MODULE
 
+# The attributes under which DDP, FSDP, torch.compile, Lightning and the like keep what they wrap.
 _WRAPPERS = {
-    *("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"),
-    *("_forward_module", "_original_module"),
+    "module",
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+    "_original_module",
 }
 
 
 @dataclass(eq=False)
 class Model:
     root: nn.Module  # with all its wrappers
-    prefix: str
+    prefix: str  # of its parameters' names: "" for the first, and then "model2." or "frozen1."
 
     @property
     def is_frozen(self) -> bool:
@@ -36,8 +43,13 @@ class Model:
         return True
 
     def name_of(self, wrapped_name: str) -> str:
-        *path, last = wrapped_name.split(".")
-        return self.prefix + ".".join([*(part for part in path if part not in _WRAPPERS), last])
+        return self.prefix + _without_wrappers(wrapped_name)
+
+
+@functools.cache
+def _without_wrappers(name: str) -> str:
+    *path, last = name.split(".")
+    return ".".join([*(part for part in path if part not in _WRAPPERS), last])
 
 
 class Models:
@@ -45,7 +57,8 @@ class Models:
 
     def __init__(self) -> None:
         self.all: list[Model] = []
-        self._by_module: dict[int, tuple[nn.Module, Model]] = {}
+        self.searched_optimizers: set[int] = set()  # whose tensors' owners have been sought
+        self._by_module: dict[int, tuple[nn.Module, Model]] = {}  # held, so that ids stay unique
 
     def of(self, module: nn.Module) -> Model | None:
         """None for a module without parameters that is part of no known model."""
@@ -63,22 +76,26 @@ class Models:
             if id(owner) not in self._by_module:
                 self._add(_root_of(owner, live))
 
-    def add_loose(self, holder: nn.Module) -> None:
-        number = 1 + sum(model.prefix.startswith(LOOSE) for model in self.all)
-        self.all.append(Model(holder, f"{LOOSE}{number}."))
+    def add_without_a_module(self, tensors: list[Tensor]) -> None:
+        holder = nn.Module()
+        parameters: dict[str, Any] = holder._parameters
+        parameters.update({f"tensor{number}": t for number, t in enumerate(tensors, start=1)})
+        self.all.append(Model(holder, self._next_prefix(NO_MODULE)))
+
+    def _next_prefix(self, kind: str) -> str:
+        # The first model that trains has no prefix.
+        number = 1 + sum((model.prefix or "model").startswith(kind) for model in self.all)
+        return "" if (kind, number) == ("model", 1) else f"{kind}{number}."
 
     def _add(self, root: nn.Module) -> Model:
         inside = [self._by_module[id(m)][1] for m in modules_in(root) if id(m) in self._by_module]
-        if inside:  # it has been wrapped, or has grown, since
+        if inside:  # it has been wrapped, or has grown, since it was met
             model = inside[0]
             model.root = root
             self.all = [other for other in self.all if other is model or other not in inside]
         else:
             trains = any(parameter.requires_grad for parameter in nn.Module.parameters(root))
-            others = [m for m in self.all if not m.prefix.startswith(LOOSE)]
-            number = 1 + sum(other.prefix.startswith("frozen") != trains for other in others)
-            kind = "model" if trains else "frozen"
-            model = Model(root, "" if trains and number == 1 else f"{kind}{number}.")
+            model = Model(root, self._next_prefix("model" if trains else "frozen"))
             self.all.append(model)
         self._by_module |= {id(module): (module, model) for module in modules_in(root)}
         return model
@@ -86,11 +103,12 @@ class Models:
 
 def _live_modules() -> list[nn.Module]:
     # By type, since `isinstance` would ask lazy objects for their class.
-    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    modules = (thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module))
     return [module for module in modules if "_modules" in vars(module)]
 
 
 def _root_of(module: nn.Module, live: list[nn.Module]) -> nn.Module:
+    """The largest module that holds this one."""
     parents = defaultdict(list)
     for parent in live:
         for child in parent._modules.values():

@@ -1,97 +1,123 @@
-"""The forward passes that go into the next step's gradient."""
+"""Keeps the forward passes that go into the next step's gradient."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from harness.scripts.blobs import digest_of
-from harness.scripts.records import Pass
-from harness.scripts.watching.inputs import data_in, main_of, samples_of, tensors_in
+from harness.events.records import Batch, ForwardPass, Samples
+from harness.events.samples import data_in, main_input, samples_of, tensors_in
+from harness.events.tensors import digest_of
 from harness.scripts.watching.loaders import Loaders
 from harness.scripts.watching.models import Model
 
+BatchNorm = Literal["", "local", "synced"]
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, kw_only=True)
 class OpenPass:
-    record: Pass
+    """A forward pass since the last step. Its fields are explained at `ForwardPass`."""
+
     model: Model | None
     device: torch.device
-    random_state: str
-    is_used: bool = False  # a backward pass has reached its output
+    digest: str
+    random_state_before: str
+    samples: Samples | None = None
+    batch: Batch | None = None
+    batch_norm: BatchNorm = ""
+    random_state: str = ""
     has_ended: bool = False
+    is_used: bool = False  # a backward pass has reached its output
+    is_cleared: bool = False
 
     def use(self) -> None:
-        if not self.is_used and (state := _random_state(self.device)) != self.random_state:
-            self.record.random_state = state
+        if not self.is_used and (state := _random_state(self.device)) != self.random_state_before:
+            self.random_state = state
         self.is_used = True
+
+    def record(self) -> ForwardPass:
+        return ForwardPass(
+            digest=self.digest,
+            samples=self.samples,
+            batch=self.batch,
+            batch_norm=self.batch_norm,
+            random_state=self.random_state,
+            is_cleared=self.is_cleared,
+        )
 
 
 class Passes:
     def __init__(self, loaders: Loaders) -> None:
         self._loaders = loaders
         self._open: list[OpenPass] = []
-        self._frozen: list[OpenPass] = []
-        # By model, what was given the samples of the pass that is under way.
-        self._readers: dict[tuple[Model | None, bool], object] = {}
+        self._frozen: list[OpenPass] = []  # whose output needs no gradient
+        # By model and mode, the module or function that was given the samples in this step.
+        self._entry_points: dict[tuple[Model | None, bool], object] = {}
 
     @property
     def has_gradient(self) -> bool:
-        return any(each.is_used and not each.record.is_cleared for each in self._open)
+        return any(forward.is_used and not forward.is_cleared for forward in self._open)
 
     def begin(self, called: object, model: Model | None, inputs: Any) -> OpenPass:
         """A script that calls its layers one by one gives the samples to the first."""
         data = data_in(inputs)
-        kind = model, getattr(called, "training", True)  # an evaluation may take another way in
-        reads = bool(data) and self._readers.setdefault(kind, called) is called
-        record = Pass(
-            digest="".join(digest_of(tensor) for _, tensor in data),
-            samples=samples_of(data) if reads else None,
-            draw=self._loaders.take(main_of(data)) if reads else None,
-            batch_norm=_batch_norm(model.root) if model and reads else "",
-        )
         device = next((tensor.device for _, tensor in tensors_in(inputs)), torch.device("cpu"))
-        self._open.append(OpenPass(record, model, device, _random_state(device)))
-        return self._open[-1]
+        forward = OpenPass(
+            model=model,
+            device=device,
+            digest="".join(digest_of(tensor) for _, tensor in data),
+            random_state_before=_random_state(device),
+        )
+        is_training = getattr(called, "training", True)  # an evaluation may take another way in
+        if data and self._entry_points.setdefault((model, is_training), called) is called:
+            forward.samples = samples_of(data)
+            forward.batch = self._loaders.take(main_input(data))
+            forward.batch_norm = _batch_norm(model.root) if model else ""
+        self._open.append(forward)
+        return forward
 
-    def end(self, own: OpenPass, output: Any) -> None:
-        def backward_reached(_: object) -> None:
-            own.use()
-            for each in frozen:
-                each.is_used = True
-
-        own.has_ended = True
+    def end(self, forward: OpenPass, output: Any) -> None:
+        forward.has_ended = True
         results = [tensor for _, tensor in tensors_in(output) if tensor.grad_fn is not None]
+        if not results:
+            self._frozen.append(forward)
+            return
         # A model's frozen first layers are part of the pass that their output goes into.
-        frozen = [each for each in self._frozen if each.model is own.model] if results else []
-        self._frozen = [each for each in self._frozen if each not in frozen]
+        first_layers = [frozen for frozen in self._frozen if frozen.model is forward.model]
+        self._frozen = [frozen for frozen in self._frozen if frozen.model is not forward.model]
+
+        def backward_reached(gradient: object) -> None:
+            forward.use()
+            for frozen in first_layers:
+                frozen.is_used = True
+
         for tensor in results:
             tensor.register_hook(backward_reached)
-        if not results:
-            self._frozen.append(own)
 
     def note_backward(self) -> None:
-        for each in self._open:
-            if each.model is None and not each.has_ended:
-                each.use()
+        """For a compiled function that runs the backward pass before it returns."""
+        for forward in self._open:
+            if forward.model is None and not forward.has_ended:
+                forward.use()
 
     def clear(self, models: list[Model]) -> None:
-        for each in self._open:
-            each.record.is_cleared |= each.is_used and each.model in (*models, None)
+        for forward in self._open:
+            if forward.is_used and (forward.model is None or forward.model in models):
+                forward.is_cleared = True
 
-    def take(self) -> list[Pass]:
-        used = [each.record for each in self._open if each.is_used]
-        self._open, self._frozen, self._readers = [], [], {}
+    def take(self) -> list[ForwardPass]:
+        used = [forward.record() for forward in self._open if forward.is_used]
+        self._open, self._frozen, self._entry_points = [], [], {}
         return used
 
 
-def _batch_norm(root: nn.Module) -> str:
+def _batch_norm(root: nn.Module) -> BatchNorm:
     layers = [m for m in root.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
     layers = [layer for layer in layers if layer.training or layer.running_mean is None]
     if not layers:
         return ""
-    return "synced" if all(isinstance(layer, nn.SyncBatchNorm) for layer in layers) else "own"
+    return "synced" if all(isinstance(layer, nn.SyncBatchNorm) for layer in layers) else "local"
 
 
 def _random_state(device: torch.device) -> str:

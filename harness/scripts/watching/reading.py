@@ -1,129 +1,318 @@
-"""Reads one optimizer's step on this rank into a record, through the engines' state readers."""
+"""Reads one optimizer's step on this rank, through the readers of its models' layouts."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from msgspec.structs import replace
 from torch import Tensor
 
-from harness.engines.layouts import Layout
-from harness.engines.reader import Held, Span, local
+from harness.engines.layouts import Layout, Unreadable
+from harness.engines.reader import Held, ModelReader, Span, local
 from harness.engines.torch.readers.dtensors import region_of
+from harness.events.records import (
+    Gradient,
+    Optimizer,
+    OptimizerState,
+    OptimizerStepped,
+    ParamGroup,
+    Parts,
+    StateEntry,
+    StepBegan,
+)
+from harness.events.sketch import projection_of
+from harness.events.tensors import Keep, TensorStore
 from harness.judge.slices import Slice, plain
-from harness.judge.tensors import pieces
-from harness.scripts.blobs import Blobs
-from harness.scripts.records import Kept, Optimizer, Part, Parts, Record, State
+from harness.judge.tensors import norm, norm_rounding
+from harness.scripts.folder import Plan
+from harness.scripts.watching import environment
 from harness.scripts.watching.models import Model
-from harness.scripts.watching.optimizers import settings_of
-from harness.scripts.watching.patching import Unreadable
+from harness.scripts.watching.optimizers import describe, settings_of, tensors_of
+from harness.scripts.watching.replay import ELEMENTWISE_STEPS, Replay
 from harness.training.given_gradients import divisor_of
 
 
-def parts_of(model: Model, held: Held, blobs: Blobs, keep: bool) -> Parts:
+def slices_of(model: Model, held: Held) -> dict[str, Slice]:
+    """By their plain names, and without those of which this rank holds nothing."""
     slices = {model.name_of(name): Slice.of(value) for name, value in held.items()}
-    if short := [name for name, part in slices.items() if len(part.values) != part.region.size]:
-        raise Unreadable(f"{short[0]} is not where its engine is known to keep it")
-    return {name: blobs.part_of(part, keep) for name, part in slices.items() if part.region.size}
+    for name, (region, values, _) in slices.items():
+        if len(values) != region.size:
+            raise Unreadable(f"{name} is not where its engine is known to keep it")
+    return {name: held for name, held in slices.items() if held.region.size}
 
 
-class StepReading:
-    """`layouts` are those of the models that the optimizer steps."""
-
-    def __init__(
-        self, record: Record, layouts: Mapping[Model, Layout], blobs: Blobs, keep: bool
-    ) -> None:
-        self.record, self.layouts = record, layouts
-        self._blobs, self._keeps_weights = blobs, keep
-        self._groups: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        self.names: dict[Model, set[str]] = {}  # as their readers have them
-
-    @property
-    def was_given(self) -> bool:
-        return bool(self._groups)
-
-    def begin(self, held: set[int] | None, left: State) -> None:
-        """`held` are the ids of the optimizer's tensors, unless it holds all of its model's."""
-        for model, layout in self.layouts.items():
-            spans = layout.reader.spans()
-            self.names[model] = {s.name for s in spans if held is None or id(s.stepped) in held}
-        self.record.before = self._masters()
-        self.record.state_before = self._state(keep=False)
-        if any(left.get(name) != own for name, own in self.record.state_before.items()):
-            self.record.state_before = self._state(keep=True)
-
-    def given(
-        self, optimizer: Any, kwargs: Mapping[str, Any], describe: Callable[..., Optimizer]
-    ) -> None:
-        """As torch's optimizer, which may hold only some of the tensors just now, begins a step."""
-        groups = {id(t): i for i, g in enumerate(optimizer.param_groups) for t in g["params"]}
-        settings = [settings_of(group) for group in optimizer.param_groups]
-        self._groups += zip(optimizer.param_groups, settings, strict=True)
-        spans = [(m.name_of(s.name), s) for m, s in self._spans() if id(s.stepped) in groups]
-        whole = {id(s.stepped): name for name, s in spans if s.stepped.shape == s.region.shape}
-        description, divisor = describe(optimizer, whole), divisor_of(optimizer, kwargs)
-        for name, span in spans:
-            if name in self.record.settings or not span.region.size:
-                continue  # one optimizer's step may call another's
-            self.record.optimizers[name] = description
-            self.record.groups[name] = groups[id(span.stepped)]
-            self.record.settings[name] = settings[groups[id(span.stepped)]]
-            if span.stepped.grad is not None:
-                self.record.gradients[name] = self._gradient(span, divisor)
-            if tuple(span.stepped.shape) != span.region.shape:
-                self.record.shards[name] = tuple(span.stepped.shape)
-
-    def end(self) -> None:
-        self.record.after, self.record.state_after = self._masters(), self._state(keep=False)
-        for group, before in self._groups:
-            now = settings_of(group)
-            self.record.self_set |= {key for key in before if now.get(key) != before[key]}
-
-    def _spans(self) -> Iterator[tuple[Model, Span]]:
-        for model, layout in self.layouts.items():
-            yield from ((model, span) for span in layout.reader.spans())
-
-    def _masters(self) -> Parts:
-        parts: Parts = {}
-        for model, layout in self.layouts.items():
-            own = {n: m for n, m in layout.reader.masters().items() if n in self.names[model]}
-            parts |= parts_of(model, own, self._blobs, self._keeps_weights)
-        return parts
-
-    def _gradient(self, span: Span, divisor: float) -> Part:
-        gradient: Any = span.stepped.grad
-        if gradient.is_sparse:
-            gradient = gradient.to_dense()
-        part, placements = span.cut(gradient), getattr(gradient, "placements", ())
-        if placements != getattr(span.stepped, "placements", ()):
-            part = Slice.within(region_of(gradient), local(gradient))
-        if divisor != 1:
-            part = part._replace(values=part.values.float() / divisor)
-        partials = [placement for placement in placements if placement.is_partial()]
-        if any(placement.reduce_op != "sum" for placement in partials):
-            raise Unreadable(f"the gradient of {span.name} is yet to be reduced, and not by a sum")
-        return self._blobs.part_of(part, keep=True)._replace(is_summand=bool(partials))
-
-    def _state(self, keep: bool) -> State:
-        return {
-            model.name_of(name): {
-                key: self._kept(value, keep)
-                for key, value in own.items()
-                if isinstance(value, Tensor | Slice | bool | int | float)
-            }
-            for model, layout in self.layouts.items()
-            for name, own in layout.reader.optimizer_state().items()
-            if name in self.names[model]
-        }
-
-    def _kept(self, value: Any, keep: bool) -> Kept:
-        if not isinstance(value, Tensor | Slice):
-            return Kept(value, abs(value))
-        by_element = isinstance(value, Slice)
-        part = value if isinstance(value, Slice) else Slice.of(value.to_dense())
-        part = part._replace(values=part.values.cpu())
-        norm = math.hypot(*(piece.float().norm().item() for piece in pieces(part.values)))
-        return Kept(self._blobs.part_of(part, keep), norm, by_element)
+def parts_of(model: Model, held: Held, store: TensorStore, keep: Keep) -> Parts:
+    return {name: store.add(values, keep) for name, values in slices_of(model, held).items()}
 
 
 def has_gradient(tensor: Any) -> bool:
-    return tensor.grad is not None and bool(plain(local(tensor.grad)).to_dense().any())
+    """Whether it has one that is not all zeros."""
+    if tensor.grad is None:
+        return False
+    gradient = plain(local(tensor.grad)).to_dense().reshape(-1)
+    return bool(gradient[:1024].any() or gradient.count_nonzero())
+
+
+class StepReader:
+    """Holds what lasts from one step to the next."""
+
+    def __init__(self, store: TensorStore, plan: Plan) -> None:
+        self.store = store
+        self.is_baseline = plan.is_baseline
+        # A baseline that is given the command's weights need not store them again.
+        self.keep_before = Keep.DIGEST if plan.forced else Keep.VALUES
+        self.keep_after = Keep.DIGEST if plan.is_baseline else Keep.VALUES
+        self.replay = Replay()
+        self.last_state: OptimizerState = {}
+        # The parameters whose state follows from the steps that have been recorded.
+        self.continued: set[str] = set()
+        self._optimizers: dict[int, tuple[Any, Optimizer]] = {}  # held, so that ids stay unique
+
+    def forget_optimizers(self) -> None:
+        self._optimizers = {}
+
+    def description_of(self, optimizer: Any, spans: Mapping[str, Span]) -> Optimizer:
+        if id(optimizer) not in self._optimizers:
+            names = {
+                id(s.stepped): n for n, s in spans.items() if s.stepped.shape == s.region.shape
+            }
+            description = describe(optimizer, len(self._optimizers), names, self.store)
+            self._optimizers[id(optimizer)] = optimizer, description
+        return self._optimizers[id(optimizer)][1]
+
+    def begin(
+        self, layouts: Mapping[Model, Layout], held: set[int] | None, began: StepBegan | None
+    ) -> "StepReading":
+        return StepReading(self, layouts, held, began)
+
+
+class StepReading:
+    """One optimizer's turn: made as it begins, told of each gradient, and finished at its end."""
+
+    def __init__(
+        self,
+        reader: StepReader,
+        layouts: Mapping[Model, Layout],
+        held: set[int] | None,
+        began: StepBegan | None,
+    ) -> None:
+        self._reader, self._store = reader, reader.store
+        self.layouts, self.began = layouts, began
+        self.is_skipped, self.strays = False, 0
+        self.changed: Parts = {}
+        # By model, the parameters that the optimizer holds, as the model's reader names them.
+        self.names = {
+            model: {s.name for s in layout.reader.spans() if held is None or id(s.stepped) in held}
+            for model, layout in layouts.items()
+        }
+        self._weights = self._read_masters()
+        self._before = {n: self._store.add(w, reader.keep_before) for n, w in self._weights.items()}
+        self._live_state = self._read_state()
+        self._state_before = self._record_state(self._live_state, known=reader.last_state)
+        for name in self._weights:
+            if _digests(self._state_before.get(name, {})) != _digests(
+                reader.last_state.get(name, {})
+            ):
+                reader.continued.discard(name)
+
+        self._groups: list[tuple[ParamGroup, dict[str, Any]]] = []  # each with its live self
+        self._group_of: dict[str, int] = {}
+        self._gradients: dict[str, Gradient] = {}
+        self._shard_shapes: dict[str, tuple[int, ...]] = {}
+        self._flat_norm_roundings: dict[int, float] = {}
+        self._to_replay_whole: set[str] = set()
+
+    @property
+    def has_read_gradients(self) -> bool:
+        return bool(self._groups)
+
+    def read_gradients(self, optimizer: Any, kwargs: Mapping[str, Any]) -> None:
+        """As torch's optimizer begins a step. An engine may call it for a few tensors at a time."""
+        index_of = {
+            id(tensor): len(self._groups) + index
+            for index, group in enumerate(optimizer.param_groups)
+            for tensor in group["params"]
+        }
+        spans = {name: span for name, span in self._spans() if id(span.stepped) in index_of}
+        description = self._reader.description_of(optimizer, spans)
+        for index, group in enumerate(optimizer.param_groups):
+            self._groups.append((ParamGroup(description, index, settings_of(group)), group))
+        divisor, replayed_elsewhere = divisor_of(optimizer, kwargs), self._left_to_others(optimizer)
+        for name, span in spans.items():
+            # One optimizer's step may call another's, and the first to see a gradient counts.
+            if name in self._group_of or not span.region.size:
+                continue
+            self._group_of[name] = index_of[id(span.stepped)]
+            if tuple(span.stepped.shape) != span.region.shape:
+                self._shard_shapes[name] = tuple(span.stepped.shape)
+            if description.torch_class not in ELEMENTWISE_STEPS:
+                self._prepare_whole_replay(name)
+            if span.stepped.grad is not None:
+                self._read_gradient(name, span, divisor, name not in replayed_elsewhere)
+
+    def _read_gradient(self, name: str, span: Span, divisor: float, is_ours: bool) -> None:
+        gradient, is_partial = _gradient_of(span, divisor)
+        if is_partial or gradient.region != span.region:
+            self._prepare_whole_replay(name)
+        reader = self._reader
+        is_replayed_whole = name in self._to_replay_whole and not reader.is_baseline
+        keep = Keep.VALUES if is_replayed_whole else Keep.SKETCH
+        self._gradients[name] = self._store.add_gradient(gradient, keep, is_partial)
+        self._note_flat_norm_rounding(span)
+        if reader.is_baseline or is_replayed_whole:
+            return
+        if not (is_ours and math.isfinite(self._gradients[name].norm)):
+            reader.continued.discard(name)
+            return
+        if name not in reader.continued:
+            reader.replay.take_over_state(name, self._weights[name], self._live_state.get(name, {}))
+            reader.continued.add(name)
+        group, _ = self._groups[self._group_of[name]]
+        reader.replay.step(name, self._weights[name], gradient, group)
+
+    def _prepare_whole_replay(self, name: str) -> None:
+        """That replay keeps its own state, so it needs the optimizer's only where that is new."""
+        self._to_replay_whole.add(name)
+        if name not in self._reader.continued and name in self._live_state:
+            self._state_before[name] = {
+                key: self._state_entry(value, Keep.VALUES, known=None)
+                for key, value in self._live_state[name].items()
+            }
+        self._reader.continued.add(name)
+
+    def _left_to_others(self, optimizer: Any) -> set[str]:
+        """Replicas share the replay, as a checker holds their new weights to each other."""
+        rank, loads = environment.rank(), [0] * environment.world_size()
+        held, others = set(map(id, tensors_of(optimizer))), set()
+        for model, layout in self.layouts.items():
+            if not layout.is_replicated:
+                continue
+            trained = {n: p for n, p in layout.reader.parameters.items() if p.requires_grad}
+            if all(id(parameter) in held for parameter in trained.values()):
+                for name, parameter in trained.items():
+                    least_busy = loads.index(min(loads))
+                    loads[least_busy] += parameter.numel()
+                    if least_busy != rank:
+                        others.add(model.name_of(name))
+        return others
+
+    def _note_flat_norm_rounding(self, span: Span) -> None:
+        """An engine may clip by the norm of a flat shard that is longer than any one tensor."""
+        flat = plain(local(span.stepped.grad))
+        if flat.numel() > span.region.size and id(span.stepped) not in self._flat_norm_roundings:
+            flat = flat.cpu()
+            self._flat_norm_roundings[id(span.stepped)] = norm_rounding(flat, norm(flat))
+
+    def finish(self, rank: int, step: int) -> OptimizerStepped:
+        reader = self._reader
+        new_weights = self._read_masters()
+        updates, replay_error = reader.replay.compare(new_weights, self._before, self._store)
+        state_after = self._record_state(self._read_state(), known=self._state_before)
+        reader.last_state |= {name: state_after.get(name, {}) for name in new_weights}
+        return OptimizerStepped(
+            rank=rank,
+            step=step,
+            is_skipped=self.is_skipped,
+            groups=[_with_its_own_changes(group, live) for group, live in self._groups],
+            group_of=self._group_of,
+            before=self._before,
+            after={n: self._store.add(w, reader.keep_after) for n, w in new_weights.items()},
+            gradients=self._gradients,
+            flat_norm_rounding=max(self._flat_norm_roundings.values(), default=0.0),
+            state_before=self._state_before,
+            state_after=state_after,
+            updates=updates,
+            replay_error=replay_error,
+            to_replay_whole=frozenset(self._to_replay_whole),
+            shard_shapes=self._shard_shapes,
+            strays=self.strays,
+            changed=self.changed,
+        )
+
+    def _spans(self) -> Iterator[tuple[str, Span]]:
+        for model, layout in self.layouts.items():
+            yield from ((model.name_of(span.name), span) for span in layout.reader.spans())
+
+    def _read_masters(self) -> dict[str, Slice]:
+        masters: dict[str, Slice] = {}
+        for model, layout in self.layouts.items():
+            held = {n: m for n, m in layout.reader.masters().items() if n in self.names[model]}
+            masters |= slices_of(model, held)
+        return masters
+
+    def _read_state(self) -> dict[str, dict[str, Any]]:
+        return {
+            model.name_of(name): entries
+            for model, layout in self.layouts.items()
+            for name, entries in _optimizer_state(layout.reader).items()
+            if name in self.names[model]
+        }
+
+    def _record_state(
+        self, live: Mapping[str, Mapping[str, Any]], known: OptimizerState
+    ) -> OptimizerState:
+        return {
+            name: {
+                key: self._state_entry(value, Keep.DIGEST, known.get(name, {}).get(key))
+                for key, value in entries.items()
+            }
+            for name, entries in live.items()
+        }
+
+    def _state_entry(self, value: Any, keep: Keep, known: StateEntry | None) -> StateEntry:
+        """`known` is an earlier reading, whose sums hold if the digest is the same."""
+        if not isinstance(value, Tensor | Slice):
+            return StateEntry(norm=float(abs(value)), number=value)
+        held = value if isinstance(value, Slice) else Slice.of(value.to_dense())
+        held = held._replace(values=held.values.cpu())
+        part = self._store.add(held, keep)
+        if (
+            known
+            and known.part
+            and (known.part.digest, known.part.region) == (part.digest, part.region)
+        ):
+            return replace(known, part=part)
+        is_sharded_alike = isinstance(value, Slice)
+        projection = projection_of(held.region, held.values) if is_sharded_alike else None
+        return StateEntry(norm=norm(held.values), part=part, projection=projection)
+
+
+def _digests(entries: Mapping[str, StateEntry]) -> dict[str, object]:
+    return {
+        key: entry.part.digest if entry.part else entry.number for key, entry in entries.items()
+    }
+
+
+def _optimizer_state(reader: ModelReader) -> dict[str, dict[str, Any]]:
+    """Its tensors and numbers. Some fused Adams keep the step count in the group instead."""
+    state = {
+        name: {k: v for k, v in entries.items() if isinstance(v, Tensor | Slice | int | float)}
+        for name, entries in reader.optimizer_state().items()
+    }
+    counting_groups = [g for g in reader.optimizer.param_groups if type(g.get("step")) is int]
+    counts = {id(tensor): group["step"] for group in counting_groups for tensor in group["params"]}
+    for span in reader.spans() if counts else ():
+        if span.name in state and id(span.stepped) in counts:
+            state[span.name].setdefault("step", counts[id(span.stepped)])
+    return state
+
+
+def _gradient_of(span: Span, divisor: float) -> tuple[Slice, bool]:
+    """On the CPU and without a loss scale, and whether it is one term of a sum over ranks."""
+    gradient: Any = span.stepped.grad
+    if gradient.is_sparse:
+        gradient = gradient.to_dense()
+    held, placements = span.cut(gradient), getattr(gradient, "placements", ())
+    if placements != getattr(span.stepped, "placements", ()):
+        held = Slice.within(region_of(gradient), local(gradient))
+    partials = [placement for placement in placements if placement.is_partial()]
+    if any(placement.reduce_op != "sum" for placement in partials):
+        raise Unreadable(f"the gradient of {span.name} is yet to be reduced, and not by a sum")
+    values = held.values if divisor == 1 else held.values.float() / divisor
+    return held._replace(values=values.cpu()), bool(partials)
+
+
+def _with_its_own_changes(group: ParamGroup, live: Mapping[str, Any]) -> ParamGroup:
+    now = settings_of(live)
+    changed = frozenset(key for key, value in group.settings.items() if now.get(key) != value)
+    return replace(group, changed_by_step=changed)

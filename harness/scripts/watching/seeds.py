@@ -16,30 +16,35 @@ from harness.scripts.watching.patching import around
 
 
 def start(by_rank: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Takes the states of the command's process that this one stands for. Returns its own."""
+    """Takes the states of the command's process that this one stands for. Returns its own.
+
+    They are plain data, as they go through the event log.
+    """
     same_process = [states for states in by_rank if states["process"] == _process()]
-    if not same_process and _process() == ("0", "MainProcess"):
+    if not same_process and _process() == ["0", "MainProcess"]:
         same_process = list(by_rank[:1])
     entropy = secrets.randbits(62)
     if same_process:
         states = same_process[0]
         entropy = states["entropy"]
         torch.default_generator.manual_seed(states["torch"])
-        random.setstate(states["random"])
-        numpy.random.set_state(states["numpy"])
+        version, words, gauss = states["random"]
+        random.setstate((version, tuple(words), gauss))
+        numpy.random.set_state(tuple(states["numpy"]))
     _replace_fresh_seeds(entropy)
+    numpy_state: Any = numpy.random.get_state()
     return {
         "process": _process(),
         "entropy": entropy,
         "torch": torch.initial_seed(),
         "random": random.getstate(),
-        "numpy": numpy.random.get_state(),
+        "numpy": [numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]],
     }
 
 
-def _process() -> tuple[str, str]:
+def _process() -> list[str]:
     """A spawned rank does not know its number yet, but it has a name."""
-    return os.environ.get("RANK", "0"), multiprocessing.current_process().name
+    return [os.environ.get("RANK", "0"), multiprocessing.current_process().name]
 
 
 def _replace_fresh_seeds(entropy: int) -> None:

@@ -4,8 +4,9 @@ import faulthandler
 import os
 from pathlib import Path
 
+from harness.events.log import for_the_owner
 from harness.scripts import paused
-from harness.scripts.folder import STACK_SIGNAL, RunFolder, for_the_owner
+from harness.scripts.folder import STACK_SIGNAL, RunFolder
 from harness.startup.imports import WATCHED, import_after
 
 

@@ -1,46 +1,45 @@
-"""Follows optimizers into and out of their steps, and says where each step begins and ends."""
+"""Tells where an optimizer's step begins and ends.
+
+torch's hooks fire for every `step` method, and several may be under way at once: a wrapper calls
+its inner optimizer, and DeepSpeed calls torch's for one group at a time. The outermost is the step.
+A loss scaler or an engine may also skip a step without calling any optimizer.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
-from harness.engines.layouts import is_instance
-from harness.scripts.records import Optimizer, State
+from harness.engines.layouts import Unreadable
 from harness.scripts.watching.layouts import readable_layout
-from harness.scripts.watching.optimizers import described, only_wraps
-from harness.scripts.watching.patching import Unreadable, guarded
+from harness.scripts.watching.optimizers import is_zero_redundancy, only_wraps, tensors_of
+from harness.scripts.watching.patching import guarded
 from harness.scripts.watching.reading import StepReading, has_gradient
-
-if TYPE_CHECKING:
-    from harness.scripts.watching.watcher import Watcher
+from harness.scripts.watching.recorder import Recorder
 
 
 class Steps:
-    def __init__(self, watcher: "Watcher") -> None:
-        self._watcher = watcher
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._inside: list[Any] = []  # the optimizers whose steps are under way, outermost first
         self._reading: StepReading | None = None
-        self._is_ignored = False
-        self._ended = 0
-        self._descriptions: dict[int, tuple[Any, Optimizer]] = {}
-        self._left: State = {}
-        self._loose: dict[int, nn.Module] = {}
+        self._is_ignored = False  # the step that is under way is no training
+        self._turns_ended = 0
 
     @property
     def is_under_way(self) -> bool:
         return self._reading is not None
-
-    def forget_optimizers(self) -> None:
-        self._descriptions, self._loose = {}, {}
 
     def enter(self, optimizer: Any) -> None:
         if self._inside or not only_wraps(optimizer):
             self._inside.append(optimizer)
 
     @guarded
-    def given(self, optimizer: Any, kwargs: Mapping[str, Any], closure_calls: int = 0) -> None:
+    def has_its_gradient(
+        self, optimizer: Any, kwargs: Mapping[str, Any], closure_calls: int = 0
+    ) -> None:
+        """Called as the step begins, or after its closure if it has one."""
         if closure_calls > 1:
             name = type(optimizer).__name__
             raise Unreadable(f"{name} computes several gradients in one step, through a closure")
@@ -50,14 +49,13 @@ class Steps:
             self._is_ignored = self._only_makes_state(self._inside[0])
             if self._is_ignored:
                 return
-            self._reading = self._begin(self._inside[0])
+            self._reading = self._begin_for_torch(self._inside[0])
         if float(getattr(optimizer, "found_inf", None) or 0):  # a fused one skips by itself
-            self._reading.record.is_skipped = True
-        elif not only_wraps(optimizer) and not is_instance(
-            optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"
-        ):
-            self._reading.given(optimizer, kwargs, self._described)
+            self._reading.is_skipped = True
+        elif not only_wraps(optimizer) and not is_zero_redundancy(optimizer):
+            self._reading.read_gradients(optimizer, kwargs)
 
+    @guarded
     def leave(self, optimizer: Any) -> None:
         if self._inside and self._inside[-1] is optimizer:
             self._inside.pop()
@@ -68,100 +66,90 @@ class Steps:
 
     @contextlib.contextmanager
     def may_skip(self, optimizer: Any) -> Iterator[None]:
-        """Around a loss scaler's step."""
-        ended = self._ended
+        """Goes around a loss scaler's step."""
+        turns_ended = self._turns_ended
         yield
-        if self._ended == ended and not self._inside:
-            guarded(self._skip)(optimizer)
+        if self._turns_ended == turns_ended and not self._inside:
+            self._record_skipped(optimizer)
 
-    def _skip(self, optimizer: Any) -> None:
+    @guarded
+    def _record_skipped(self, optimizer: Any) -> None:
         while hasattr(optimizer, "optimizer"):  # Accelerate's and Lightning's wrappers
             optimizer = optimizer.optimizer
-        reading = self._begin(optimizer)
-        reading.record.is_skipped = True
+        reading = self._begin_for_torch(optimizer)
+        reading.is_skipped = True
         self._end(reading)
 
     @contextlib.contextmanager
     def of_an_engine(self, wrapper: Any, module: nn.Module | None = None) -> Iterator[None]:
+        """Goes around the step of an engine's own optimizer, which may not call torch's at all."""
         if self._inside:
             yield
             return
         self._inside.append(wrapper)
-        reading = self._reading = guarded(self._begin)(wrapper, module, of_an_engine=True)
+        reading = self._reading = self._begin_for_an_engine(wrapper, module)
         try:
             yield
         finally:
             self._inside.clear()
             self._reading = None
-        reading.record.is_skipped |= not reading.was_given
-        guarded(self._end)(reading)
+        reading.is_skipped |= not reading.has_read_gradients
+        self._end(reading)
 
     def _only_makes_state(self, optimizer: Any) -> bool:
         """Engines and checkpoints make an optimizer's state by a step with zeros."""
-        tensors = _tensors_of(optimizer)
-        if any(map(has_gradient, tensors)) or self._watcher.continues_step(optimizer):
+        tensors = tensors_of(optimizer)
+        if any(map(has_gradient, tensors)) or self._recorder.continues_step(optimizer):
             return False
-        is_idle = all(not group.get("lr") for group in optimizer.param_groups)
-        is_zeroed = all(t.grad is not None for t in tensors if t.requires_grad)
-        return not self._watcher.passes.has_gradient or (
-            is_idle and is_zeroed and not optimizer.state
-        )
+        if not self._recorder.passes.has_gradient:
+            return True
+        has_no_rate = all(not group.get("lr") for group in optimizer.param_groups)
+        has_zeros = all(tensor.grad is not None for tensor in tensors if tensor.requires_grad)
+        return has_no_rate and has_zeros and not optimizer.state
 
-    def _begin(
-        self, optimizer: Any, module: nn.Module | None = None, of_an_engine: bool = False
-    ) -> StepReading:
-        watcher, held, strays = self._watcher, None, 0
-        if of_an_engine:
-            if module is not None:
-                watcher.models.of(module)
-            layouts = {model: readable_layout(model.root) for model in watcher.models.all}
-            layouts = {m: layout for m, layout in layouts.items() if layout.wrapper is optimizer}
-            if not layouts:
-                raise Unreadable(f"the model that {type(optimizer).__name__} steps was not found")
-        else:
-            held = set(map(id, _tensors_of(optimizer)))
-            strays = self._adopt_strays(optimizer)
-            layouts = {
-                model: readable_layout(model.root, optimizer) for model in watcher.models.all
-            }
-            layouts = {m: layout for m, layout in layouts.items() if layout.wrapper is None}
-        record = watcher.begin_step(optimizer, layouts)
-        record.strays = strays
-        reading = StepReading(record, layouts, watcher.blobs, watcher.forcing is None)
-        reading.begin(held, self._left)
+    @guarded
+    def _begin_for_an_engine(self, wrapper: Any, module: nn.Module | None) -> StepReading:
+        models = self._recorder.models
+        if module is not None:
+            models.of(module)
+        layouts = {model: readable_layout(model.root) for model in models.all}
+        stepped = {model: layout for model, layout in layouts.items() if layout.wrapper is wrapper}
+        if not stepped:
+            raise Unreadable(f"the model that {type(wrapper).__name__} steps was not found")
+        return self._recorder.begin_turn(wrapper, stepped, held=None)
+
+    def _begin_for_torch(self, optimizer: Any) -> StepReading:
+        strays = self._adopt_strays(optimizer)
+        models = self._recorder.models.all
+        layouts = {model: readable_layout(model.root, optimizer) for model in models}
+        stepped = {model: layout for model, layout in layouts.items() if layout.wrapper is None}
+        held = set(map(id, tensors_of(optimizer)))
+        reading = self._recorder.begin_turn(optimizer, stepped, held)
+        reading.strays = strays
         return reading
 
     def _adopt_strays(self, optimizer: Any) -> int:
-        """Tensors outside all modules that train are a model too. Returns how many do not."""
-        models = self._watcher.models
+        """Finds the models of the optimizer's tensors that no known model has.
 
-        def strays() -> list[Any]:
+        Those in no module at all make a model of their own if they train. Returns how many do not.
+        """
+        models = self._recorder.models
+
+        def find_strays() -> list[Any]:
             readers = (readable_layout(model.root).reader for model in models.all)
             known = {id(span.stepped) for reader in readers for span in reader.spans()}
-            return [t for t in _tensors_of(optimizer) if id(t) not in known]
+            return [tensor for tensor in tensors_of(optimizer) if id(tensor) not in known]
 
-        if (found := strays()) and id(optimizer) not in self._loose:
-            models.find_owners(found)
-            found, self._loose[id(optimizer)] = strays(), nn.Module()
-            if training := [tensor for tensor in found if tensor.grad is not None]:
-                holder = self._loose[id(optimizer)]
-                holder._parameters.update({f"tensor{n}": t for n, t in enumerate(training, 1)})
-                models.add_loose(holder)
-        return sum(tensor.grad is None and tensor.requires_grad for tensor in found)
+        strays = find_strays()
+        if strays and id(optimizer) not in models.searched_optimizers:
+            models.searched_optimizers.add(id(optimizer))
+            models.find_owners(strays)
+            strays = find_strays()
+            if training := [tensor for tensor in strays if tensor.grad is not None]:
+                models.add_without_a_module(training)
+        return sum(tensor.grad is None and tensor.requires_grad for tensor in strays)
 
-    def _described(self, optimizer: Any, names: Mapping[int, str]) -> Optimizer:
-        if id(optimizer) not in self._descriptions:
-            description = described(optimizer, len(self._descriptions), names)
-            self._descriptions[id(optimizer)] = optimizer, description
-        return self._descriptions[id(optimizer)][1]
-
+    @guarded
     def _end(self, reading: StepReading) -> None:
-        reading.end()
-        if not reading.record.is_skipped:  # the replay starts from the first step that is taken
-            self._left |= reading.record.state_after
-        self._ended += 1
-        self._watcher.end_step(reading)
-
-
-def _tensors_of(optimizer: Any) -> list[Any]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        self._turns_ended += 1
+        self._recorder.end_turn(reading)

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from harness.scripts.judging.samples import match_samples
-from harness.scripts.watching.inputs import data_in, samples_of
+from harness.events.samples import data_in, match_samples, samples_of
 
 texts = st.lists(st.lists(st.integers(1, 50), min_size=2, max_size=9), min_size=2, max_size=8)
 

@@ -1,0 +1,146 @@
+"""The driver of `compare`: from the command's recording, through the checkers, to a result."""
+
+import os
+from collections.abc import Iterator
+
+import torch
+
+from harness import emulated
+from harness.checkers.asked_engines import engine_of
+from harness.checkers.base import Compared, Context, Doubt, Need, Note, NotJudged, Required, Result
+from harness.checkers.feeding import can_run, run_checkers, verdict_of
+from harness.checkers.registry import CHECKERS
+from harness.emulated import races
+from harness.events.recording import Recording
+from harness.events.records import NO_MODULE, model_prefix
+from harness.events.steps import Ended, Step
+from harness.judge.trace import Trace
+from harness.judge.verdict import CannotJudge
+from harness.scripts.baseline import BaselineRuns, read_recording
+from harness.scripts.command import CommandRun
+from harness.scripts.comparison import Comparison
+from harness.scripts.launching import Launcher
+from harness.scripts.result import ScriptResult
+
+_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+
+
+def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> ScriptResult:
+    run = read_recording(command.folder)
+    require_judgeable(run)
+    is_emulated = comparison.backend == "emulated"
+    baseline = None
+    if comparison.baseline:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        may_take_one_gpu = is_emulated and visible == emulated.variables()["CUDA_VISIBLE_DEVICES"]
+        baseline = BaselineRuns(
+            comparison.baseline, run, command.folder, launcher, may_take_one_gpu
+        )
+    context = Context(
+        run,
+        baseline,
+        steps_asked_for=comparison.steps,
+        is_emulated=is_emulated,
+        enter_sandbox=launcher.enter_a_sandbox,
+    )
+    ended = Ended(
+        was_stopped=command.folder.is_finished(),
+        saved_files=tuple(command.saved_files),
+        unreached=command.unreached,
+        unreached_trains=command.unreached_trains,
+    )
+    results = results_of([*run.events(), ended], context)
+    launcher.progress.end_line()
+    results += map(Note, (*races.notes(comparison.backend), *launcher.notes))
+
+    trace = Trace(rank=0)
+    for number, race in command.folder.races():  # one after the last step counts as that step's
+        trace.races.append((run.steps[min(number, len(run.steps)) - 1].moment, race))
+    first, processes = run.steps[0].process, run.processes
+    dtypes = {dtype for process in processes for dtype in process.dtypes}
+    backend = "nccl" if any(process.uses_cuda for process in processes) else "gloo"
+    both = processes + (baseline.run.processes if baseline else [])
+    return ScriptResult(
+        comparison=comparison,
+        verdict=verdict_of(_with_short_names(results, run), trace),
+        backend="emulated" if is_emulated else backend,
+        versions={name: v for process in processes for name, v in process.versions.items()},
+        stand_ins=tuple(dict.fromkeys(name for process in processes for name in process.stand_ins)),
+        command=comparison.repeat,
+        steps=len(run.taken),
+        ranks=first.world_size,
+        trainer=first.trainer,
+        engine=engine_of(run.steps[0]),
+        engine_settings=first.engine_settings,
+        launches=tuple(_what_ran(step) for step in run.steps if step.number == 1 or step.resumes),
+        precision=next((name for dtype, name in _PRECISIONS.items() if dtype in dtypes), "fp64"),
+        uses_tf32=any(process.uses_tf32 for process in both),
+    )
+
+
+def results_of(events: list[object], context: Context) -> list[Result]:
+    """Of all checkers, and of what the run itself has to say."""
+    run = context.run
+    results: list[Result] = []
+    if left_out := [kind.subject for kind in CHECKERS if not can_run(kind, context)]:
+        *others, last = left_out
+        subjects = f"{', '.join(others)} and {last}" if others else last
+        results.append(NotJudged(subjects, "as there is no baseline"))
+    # Once this process is in a sandbox it can start no baseline, so those checkers come last.
+    sandboxed = [kind for kind in CHECKERS if Need.SCRIPTS_CODE in kind.needs]
+    results += run_checkers([kind for kind in CHECKERS if kind not in sandboxed], events, context)
+    results += run_checkers(sandboxed, events, context)
+    if run.doubt:
+        results.append(Doubt(run.doubt))
+    if run.abandoned:
+        note = f"the resume goes back {run.abandoned} steps, which count as taken again"
+        results.append(Note(note))
+    return results
+
+
+def require_judgeable(run: Recording) -> None:
+    """Refuses the runs in which a checker would take a correct script for a wrong one."""
+    _require_known_parallelism(run.steps[0])
+    for step in run.taken:
+        has_unheld = any(began.with_gradient - run.trained for began in step.began.values())
+        if has_unheld and any(model_prefix(name).startswith(NO_MODULE) for name in step.gradients):
+            raise CannotJudge(
+                "the optimizer steps copies of the model's parameters, which cannot be read"
+            )
+
+
+def _require_known_parallelism(step: Step) -> None:
+    for name, regions in step.working.replicas.items():
+        if len({region.shape for region in regions}) > 1:
+            raise CannotJudge(
+                f"{name} has another shape on each rank: such sharding cannot be read"
+            )
+        for rank, first in step.before.unequal_replicas(name):
+            if {rank, first} <= set(step.data_ranks) and step.read_the_same(rank, first):
+                raise CannotJudge(
+                    f"ranks {first} and {rank} read the same samples with different weights in "
+                    f"{name}. Model parallelism can be read only if it uses DTensor"
+                )
+
+
+def _with_short_names(results: list[Result], run: Recording) -> list[Result]:
+    """If only one of the script's models trains, its prefix is left off the names of tensors."""
+    prefixes = {model_prefix(name) for name in run.trained}
+    prefix = prefixes.pop() if len(prefixes) == 1 else ""
+
+    def shortened() -> Iterator[Result]:
+        for result in results:
+            if isinstance(result, Compared):
+                figure = result.figure._replace(tensor=result.figure.tensor.removeprefix(prefix))
+                yield result._replace(figure=figure)
+            elif isinstance(result, Required):
+                yield result._replace(names=[name.removeprefix(prefix) for name in result.names])
+            else:
+                yield result
+
+    return list(shortened()) if prefix else results
+
+
+def _what_ran(step: Step) -> str:
+    ranks = step.process.world_size
+    return f"{engine_of(step)} on {ranks} {'rank' if ranks == 1 else 'ranks'}"

@@ -1,0 +1,306 @@
+"""Turns one process's passes and steps into events, and stops the process after its last step."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+
+from harness.emulated import races
+from harness.engines.layouts import Layout, modules_in
+from harness.events.log import LogWriter, Stopped
+from harness.events.records import Noticed, Parts, Process, StepBegan
+from harness.events.tensors import Keep, TensorStore
+from harness.scripts.folder import ANOTHER_LAUNCH, MOST_SKIPPED, Plan, RunFolder
+from harness.scripts.watching import environment
+from harness.scripts.watching.asked import asked_engines
+from harness.scripts.watching.clipping import Clipping
+from harness.scripts.watching.copies import MovingAverages
+from harness.scripts.watching.disk import require_room
+from harness.scripts.watching.forcing import Forcing
+from harness.scripts.watching.layouts import readable_layout
+from harness.scripts.watching.loaders import Loaders
+from harness.scripts.watching.models import Model, Models
+from harness.scripts.watching.passes import Passes
+from harness.scripts.watching.reading import StepReader, StepReading, has_gradient, parts_of
+from harness.scripts.watching.refusing import DRY_RUN, wait_for_the_end
+from harness.topology import Groups
+from harness.workload import dropout
+
+# The weights of a step's first two passes are read, since the first may be a trial from before a
+# checkpoint was loaded.
+WORKING_READINGS = 2
+
+
+class StepCount:
+    """Numbers a process's steps, going on from those that earlier launches have logged."""
+
+    def __init__(self, folder: RunFolder, plan: Plan) -> None:
+        self._folder, self._plan = folder, plan
+        self.step = self._taken = 0
+        self.has_stepped = False
+        self._optimizers: list[Any] = []  # that have had their turn in the latest step
+        self._usual_turns, self._is_taken = 0, False
+        self._begin_launch()
+        os.register_at_fork(after_in_child=self._begin_launch)
+
+    def _begin_launch(self) -> None:
+        with contextlib.suppress(OSError):
+            self.step, self._taken = self._folder.progress()
+        self.first_step_of_launch = self.first_step = self.step + 1
+        steps = self._plan.longer_launches.get(self.first_step, self._plan.steps)
+        self._most_taken = self._taken + steps
+        self._last_step = min(self.step + steps + MOST_SKIPPED, self._plan.most_attempts)
+        races.log_to(self._folder.race_log(self.step + 1))
+
+    def resume_in_process(self) -> None:
+        self.first_step, self._optimizers = self.step + 1, []
+
+    def awaits(self, optimizer: Any) -> bool:
+        """Whether the latest step could still take in this optimizer's turn."""
+        return bool(self._optimizers) and all(optimizer is not o for o in self._optimizers)
+
+    def begin_step(self) -> None:
+        self._usual_turns, self._optimizers = len(self._optimizers), []
+        self.step, self._is_taken = self.step + 1, False
+
+    def begin_turn(self, optimizer: Any) -> None:
+        self._optimizers.append(optimizer)
+
+    def end_turn(self, is_skipped: bool) -> None:
+        self.has_stepped = True
+        races.log_to(self._folder.race_log(self.step + 1))
+        if not is_skipped and not self._is_taken:
+            self._taken, self._is_taken = self._taken + 1, True
+
+    @property
+    def all_have_had_their_turn(self) -> bool:
+        """As far as the step before tells. In the first step it is not known."""
+        return len(self._optimizers) == self._usual_turns
+
+    @property
+    def is_done(self) -> bool:
+        return self._taken >= self._most_taken or self.step >= self._last_step
+
+
+class Recorder:
+    """It exists from torch's import on. A forked baseline learns of its run only later."""
+
+    def __init__(self) -> None:
+        self.models = Models()
+        self.loaders = Loaders()
+        self.passes = Passes(self.loaders)
+        self.clipping = Clipping()
+        # What the hooks have seen so far.
+        self.dtypes: set[torch.dtype] = set()
+        self.dropout_rates: set[float] = set()
+        self.compiles_functions = False
+        self.needs_whole_gradients = False  # some optimizer cannot be replayed on its rank
+
+        self._count: StepCount | None = None
+        self._met: set[Model] = set()
+        self._noticed: set[str] = set()
+        self._layouts: dict[str, Layout] = {}  # the latest of each engine
+        self._averages = MovingAverages()
+        self._process: Process | None = None
+        # For the next `StepBegan`.
+        self._initial_weights: Parts = {}
+        self._working: dict[Model, list[Parts]] = {}
+        self._has_stepped: set[Model] = set()
+
+    def begin_run(self, folder: RunFolder, plan: Plan, seeds: dict[str, Any]) -> None:
+        self._folder, self._plan, self._seeds = folder, plan, seeds
+        self._log, self._store = LogWriter(folder.log), TensorStore(folder.tensors)
+        self._count = StepCount(folder, plan)
+        self._reader = StepReader(self._store, plan)
+        self._forcing = Forcing(plan.forced, self._store) if plan.forced else None
+        self.loaders.replacements = plan.indices
+
+    @property
+    def count(self) -> StepCount:
+        assert self._count is not None
+        return self._count
+
+    @property
+    def has_stepped(self) -> bool:
+        return self._count is not None and self._count.has_stepped
+
+    def resume_in_process(self) -> None:
+        """The script has built a new optimizer, and maybe a new model."""
+        self.models = Models()
+        self.count.resume_in_process()
+        self._reader.forget_optimizers()
+
+    def notice(self, feature: Literal["evaluation", "moving averages", "loss scale"]) -> None:
+        if feature not in self._noticed:
+            self._noticed.add(feature)
+            self._log.append(Noticed(environment.rank(), feature))
+
+    def stop_if_done(self) -> None:
+        if self.count.is_done:
+            stopped = Stopped(
+                rank=environment.rank(),
+                world_size=environment.world_size(),
+                first_step=self.count.first_step_of_launch,
+                script=environment.script(),
+            )
+            self._log.append(stopped)
+            wait_for_the_end()
+
+    # Forward passes.
+
+    def before_pass(self, model: Model) -> None:
+        self._meet(model)
+        if self._forcing:
+            self._forcing.before_pass(model, self.count.step + 1)
+
+    def _meet(self, model: Model) -> None:
+        if model in self._met:
+            return
+        self._met.add(model)
+        if self._plan.without_dropout and dropout.zero_rates(model.root):
+            self.dropout_rates.add(1.0)
+        if self.count.step > 0 or self._forcing:
+            return
+        if environment.rank() == 0 and not self._plan.is_baseline:
+            layouts = [readable_layout(met.root) for met in self._met]
+            require_room(self._folder, self._plan, layouts, self.needs_whole_gradients)
+        weights = readable_layout(model.root).reader.working_weights()
+        self._initial_weights |= parts_of(model, weights, self._store, Keep.VALUES)
+
+    def read_working_weights(self, model: Model) -> None:
+        readings = self._working.setdefault(model, [])
+        if self._forcing:
+            most, keep = 1, Keep.DIGEST
+        else:
+            # The first values include the frozen weights, which a baseline must be given.
+            most, keep = (
+                WORKING_READINGS,
+                Keep.SKETCH if model in self._has_stepped else Keep.VALUES,
+            )
+        if len(readings) < most:
+            weights = readable_layout(model.root).reader.working_weights()
+            readings.append(parts_of(model, weights, self._store, keep))
+
+    # Steps.
+
+    def continues_step(self, optimizer: Any) -> bool:
+        """Optimizers that step with no pass between them make one step."""
+        return self.count.awaits(optimizer) and not self.passes.has_gradient
+
+    def begin_turn(
+        self, optimizer: Any, layouts: Mapping[Model, Layout], held: set[int] | None
+    ) -> StepReading:
+        """`held` has the ids of the optimizer's tensors, unless it holds all of its model's."""
+        self._layouts |= {layout.engine: layout for layout in layouts.values()}
+        began = None if self.continues_step(optimizer) else self._begin_step(optimizer)
+        self.count.begin_turn(optimizer)
+        reading = self._reader.begin(layouts, held, began)
+        if self._forcing:
+            reading.changed = self._forcing.changed_weights(layouts)
+        return reading
+
+    def end_turn(self, reading: StepReading) -> None:
+        stepped = reading.finish(environment.rank(), self.count.step)
+        if reading.began:  # only now, since an engine clips inside its step
+            self._log.append(reading.began, replace(stepped, clip_factor=self.clipping.take()))
+        else:
+            self._log.append(stepped)
+        self.count.end_turn(stepped.is_skipped)
+        if self.count.all_have_had_their_turn:
+            self.stop_if_done()
+        if self._forcing:
+            self._forcing.after_step(reading.layouts, reading.names, self.count.step)
+
+    def _begin_step(self, optimizer: Any) -> StepBegan:
+        models = self.models.all
+        for model in models:
+            self._meet(model)
+        if not self.has_stepped and self._folder.told(DRY_RUN):
+            self._folder.tell(ANOTHER_LAUNCH, environment.script())
+            wait_for_the_end()
+        self.stop_if_done()
+        self.count.begin_step()
+
+        first_names: dict[str, str] = {}
+        buffers: Parts = {}
+        with_gradient: set[str] = set()
+        for model in models:
+            layout = readable_layout(model.root)
+            self._layouts[layout.engine] = layout
+            for name, first_name in layout.reader.first_names().items():
+                first_names[model.name_of(name)] = model.name_of(first_name)
+            if self.count.step == 1:
+                buffers |= parts_of(model, layout.reader.buffers(), self._store, Keep.VALUES)
+            if layout.wrapper is None:
+                spans = (span for span in layout.reader.spans() if has_gradient(span.stepped))
+                with_gradient.update(model.name_of(span.name) for span in spans)
+        working = self._take_working_weights()
+        began = StepBegan(
+            rank=environment.rank(),
+            step=self.count.step,
+            process=self._describe_process(),
+            passes=self.passes.take(),
+            working=working,
+            first_names=first_names,
+            with_gradient=frozenset(with_gradient),
+            buffers=buffers,
+            initial_weights=self._initial_weights,
+        )
+        self._initial_weights = {}
+        self._has_stepped.update(models)
+        looks_for_averages = environment.rank() == 0 and not self._plan.is_baseline
+        if looks_for_averages and self._averages.are_found(optimizer, models):
+            self.notice("moving averages")
+        return self._forcing.add_findings(began) if self._forcing else began
+
+    def _take_working_weights(self) -> list[Parts]:
+        for model in self.models.all:
+            if model not in self._working:
+                self.read_working_weights(model)
+        first: Parts = {}
+        last: Parts = {}
+        for model in self.models.all:
+            first |= self._working[model][0]
+            last |= self._working[model][-1]
+        self._working = {}
+        self.dtypes.update(part.dtype for part in first.values())
+        return [first] if first == last else [first, last]
+
+    def _describe_process(self) -> Process:
+        layouts = self._layouts.values()
+        roots = [model.root for model in self.models.all]
+        dtypes = self.dtypes.union(*(layout.dtypes for layout in layouts))
+        if self._process is None or self.count.step == self.count.first_step:
+            # These walk the stack and read files, and do not change from step to step.
+            self._process = Process(
+                asked_engines=asked_engines(),
+                versions=environment.versions(m for root in roots for m in modules_in(root)),
+                trainer=environment.trainer(),
+            )
+        return replace(
+            self._process,
+            world_size=environment.world_size(),
+            groups=max((layout.groups for layout in layouts), key=_ranks_in, default=Groups()),
+            first_step=self.count.first_step,
+            is_new_launch=self.count.first_step == self.count.first_step_of_launch,
+            engines=tuple(layout.engine for layout in layouts if layout.engine),
+            engine_settings=tuple(dict(layout.settings) for layout in layouts if layout.settings),
+            dtypes=frozenset(d for d in dtypes if d is not None and d.is_floating_point),
+            uses_tf32=environment.uses_tf32(roots),
+            uses_cuda=torch.cuda.is_initialized(),
+            had_dropout=bool(self.dropout_rates),
+            compiles_functions=self.compiles_functions,
+            has_process_group=dist.is_initialized(),
+            stand_ins=environment.stand_ins(),
+            python_path=[os.path.abspath(entry) for entry in sys.path],
+            seeds=self._seeds if self.count.step == 1 else {},
+        )
+
+
+def _ranks_in(groups: Groups) -> int:
+    return sum(map(len, groups))

@@ -1,0 +1,151 @@
+"""Repeats a step with torch's own optimizer, on the slices that this rank holds.
+
+Adam, SGD and their like step each element apart from the others, so a slice can be replayed without
+the rest of its tensor, and no gradient has to be stored. The replay runs on the CPU, in pieces that
+fit its cache. It keeps a state of its own from step to step, so a fault in how the engine updates
+its moments shows in a later update.
+"""
+
+import inspect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.events.records import ParamGroup, Parts, Update
+from harness.events.tensors import TensorStore
+from harness.judge.slices import Slice
+from harness.judge.tensors import distance, fit, norm
+from harness.judge.trace import NOISE_MARGIN, Fit
+from harness.judge.update import update_allowance, update_cause
+from harness.unexpected import described
+
+PIECE_ELEMENTS = 2**18
+_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
+# Without torch's hooks, and taken before a script could patch them.
+ELEMENTWISE_STEPS = {
+    name: inspect.unwrap(getattr(torch.optim, name).step) for name in _ELEMENTWISE.split()
+}
+# They ask for a GPU or a graph, and change a result only by rounding.
+_IGNORED_SETTINGS = ("capturable", "differentiable")
+
+_PieceState = dict[str, Any]
+
+
+@dataclass
+class _Expected:
+    """Of one slice, piece by piece."""
+
+    weights: list[Tensor] = field(default_factory=list)
+    moves: list[float] = field(default_factory=list)
+    allowances: list[float] = field(default_factory=list)
+    noises: list[float] = field(default_factory=list)
+
+
+class Replay:
+    def __init__(self) -> None:
+        self._states: dict[str, list[_PieceState]] = {}
+        self._optimizers: dict[str, torch.optim.Optimizer] = {}
+        self._expected: dict[str, _Expected] = {}
+        self._error = ""
+
+    def take_over_state(self, name: str, weights: Slice, state: Mapping[str, Any]) -> None:
+        """At the first step, and wherever the script or a checkpoint has replaced the state."""
+        self._states[name] = []
+        for start in range(0, weights.region.size, PIECE_ELEMENTS):
+            piece: _PieceState = {}
+            for key, value in state.items():
+                if isinstance(value, Slice):
+                    values = value.values[start : start + PIECE_ELEMENTS]
+                    piece[key] = values.to("cpu", weights.values.dtype, copy=True)
+                elif key == "step":
+                    piece[key] = torch.tensor(float(value), dtype=torch.float32, device="cpu")
+                else:
+                    piece[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+            self._states[name].append(piece)
+
+    def step(self, name: str, weights: Slice, gradient: Slice, group: ParamGroup) -> None:
+        """Works out what the step that is about to be taken must give."""
+        try:
+            self._expected[name] = self._expect(name, weights.values, gradient.values, group)
+        except Exception as error:  # torch's optimizer does not take a library's settings or state
+            self._error = f"{group.optimizer.name} cannot be replayed ({described(error)})"
+
+    def _expect(self, name: str, weights: Tensor, gradient: Tensor, group: ParamGroup) -> _Expected:
+        expected, dtype = _Expected(), weights.dtype
+        pieces = zip(
+            weights.split(PIECE_ELEMENTS),
+            gradient.split(PIECE_ELEMENTS),
+            self._states[name],
+            strict=True,
+        )
+        for old, piece_gradient, state in pieces:
+            old = old.cpu()
+            twin = None
+            if _may_amplify_rounding(group, dtype):
+                state_copy = {
+                    k: v.clone() if isinstance(v, Tensor) else v for k, v in state.items()
+                }
+                rounded_otherwise = piece_gradient * (1 + torch.finfo(dtype).eps)
+                twin = self._stepped(old, rounded_otherwise, state_copy, group)
+            new = self._stepped(old, piece_gradient, state, group)
+            expected.weights.append(new)
+            expected.noises.append(0.0 if twin is None else distance(twin, new))
+            if dtype.itemsize < 4:
+                old, new = old.float(), new.float()
+            move = new - old
+            expected.moves.append(norm(move))
+            expected.allowances.append(update_allowance(old, move, dtype))
+        return expected
+
+    def _stepped(
+        self, old: Tensor, gradient: Tensor, state: _PieceState, group: ParamGroup
+    ) -> Tensor:
+        """The new weights. It updates `state`."""
+        kind = str(group.optimizer.torch_class)
+        if kind not in self._optimizers:
+            self._optimizers[kind] = getattr(torch.optim, kind)([torch.zeros(1)])
+        optimizer = self._optimizers[kind]
+        weights = old.clone()
+        weights.grad = gradient.to(weights.dtype, copy=True)  # which a step may change
+        settings = {k: v for k, v in group.settings.items() if k not in _IGNORED_SETTINGS}
+        optimizer.param_groups = [{**optimizer.defaults, **settings, "params": [weights]}]
+        optimizer.state.clear()
+        optimizer.state[weights] = state
+        ELEMENTWISE_STEPS[kind](optimizer)
+        weights.grad = None
+        return weights
+
+    def compare(
+        self, new_weights: Mapping[str, Slice], before: Parts, store: TensorStore
+    ) -> tuple[dict[str, Update], str]:
+        """After the real step. Also returns why some slices could not be replayed, if so."""
+        updates = {}
+        for name, expected in self._expected.items():
+            new = new_weights[name].values.cpu()
+            pairs = zip(new.split(PIECE_ELEMENTS), expected.weights, strict=True)
+            error = math.hypot(*(0.0 if torch.equal(a, b) else distance(a, b) for a, b in pairs))
+            allowance, noise = math.hypot(*expected.allowances), math.hypot(*expected.noises)
+            if error <= allowance + NOISE_MARGIN * noise:
+                move = Fit(truth=math.hypot(*expected.moves), factor=1.0, rest=error)
+                updates[name] = Update(error, allowance, noise, move)
+            else:
+                store.wait_for(before[name])
+                old, wanted = store.values(before[name]).double(), torch.cat(expected.weights)
+                cause = update_cause(old, new.double(), wanted.double(), decay=0.0)
+                updates[name] = Update(error, allowance, noise, fit(new - old, wanted - old), cause)
+        error_text, self._expected, self._error = self._error, {}, ""
+        return updates, error_text
+
+
+def _may_amplify_rounding(group: ParamGroup, dtype: torch.dtype) -> bool:
+    """Then a twin, whose gradient is rounded otherwise, shows how far that moves the step.
+
+    In 16 bits the state itself is coarse. And where weight decay is added to the gradient, the two
+    may cancel, and an adaptive optimizer makes a whole step of what is left.
+    """
+    is_adaptive_with_l2 = group.optimizer.torch_class not in ("AdamW", "SGD")
+    return dtype.itemsize < 4 or (is_adaptive_with_l2 and bool(group.settings.get("weight_decay")))
