@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from harness.sandbox.kernel import AT_EMPTY_PATH, NUMBERS, Thread
+from harness.sandbox.kernel import AT_EMPTY_PATH, NUMBERS, WRITING_FLAGS, Thread
 from harness.sandbox.overlay import Folder, Lookup, Overlay, Place, Unsafe, Written, fail
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = -100, 0x100, 0x200, 0x400
@@ -91,7 +91,7 @@ class Calls:
         must_be_new = flags & os.O_CREAT and flags & os.O_EXCL
         place, is_diverted = self._find(thread, at, not (must_be_new or flags & os.O_NOFOLLOW))
         location = place.location
-        writes = flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+        writes = flags & WRITING_FLAGS
         if writes and (place.folder.is_cache or not place.is_shared):
             kind, is_diverted = place.kind, True
             if must_be_new or (kind is None and flags & os.O_CREAT):

@@ -35,6 +35,7 @@ _NUMBERS = {
 _HIDDEN = ("io_uring_setup", "openat2", "open_by_handle_at")
 _FIRST_UNKNOWN_NUMBER = 452
 AT_EMPTY_PATH = 0x1000
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 class _Machine(NamedTuple):
@@ -92,11 +93,16 @@ def install_filter() -> None:
     # Each instruction is an operation, how many to skip if true and if false, and a value.
     program = [(load, 0, 0, 4), (if_equal, 1, 0, _MACHINE.audit_architecture), (give, 0, 0, absent)]
     program += [(load, 0, 0, 0), (if_at_least, 0, 1, _FIRST_UNKNOWN_NUMBER), (give, 0, 0, absent)]
-    # `fstat` is often one of these two with an empty path, and needs no stop.
+    # A call's arguments lie at 16, 24 and so on. These two need no stop with the descriptor of
+    # `libraries`, or with an empty path, as which `fstat` often comes.
     for name, flags in (("newfstatat", 3), ("statx", 2)):
         program += [(if_equal, 0, 6, NUMBERS[name]), (load, 0, 0, 16), (if_equal, 2, 0, UNTRACED)]
         program += [(load, 0, 0, 16 + 8 * flags), (if_any_bit, 0, 1, AT_EMPTY_PATH)]
         program += [(give, 0, 0, allow), (give, 0, 0, trace)]
+    # Nor does an `openat` with that descriptor, unless it could write.
+    program += [(if_equal, 0, 6, NUMBERS["openat"]), (load, 0, 0, 16), (if_equal, 0, 3, UNTRACED)]
+    program += [(load, 0, 0, 16 + 8 * 2), (if_any_bit, 1, 0, WRITING_FLAGS)]
+    program += [(give, 0, 0, allow), (give, 0, 0, trace)]
     for name, number in NUMBERS.items():
         if name != "exit_group":
             program += [

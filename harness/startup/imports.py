@@ -1,9 +1,20 @@
-"""Adds to torch and other libraries as soon as they are imported, in the processes that do so."""
+"""Adds to torch and other libraries as soon as they are imported, in the processes that do so.
 
+Every Python of a command loads this file, also a tool's own that lacks shardcheck's dependencies.
+So it uses only the standard library, and little of that.
+"""
+
+import gc
 import importlib
+import importlib.machinery
 import importlib.util
 import os
 import sys
+
+TYPE_CHECKING = False  # `typing` is slow to import
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
 
 EMULATED = "SHARDCHECK_EMULATED_GPUS"
 WATCHED = "SHARDCHECK_RECORDING"  # the folder that a script's steps are recorded in
@@ -24,11 +35,14 @@ def switch_on() -> None:
         import_after("huggingface_hub.repocard", f"{watching}.hub", "allow_cards_without_a_repo")
         import_after("fsspec.spec", f"{watching}.remote_stores", "guard_fsspec")
         import_after("botocore.endpoint", f"{watching}.remote_stores", "guard_botocore")
+        sys.meta_path.insert(0, _WithoutCollections("torch"))
 
 
 def _enforce_variables() -> None:
-    for name in [name for name in os.environ if name.startswith(ENFORCED)]:
-        if value := os.environ[name]:
+    for name, value in list(os.environ.items()):
+        if not name.startswith(ENFORCED):
+            continue
+        if value:
             os.environ[name[len(ENFORCED) :]] = value
         else:
             os.environ.pop(name[len(ENFORCED) :], None)
@@ -39,7 +53,7 @@ def import_after(awaited: str, follower: str, function: str = "") -> None:
     if awaited in sys.modules:
         _follow(sys.modules[awaited], follower, function)
     else:
-        sys.meta_path.insert(0, _Watcher(awaited, follower, function))
+        sys.meta_path.insert(0, _Followed(awaited, follower, function))
 
 
 def _follow(awaited: object, follower: str, function: str) -> None:
@@ -48,15 +62,20 @@ def _follow(awaited: object, follower: str, function: str) -> None:
         getattr(module, function)(awaited)
 
 
-class _Watcher:
-    def __init__(self, awaited: str, follower: str, function: str) -> None:
-        self._awaited, self._follower, self._function = awaited, follower, function
+class _ImportHook:
+    """A finder that leaves the finding to the others, and has `execute` run the module's code."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
         self._is_searching = False
+
+    def execute(self, run_its_code: "Callable[[Any], None]", module: object) -> None:
+        raise NotImplementedError
 
     def find_spec(
         self, name: str, path: object = None, target: object = None
     ) -> "importlib.machinery.ModuleSpec | None":
-        if name != self._awaited or self._is_searching:
+        if name != self._module or self._is_searching:
             return None
         self._is_searching = True
         try:
@@ -64,11 +83,34 @@ class _Watcher:
         finally:
             self._is_searching = False
         if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_follow(module: object) -> None:
-                execute(module)  # type: ignore[arg-type]
-                _follow(module, self._follower, self._function)
-
-            vars(spec.loader)["exec_module"] = execute_and_follow
+            run_its_code = spec.loader.exec_module
+            vars(spec.loader)["exec_module"] = lambda module: self.execute(run_its_code, module)
         return spec
+
+
+class _Followed(_ImportHook):
+    def __init__(self, awaited: str, follower: str, function: str) -> None:
+        super().__init__(awaited)
+        self._follower = follower
+        self._function = function
+
+    def execute(self, run_its_code: "Callable[[Any], None]", module: object) -> None:
+        run_its_code(module)
+        _follow(module, self._follower, self._function)
+
+
+class _WithoutCollections(_ImportHook):
+    """The garbage collector would go through torch's objects again and again, and free none.
+
+    That is a fifth of a small script's time. No tensor is older than torch, so none is kept alive.
+    """
+
+    def execute(self, run_its_code: "Callable[[Any], None]", module: object) -> None:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            run_its_code(module)
+        finally:
+            gc.freeze()
+            if was_enabled:
+                gc.enable()

@@ -18,16 +18,16 @@ if "SHARDCHECK_SANDBOX" in os.environ:
     _libraries.skip_the_tracer(os.environ["SHARDCHECK_SANDBOX"])
 
 # By its path: the package around it would slow the start of every Python.
-_own = importlib.util.spec_from_file_location("imports", os.path.join(_here, "imports.py"))
-assert _own is not None
-assert _own.loader is not None
-_module = importlib.util.module_from_spec(_own)
-_own.loader.exec_module(_module)
-_module.switch_on()
+_spec = importlib.util.spec_from_file_location("imports", os.path.join(_here, "imports.py"))
+assert _spec is not None
+assert _spec.loader is not None
+_imports = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(_imports)
+_imports.switch_on()
 
 if (_next := importlib.machinery.PathFinder.find_spec(__name__)) and _next.loader:
     sys.modules[__name__] = importlib.util.module_from_spec(_next)
     _next.loader.exec_module(sys.modules[__name__])
 
-if _module.WARM in os.environ:
+if _imports.WARM in os.environ:
     importlib.import_module("harness.scripts.paused").pause()

@@ -15,6 +15,7 @@ import pytest
 
 from harness import startup
 from harness.sandbox.control import OUTSIDE, Sandbox, discard, python_calling
+from harness.sandbox.libraries import UNTRACED
 
 PYTHON = shlex.quote(sys.executable)
 
@@ -219,6 +220,24 @@ def test_a_library_that_the_command_installs_is_imported(start, tmp_path):
     line = f"{PYTHON} -c {shlex.quote(code)}"
     assert output_of(start(line, PYTHONPATH=f"{startup.FOLDER}:{library}")) == "8\n"
     assert not (library / "added.py").exists()
+
+
+@pytest.mark.parametrize("flag", ["O_WRONLY", "O_RDWR", "O_TRUNC", "O_CREAT"])
+def test_the_way_past_the_tracer_is_only_for_reading(start, files, flag):
+    path = files / ("new" if flag == "O_CREAT" else "notes")
+    code = f"import os; file = os.open('{path}', os.{flag}, dir_fd={UNTRACED})"
+    code += "; print(os.readlink(f'/proc/self/fd/{file}'))"
+    sandbox = start(f"{PYTHON} -c {shlex.quote(code)}")
+    assert output_of(sandbox) == f"{sandbox.written[str(path)]}\n"
+
+
+def test_a_library_that_the_command_removes_is_gone(start, tmp_path):
+    (library := tmp_path / "site-packages" / "lib").mkdir(parents=True)
+    (file := library / "old.py").touch()
+    exists = f"print(os.path.exists('{file}'))"
+    code = f"import os; {exists}; os.remove('{file}'); {exists}"
+    assert output_of(start(f"{PYTHON} -c {shlex.quote(code)}")) == "True\nFalse\n"
+    assert file.exists()
 
 
 def test_what_was_written_is_kept_on_request(start, tmp_path):
