@@ -13,8 +13,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
-from filelock import FileLock
-
 from harness.cache import cache_folder
 
 _failures: dict[Path, str] = {}
@@ -41,6 +39,8 @@ def built(name: str, title: str, inputs: object, make: Callable[[Path], None]) -
         return library
     if library in _failures:  # or each case would wait for the same failure
         raise BuildError(_failures[library])
+    from filelock import FileLock  # here, because each command would wait for its import
+
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_name("lock")):  # the system releases it when its holder dies
