@@ -190,3 +190,31 @@ def test_a_librarys_groups_on_four_ranks(driver, model, options, settings):
     if missing := missing_library(driver):
         pytest.skip(missing)
     check(model, driver, options=options, world_size=4, steps=1, mend=True, **settings)
+
+
+HYBRID_ZERO = """
+import colossalai, torch
+from colossalai.booster import Booster
+from colossalai.booster.plugin import HybridParallelPlugin
+from transformers import LlamaConfig, LlamaModel
+
+colossalai.launch_from_torch()
+sizes = dict(vocab_size=64, hidden_size=8, intermediate_size=8, num_hidden_layers=1)
+model = LlamaModel(LlamaConfig(num_attention_heads=2, attn_implementation="eager", **sizes))
+booster = Booster(plugin=HybridParallelPlugin(tp_size=1, pp_size=1, zero_stage=1, precision="bf16"))
+model, optimizer, *_ = booster.boost(model, torch.optim.AdamW(model.parameters()))
+for tokens in torch.randint(64, (2, 4, 8)).cuda():
+    booster.backward(model(input_ids=tokens)[0][..., 0].mean(), optimizer)
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.skipif(bool(missing_library(ColossalHybrid)), reason="needs colossalai")
+def test_compare_reads_the_hybrid_plugins_zero(tmp_path):
+    (tmp_path / "train.py").write_text(HYBRID_ZERO)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "train.py"]
+    words = [sys.executable, "-m", "harness", "compare", "--backend", "emulated", "--", *launch]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "2 steps of ColossalAI's hybrid plugin in bf16" in done.stdout

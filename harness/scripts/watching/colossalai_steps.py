@@ -12,9 +12,9 @@ for _name in ("LowLevelZeroOptimizer", "GeminiOptimizer"):
     _kind = getattr(sys.modules["colossalai.zero"], _name)
 
     @around(_kind, "__init__")
-    def _construct(original: Callable[..., None], optimizer: Any, *a: Any, **k: Any) -> None:
-        original(optimizer, *a, **k)
-        known_optimizers.append(optimizer)
+    def _construct(original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)  # the hybrid plugin passes a keyword `optimizer`
+        known_optimizers.append(wrapper)
 
     @around(_kind, "step")
     def _step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
