@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from harness.case import UsageError, require_known
-from harness.causes import Cause
+from harness.causes import Cause, all_kinds
 from harness.judge.marks import Mark
 from harness.judge.verdict import Finding
 
@@ -97,8 +97,9 @@ def measures_of(table: dict[str, Any]) -> dict[str, Any]:
 def _cause(value: Any) -> Cause:
     details = dict(value) if isinstance(value, dict) else {"kind": value}
     kind = details.pop("kind", None)
-    if not (isinstance(kind, str) and kind.isidentifier()):
+    if not isinstance(kind, str):
         raise UsageError(f"cause must be a kind of cause, or a table with a `kind`, not {value!r}")
+    require_known("kind of cause", kind, sorted(all_kinds()))
     return Cause(kind, tuple(details.items()))
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 from harness.case import UsageError
-from harness.causes import Cause, free_text
+from harness.causes import free_text
+from harness.causes.scripts import uneven_batches
 from harness.judge.decide import decide
 from harness.judge.trace import Figure, Fit, Moment, Trace
 from harness.ledger.files import built_in_files, read_ledgers
@@ -105,8 +106,8 @@ def test_a_trainers_bug_fits_by_the_layout_under_it(ledger):
 @pytest.mark.parametrize(
     ("cause", "expected"),
     [
-        (Cause("uneven_batches", (("unit", "tokens"),)), ["trainer-tokens-weighted-by-rank"]),
-        (Cause("uneven_batches", (("unit", "samples"),)), []),
+        (uneven_batches("tokens", True, least=5, most=9), ["trainer-tokens-weighted-by-rank"]),
+        (uneven_batches("samples", True, least=5, most=9), []),
         (free_text("not weighted by their tokens"), []),
         (None, []),
     ],
@@ -118,5 +119,5 @@ def test_a_signatures_cause_is_matched_by_kind_and_details(built_in, cause, expe
 
 
 def test_a_signatures_cause_cannot_be_words(ledger):
-    with pytest.raises(UsageError, match="cause"):
+    with pytest.raises(UsageError, match="unknown kind of cause"):
         ledger(LEDGER.replace("size = 0.6", 'size = 0.6, cause = "not clipped"'))
