@@ -13,13 +13,11 @@ import pytest
 from pytest_shardcheck.asking import asks_for_dist, runs_tests
 from pytest_shardcheck.loading import is_loaded, other_harness
 from pytest_shardcheck.marker import MARKER, is_dist
-from pytest_shardcheck.tally import Tally
+from pytest_shardcheck.tally import DESELECTED, Tally, skip_reason
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
-#: How many, by the words that follow "deselected" in the summary.
-DESELECTED = pytest.StashKey[dict[str, int]]()
 _PROPERTY_PREFIX = "shardcheck."
 _ONCE_A_TEST = ("backend", "shared_gpus")
 
@@ -130,9 +128,3 @@ def _outcome(report: pytest.TestReport) -> str | None:
     if report.passed and report.when != "call":
         return "started" if report.when == "setup" else None
     return report.outcome
-
-
-def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
-    longrepr = report.longrepr
-    reason = longrepr[2] if isinstance(longrepr, tuple | list) else longrepr
-    return str(reason).removeprefix("Skipped: ")

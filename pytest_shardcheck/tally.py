@@ -5,6 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 
+import pytest
+
+#: How many, by the words that follow "deselected" in the summary.
+DESELECTED = pytest.StashKey[dict[str, int]]()
 _OUTCOMES = ("passed", "failed", "skipped", "xfailed", "xpassed")
 _EXAMPLES = 3
 # Without -v, the summary must fit a screen.
@@ -85,6 +89,12 @@ class Tally:
         parts = [f"{counts[outcome]} {outcome}" for outcome in _OUTCOMES if counts[outcome]]
         parts += [f"{count} deselected{reason}" for reason, count in self.deselected.items()]
         return ", ".join(parts) or "none ran"
+
+
+def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str:
+    longrepr = report.longrepr
+    reason = longrepr[2] if isinstance(longrepr, tuple | list) else longrepr
+    return str(reason).removeprefix("Skipped: ")
 
 
 def _installed(package: str) -> str | None:

@@ -24,7 +24,7 @@ from harness.results import assertions
 from harness.results.known_bugs import KnownBug, reasons_in
 from harness.results.record import RAN_WITHOUT, Record, Standing
 from pytest_shardcheck.marker import is_dist, parameters
-from pytest_shardcheck.summary import skip_reason
+from pytest_shardcheck.tally import skip_reason
 
 MESSAGE_LENGTH = 8000
 _RAISED = pytest.StashKey[Standing]()

@@ -8,7 +8,7 @@ from harness import ranks
 from harness.case import Case, UsageError
 from harness.plugin.cases import matrix_case
 from pytest_shardcheck.marker import MarkerError, is_dist, parameters, read_marker
-from pytest_shardcheck.summary import DESELECTED
+from pytest_shardcheck.tally import DESELECTED
 
 
 def deselect_unfit(config: pytest.Config, items: list[pytest.Item]) -> None:
