@@ -1,6 +1,5 @@
 """Random cases that meet no known bug, on seeds that no tier uses. All must agree."""
 
-import functools
 import math
 import random
 import sys
@@ -13,9 +12,8 @@ from harness.case import Case
 from harness.engines.catalog import BUILT_IN, engine_class
 from harness.judge.verdict import Outcome
 from harness.ledger.bugs import concerning
-from harness.matrix.covering import Space
-from harness.matrix.mode import ROUTE_AXES, Mode, modes_of
-from harness.matrix.singles import singles_of
+from harness.matrix.isolated import slow_features_of
+from harness.matrix.mode import ROUTE_AXES, Avoid, Mode, modes_of
 from harness.workload.probing import traits_of
 
 AXES = {"world_size": range(1, 9), "seed": range(100, 200)}
@@ -27,11 +25,9 @@ def _correct_case(mode: Mode, draw: random.Random, single_share: float) -> Case 
     """A slow value is drawn less often, in proportion to its time."""
     costs = {**mode.costs, "world_size": {size: max(size - 1, 1) ** 1.5 for size in range(1, 9)}}
     costs["world_size"] = {**costs["world_size"], 1: 4}  # which is quick, but shards nothing
-    single = draw.choice([*singles_of(mode)]) if draw.random() < single_share else {}
+    single = draw.choice(slow_features_of(mode)) if draw.random() < single_share else {}
     fixed = {axis: [value] for axis, value in single.items()}
-    space = Space(
-        {**mode.possible, **AXES, **fixed}, functools.partial(mode.refusal, avoided=mode.bugs)
-    )
+    space = mode.space({**AXES, **fixed}, avoid=Avoid.ALL_BUGS)
     row = {
         axis: draw.choices(values, [1 / costs.get(axis, {}).get(v, 1) for v in values])[0]
         for axis, values in space.axes.items()
@@ -50,7 +46,7 @@ def _correct_case(mode: Mode, draw: random.Random, single_share: float) -> Case 
 def _correct_cases(engine: str, count: int, single_share: float) -> list[Case]:
     models = {name: traits_of(name) for name in non_distributed_component_funcs.names()}
     modes = [replace(mode, runs_on="gloo") for mode in modes_of(engine_class(engine), models)]
-    modes, draw = [mode for mode in modes if mode.space({}).first()], random.Random(engine)
+    modes, draw = [mode for mode in modes if mode.space().plainest()], random.Random(engine)
     cases: dict[str, Case] = {}
     while modes and len(cases) < count:
         if case := _correct_case(draw.choice(modes), draw, single_share):

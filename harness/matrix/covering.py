@@ -1,206 +1,185 @@
-"""Deterministic covering arrays, under constraints that are known only through a predicate.
+"""Builds covering arrays: a few rows that together hold every pair, or triple, of values.
 
-The libraries for this take constraints as formulas or over partial rows, and cannot say that
-one value hides the others in its row.
+The construction is greedy. It takes a goal that is still open, finds an accepted row with the
+goal's values, and sets the row's other axes so as to cover as many open goals as it can. It
+repeats that until each goal is covered or has proved impossible. Ties are broken by a seeded
+generator, so the same input always gives the same rows.
+
+The libraries for this take constraints as formulas or over partial rows, and have no masks.
 """
 
 import itertools
 import math
 import random
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import NamedTuple
 
 from harness.matrix.cheapening import Costs, cheapen
-from harness.matrix.goals import Axes, Goal, Goals, Row, Setting, goals_of
-
-# How many different refusals one search works through before it calls its goal impossible.
-REFUSALS_FOLLOWED = 24
-# How many random rows are tried before a space is called empty.
-ROWS_DRAWN = 200
+from harness.matrix.goals import Goal, Goals, Group, goals_of
+from harness.matrix.space import Row, Setting, Space
 
 
-class Space:
-    """The rows that `refusal` accepts. It returns a reason, or None."""
-
-    def __init__(self, axes: Axes, refusal: Callable[[Row], str | None]) -> None:
-        self.axes = axes
-        self.refusal = refusal
-
-    def nearest(self, row: Row, fixed: Mapping[str, Any]) -> Row | None:
-        """An accepted row with the fixed values, and otherwise much like `row`.
-
-        A change that brings another refusal has got past the last one, and is followed up.
-        """
-        start = row | dict(fixed)
-        reason = self.refusal(start)
-        if reason is None:
-            return start
-        queue, reasons = [start], {reason}
-        for current in itertools.islice(queue, REFUSALS_FOLLOWED):
-            for axis, values in self.axes.items():
-                for value in () if axis in fixed else values:
-                    if value == current[axis]:
-                        continue
-                    changed = current | {axis: value}
-                    reason = self.refusal(changed)
-                    if reason is None:
-                        return changed
-                    if reason not in reasons:
-                        reasons.add(reason)
-                        queue.append(changed)
-        return None
-
-    def without(self, values: Row) -> "Space":
-        """This space less one value of some axes. An axis keeps a value that is its only one."""
-        fewer = {
-            axis: [other for other in self.axes[axis] if other != value] or self.axes[axis]
-            for axis, value in values.items()
-        }
-        return Space({**self.axes, **fewer}, self.refusal)
-
-    def examples(self) -> dict[Setting, Row]:
-        """An accepted row for each value that has one."""
-        base = self.first()
-        return {
-            (axis, value): row
-            for axis, values in self.axes.items()
-            for value in values
-            if base is not None and (row := self.nearest(base, {axis: value})) is not None
-        }
-
-    def within(self, settings: Collection[Setting]) -> "Space":
-        axes = {a: [v for v in values if (a, v) in settings] for a, values in self.axes.items()}
-        return Space(axes, self.refusal)
-
-    def clamp(self, row: Row) -> Row:
-        return {axis: v if v in self.axes[axis] else self.axes[axis][0] for axis, v in row.items()}
-
-    @property
-    def defaults(self) -> Row:
-        return {axis: values[0] for axis, values in self.axes.items()}
-
-    def first(self) -> Row | None:
-        """The accepted row nearest to the first value of every axis."""
-        if (row := self.nearest(self.defaults, {})) is not None:
-            return row
-        # One reason for two conditions hides that a change has got past the first.
-        draw = random.Random(0)
-        rows = ({a: draw.choice(v) for a, v in self.axes.items()} for _ in range(ROWS_DRAWN))
-        row = next(itertools.filterfalse(self.refusal, rows), None)
-        for axis, value in self.defaults.items():
-            if row is not None and self.refusal(row | {axis: value}) is None:
-                row[axis] = value
-        return row
+class AddedRow(NamedTuple):
+    row: Row
+    new_goals: set[Goal]  # those that no earlier row covers
 
 
 def cover(
     space: Space,
-    groups: Iterable[tuple[str, ...]],
+    groups: Iterable[Group],
     *,
     seed: str,
-    given: Sequence[Row] = (),
     masks: Row,
-    plain: Collection[str] = (),
+    given: Sequence[Row] = (),
+    prefer_default: Collection[str] = (),
     costs: Costs | None = None,
     left_out: Collection[Goal] = (),
-) -> list[Row]:
-    """Rows, after those given, that hold every accepted combination of each group of axes.
+) -> list[AddedRow]:
+    """Returns the rows to add to `given` so that every accepted goal of `groups` is covered.
 
-    A row with one of the values in `masks` counts only for the combinations with that value, and
-    for those that exist only with it. Where its value is free, a `plain` axis takes its first,
-    and any other axis a random one of its cheapest. No row is made for the goals in `left_out`.
+    Where several values of an axis would cover equally much, an axis in `prefer_default` takes
+    the first, and any other takes a random one of the cheapest. With `costs`, the finished array
+    is also rearranged to save time. No row is made for the goals in `left_out`.
     """
-    base = space.first()
+    base = space.plainest()
     if base is None:
-        return list(given)
-    search = _Search(space, random.Random(seed), plain, costs or {})
-    wanted = search.in_order([g for g in goals_of(search.space.axes, groups) if g not in left_out])
-    goals = Goals(wanted, masks)
+        return []
+    builder = _RowBuilder(
+        space, rng=random.Random(seed), masks=masks, prefer_default=prefer_default, costs=costs
+    )
+    queue = builder.in_order(
+        [goal for goal in goals_of(builder.space.axes, groups) if goal not in left_out]
+    )
+    if not queue:
+        return [] if given else [AddedRow(base, set())]
+
+    open_goals = Goals(queue, masks)
     for row in given:
-        goals.discard(goals.shown_by(row))
-    owed = Goals(filter(goals.__contains__, wanted), masks)
+        open_goals.discard(open_goals.covered_by(row))
+    # `open_goals` shrinks as rows are added, and this keeps what those rows have to cover.
+    required = Goals([goal for goal in queue if goal in open_goals], masks)
 
-    rows = [] if given or wanted else [base]
-    for goal in wanted:  # which grows on the way
-        if goal not in goals:
+    rows = []
+    for goal in queue:
+        if goal not in open_goals:
             continue
-        found = search.find(goal, masks)
+        found = builder.find(goal)
         if found is None:
-            goals.discard(goals.containing(goal))
-        elif needed := (found.items() & masks.items()) - goal:
-            goals.discard([goal])
-            if not any(goal | needed <= row.items() for row in given):
-                wanted.append(goal | needed)
-                goals.add(goal | needed)
-                owed.add(goal | needed)
+            open_goals.discard(open_goals.containing(goal))
+        elif unavoidable_masks := (found.items() & masks.items()) - goal:
+            # These values exist only under a mask, so the goal becomes: them and the mask.
+            open_goals.discard([goal])
+            masked_goal = goal | unavoidable_masks
+            if not any(masked_goal <= row.items() for row in given):
+                queue.append(masked_goal)
+                open_goals.add(masked_goal)
+                required.add(masked_goal)
         else:
-            rows.append(search.improve(found, goal, masks, goals))
-            goals.discard(goals.shown_by(rows[-1]))
-    if costs and wanted:
-        cheaper = {a: {v: f for v, f in costs[a].items() if v in space.axes[a]} for a in costs}
-        rows = cheapen(rows, owed, cheaper, space.refusal)
-    return [*given, *rows]
+            row = builder.fill(found, goal, open_goals)
+            rows.append(row)
+            open_goals.discard(open_goals.covered_by(row))
+    if costs:
+        rows = cheapen(rows, goals=required, costs=costs, space=space)
+
+    added = []
+    for row in rows:
+        new_goals = required.covered_by(row)
+        required.discard(new_goals)
+        added.append(AddedRow(row, new_goals))
+    return added
 
 
-class _Search:
-    """Finds rows for goals, from an example of each value that the space accepts."""
+class _RowBuilder:
+    """Makes a row for a goal, starting from an accepted example of each of the goal's values."""
 
     def __init__(
-        self, space: Space, draw: random.Random, plain: Collection[str], costs: Costs
+        self,
+        space: Space,
+        *,
+        rng: random.Random,
+        masks: Row,
+        prefer_default: Collection[str],
+        costs: Costs | None,
     ) -> None:
-        self._draw, self._plain, self._costs = draw, plain, costs
+        self._rng = rng
+        self._masks = masks
+        self._prefer_default = prefer_default
+        self._costs = costs or {}
         self._examples = space.examples()
         self.space = space.within(self._examples)
 
     def in_order(self, goals: list[Goal]) -> list[Goal]:
-        """Pairs before triples, and those of the widest axes first: the rest fit in beside."""
-        sizes = {axis: len(values) for axis, values in self.space.axes.items()}
-        self._draw.shuffle(goals)
-        return sorted(goals, key=lambda goal: (len(goal), -math.prod(sizes[a] for a, _ in goal)))
+        """Puts pairs before triples, and the widest axes first, since the rest fit in beside."""
+        widths = {axis: len(values) for axis, values in self.space.axes.items()}
+        self._rng.shuffle(goals)
+        return sorted(
+            goals, key=lambda goal: (len(goal), -math.prod(widths[axis] for axis, _ in goal))
+        )
 
-    def find(self, goal: Goal, masks: Row) -> Row | None:
-        """A row with the goal's values, and with no masking value that it can do without."""
+    def find(self, goal: Goal) -> Row | None:
+        """Finds an accepted row with the goal's values, and with no mask that it can do without."""
         fixed = dict(sorted(goal, key=itemgetter(0)))
-        free_masks = {axis: value for axis, value in masks.items() if axis not in fixed}
         found = self._find_in(self.space, fixed)
+        if found is None:
+            return None
+        free_masks = {axis: value for axis, value in self._masks.items() if axis not in fixed}
         for axis, value in free_masks.items():
-            if found is not None and found[axis] == value:
-                avoided = {a: v for a, v in free_masks.items() if a == axis or found[a] != v}
-                found = self._find_in(self.space.without(avoided), fixed) or found
+            if found[axis] == value:
+                # Try to lose this mask without gaining another.
+                absent = {name: mask for name, mask in free_masks.items() if found[name] != mask}
+                unmasked = self.space.without(absent | {axis: value})
+                found = self._find_in(unmasked, fixed) or found
         return found
 
     def _find_in(self, space: Space, fixed: Row) -> Row | None:
-        starts = (space.clamp(self._examples[setting]) | fixed for setting in fixed.items())
-        unique = {tuple(start.values()): start for start in starts}.values()
-        return next(filter(None, (space.nearest(start, fixed) for start in unique)), None)
+        tried = []
+        for setting in fixed.items():
+            start = space.clamp(self._examples[setting]) | fixed
+            if start not in tried:
+                tried.append(start)
+                if row := space.nearest(start, fixed):
+                    return row
+        return None
 
-    def improve(self, row: Row, goal: Goal, masks: Row, goals: Goals) -> Row:
-        """Gives each free axis in turn the accepted value that covers most, twice over."""
+    def fill(self, row: Row, goal: Goal, open_goals: Goals) -> Row:
+        """Gives each axis outside the goal the accepted value that covers most open goals."""
         fixed = dict(goal)
-        axes = self.space.without(masks).axes
-        free = [axis for axis, values in axes.items() if axis not in fixed and len(values) > 1]
-        for axis in self._draw.sample(free, len(free)) * 2:
+        axes = self.space.without(self._masks).axes
+        free_axes = [axis for axis, values in axes.items() if axis not in fixed and len(values) > 1]
+        order = self._rng.sample(free_axes, len(free_axes))
+        # In the second pass, each choice sees what the first pass gave to the later axes.
+        for axis in order + order:
             candidates = [row | {axis: value} for value in axes[axis]]
-            if axis not in self._plain:
-                self._draw.shuffle(candidates)
+            if axis not in self._prefer_default:
+                self._rng.shuffle(candidates)
             factors = self._costs.get(axis, {})
-            candidates.sort(key=lambda c: (-len(goals.shown_by(c, axis)), factors.get(c[axis], 1)))
-            row = next(c for c in candidates if c == row or self.space.refusal(c) is None)
+            candidates.sort(
+                key=lambda candidate: (
+                    -len(open_goals.covered_by(candidate, axis)),
+                    factors.get(candidate[axis], 1.0),
+                )
+            )
+            for candidate in candidates:
+                if candidate == row or self.space.refusal(candidate) is None:
+                    row = candidate
+                    break
         return row
 
 
 def fewest(rows: Sequence[Row], axes: Sequence[str], masks: Row) -> list[Row]:
-    """The first of the smallest subsets of `rows` that show each of their values on these axes."""
+    """Returns the smallest subset of a few rows that still covers each value of these axes."""
 
-    def shown(subset: Iterable[Row]) -> set[tuple[str, Any]]:
-        return {
-            (axis, row[axis])
-            for row in subset
-            for axis in [a for a in masks if row[a] == masks[a]] or axes
-        }
+    def covered_by(subset: Iterable[Row]) -> set[Setting]:
+        covered: set[Setting] = set()
+        for row in subset:
+            masked_axes = [axis for axis, mask in masks.items() if row[axis] == mask]
+            covered.update((axis, row[axis]) for axis in masked_axes or axes)
+        return covered
 
-    wanted = shown(rows)
-    sizes = range(len(rows) + 1)
-    subsets = itertools.chain.from_iterable(itertools.combinations(rows, size) for size in sizes)
-    return list(next(subset for subset in subsets if shown(subset) == wanted))
+    wanted = covered_by(rows)
+    for size in range(len(rows)):
+        for subset in itertools.combinations(rows, size):
+            if covered_by(subset) == wanted:
+                return list(subset)
+    return list(rows)

@@ -1,61 +1,65 @@
-"""What a covering array must show: combinations of values, and which rows count for them."""
+"""The combinations of values that a covering array must hold, and which rows count for them.
+
+A goal is one such combination, for example bf16 together with three ranks. A row covers the
+goals whose values it has, with one exception. Some values hide the faults of all the others, as
+gradient clipping hides a wrong scale. These are called masks, and a row that has a mask covers
+only the goals that include the mask.
+"""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable
 
-Row = dict[str, Any]
-Axes = Mapping[str, Sequence[Hashable]]
-Setting = tuple[str, Any]  # an axis and one of its values
+from harness.matrix.space import Axes, Row, Setting
+
 Goal = frozenset[Setting]
+Group = tuple[str, ...]  # axes whose values are to be combined in every way
 
 
-def goals_of(axes: Axes, groups: Iterable[tuple[str, ...]]) -> list[Goal]:
-    """Each group's combinations, less the axes that have one value and so are in every row."""
-    varying = {axis for axis, values in axes.items() if len(values) > 1}
-    unique = dict.fromkeys(tuple(axis for axis in group if axis in varying) for group in groups)
-    return [
-        frozenset(zip(group, values, strict=True))
-        for group in filter(None, unique)
-        for values in itertools.product(*(axes[axis] for axis in group))
-    ]
+def goals_of(axes: Axes, groups: Iterable[Group]) -> list[Goal]:
+    """Lists each group's combinations. An axis with one value is in every row, and is left out."""
+    varying_groups = [tuple(axis for axis in group if len(axes[axis]) > 1) for group in groups]
+    goals = []
+    for group in dict.fromkeys(varying_groups):
+        if group:
+            for values in itertools.product(*(axes[axis] for axis in group)):
+                goals.append(frozenset(zip(group, values, strict=True)))
+    return goals
 
 
 class Goals:
-    """A set of goals. A row with a masking value counts only for the goals with that value."""
+    """A set of goals, indexed by their settings so that those of a row are quick to find."""
 
     def __init__(self, goals: Iterable[Goal], masks: Row) -> None:
-        self._masks = frozenset(masks.items())
-        self._with: defaultdict[Setting, set[Goal]] = defaultdict(set)
+        self._masks = masks
+        self._by_setting: defaultdict[Setting, set[Goal]] = defaultdict(set)
         for goal in goals:
             self.add(goal)
 
     def __contains__(self, goal: Goal) -> bool:
-        return goal in self._with[next(iter(goal))]
+        return goal in self._by_setting[next(iter(goal))]
 
     def add(self, goal: Goal) -> None:
         for setting in goal:
-            self._with[setting].add(goal)
+            self._by_setting[setting].add(goal)
 
     def discard(self, goals: Iterable[Goal]) -> None:
         for goal in goals:
             for setting in goal:
-                self._with[setting].discard(goal)
+                self._by_setting[setting].discard(goal)
 
-    def containing(self, goal: Goal) -> set[Goal]:
-        return set.intersection(*(self._with[setting] for setting in goal))
+    def containing(self, settings: Iterable[Setting]) -> set[Goal]:
+        return set.intersection(*(self._by_setting[setting] for setting in settings))
 
-    def shown_by(self, row: Row, axis: str | None = None) -> set[Goal]:
-        """With an axis, only those that depend on its value."""
+    def covered_by(self, row: Row, axis: str | None = None) -> set[Goal]:
+        """With an axis, this returns only the goals that depend on the row's value for it."""
         settings = frozenset(row.items())
-        needed = settings & self._masks
-        if axis is not None and all(axis != masked for masked, _ in self._masks):
-            needed |= {(axis, row[axis])}
-        if needed:
-            return set(filter(settings.issuperset, self.containing(needed)))
-        return {
-            goal
-            for setting in settings
-            for goal in filter(settings.issuperset, self._with[setting])
-        }
+        required = [mask for mask in self._masks.items() if mask in settings]
+        if axis is not None and axis not in self._masks:
+            required.append((axis, row[axis]))
+        if required:
+            return set(filter(settings.issuperset, self.containing(required)))
+        covered: set[Goal] = set()
+        for setting in settings:
+            covered.update(filter(settings.issuperset, self._by_setting[setting]))
+        return covered

@@ -1,9 +1,14 @@
-"""One ZeRO stage or sharding mode of one engine, as a space of rows."""
+"""A mode is one ZeRO stage or sharding strategy of one engine, seen as a space of rows.
+
+The modes of an engine run different code, so the matrix covers each of them apart. `Mode` knows
+which axes there are, turns a row into a `Case`, and says why a row cannot run.
+"""
 
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 from components_to_test import TRIED_SINGLY
@@ -18,15 +23,16 @@ from harness.case import (
     UsageError,
 )
 from harness.engines.declarations import Declarations, refusal_of
-from harness.engines.rules import Condition
-from harness.ledger.bugs import SWITCHED_AXES, Bug, concerning
+from harness.engines.rules import Condition, any_holds
+from harness.ledger.bugs import Bug, concerning
 from harness.ledger.files import built_in_files, read_ledgers
 from harness.matrix.cheapening import Costs
-from harness.matrix.covering import Space, cover
-from harness.matrix.goals import Axes, Goal, Row
+from harness.matrix.goals import Group
+from harness.matrix.space import Axes, Row, Space
 from harness.workload.finding import is_built_in
 from harness.workload.traits import ModelTraits
 
+# The axes of every mode, beside the model and the engine's options. The default comes first.
 COMMON_AXES: Axes = {
     "check": tuple(CHECKS),
     "precision": PRECISIONS,
@@ -40,13 +46,13 @@ COMMON_AXES: Axes = {
     "schedule": (False, True),
     "seed": (0, 1, 2),
 }
-# The checkpoint check's own. They are in no array, and a row without them has the first values.
+# How the checkpoint check saves and resumes. A row may leave these out, and then has the defaults.
 ROUTE_AXES: Axes = {
     "checkpoint_form": CHECKPOINT_FORMS,
     "resume": RESUMES,
     "resume_world_size": (None, 3, 2),
 }
-_SETTINGS = (*COMMON_AXES, *ROUTE_AXES, "model_config", "init", "compile", "dropout")
+_CASE_FIELDS = ("model", *COMMON_AXES, *ROUTE_AXES, "model_config", "init", "compile", "dropout")
 # What a value multiplies a case's time by, fitted to a run of the full tier on two cores.
 COSTS: Costs = {
     "check": {name: check.cost for name, check in CHECKS.items()},
@@ -56,16 +62,24 @@ COSTS: Costs = {
 }
 LARGE_MODEL_ELEMENTS = 1000
 LARGE_MODEL_COST = 2.5
-# Clipping erases errors of scale, and one rank shards nothing. So a case with either vouches
+# Clipping erases errors of scale, and one rank shards nothing. So a case with either value counts
 # only for the pairs that this value is part of.
 MASKS = {"clip": 1.0, "world_size": 1}
 
 
+class Avoid(Enum):
+    """Which known bugs a search stays clear of. Each level includes the one before it."""
+
+    NOTHING = auto()
+    CRASHES = auto()
+    WRONG_GRADIENTS = auto()  # the bugs that spoil the gradient in ordinary steps
+    ALL_BUGS = auto()
+
+
 @functools.cache
-def _ledger_of(engine: str) -> list[Bug]:
-    """The pinned releases' entries, whatever is installed, so that the cases are always alike."""
-    bugs = read_ledgers(built_in_files())
-    return [bug for bug in bugs if engine in bug.engines and not bug.other_releases]
+def _built_in_bugs() -> list[Bug]:
+    """Those of the pinned releases, whatever is installed, so that a tier is always the same."""
+    return [bug for bug in read_ledgers(built_in_files()) if not bug.other_releases]
 
 
 def plainest_backend(engine: type[Declarations], case: Case) -> str:
@@ -75,161 +89,162 @@ def plainest_backend(engine: type[Declarations], case: Case) -> str:
 @dataclass(frozen=True)
 class Mode:
     engine: type[Declarations]
-    options: Options
+    options: Options  # the values of the engine's options that make this mode
     models: Mapping[str, ModelTraits]
     left_out: frozenset[str] = frozenset()  # options of the engine that stay at their default
-    runs_on: str | None = None  # a backend; then what cannot run there counts as refused
+    runs_on: str | None = None  # if a backend is given, what cannot run there counts as refused
 
     @functools.cached_property
     def backend(self) -> str:
-        """Whose known bugs the arrays avoid."""
+        """The backend whose known bugs are avoided."""
         case = Case(model="", engine=self.engine.name, options=self.options)
         return self.runs_on or plainest_backend(self.engine, case)
 
+    @functools.cached_property
+    def axes(self) -> Axes:
+        # The first model is the default. Built-in ones lead, so that it never becomes a user's.
+        models = sorted(
+            self.models.keys() - TRIED_SINGLY,
+            key=lambda name: (not is_built_in(name), self.models[name].elements, name),
+        )
+        options = {name: self.engine.axes[name] for name in self._free_options}
+        return {"model": models, **COMMON_AXES, **options}
+
+    @functools.cached_property
+    def _free_options(self) -> dict[str, Any]:
+        """The engine's options that vary within this mode, each with its default."""
+        fixed = {*self.options, *self.left_out, *self.engine.tried_singly}
+        return {name: values[0] for name, values in self.engine.axes.items() if name not in fixed}
+
+    @functools.cached_property
+    def possible(self) -> Axes:
+        """The axes without the values that this mode always refuses, which would slow searches."""
+        # A search takes long to give up, so the values that a rule plainly forbids go first.
+        axes = dict(self.axes)
+        for name in self._free_options:
+            default, *others = axes[name]
+            axes[name] = [default, *(v for v in others if not self._is_ruled_out(name, v))]
+        space = Space(axes, self.refusal)
+        examples = space.examples()
+        return space.within(examples).axes if examples else axes
+
+    def _is_ruled_out(self, option: str, value: Any) -> bool:
+        """Says whether a rule refuses this value of an option, whatever the rest of the row is."""
+        known = {**self.options, option: value}
+
+        def may_hold(condition: Condition) -> bool:
+            return all(known[key] in values for key, values in condition.items() if key in known)
+
+        for rule in self.engine.rules:
+            applies = rule.option in (None, option) and any_holds(rule.when, known)
+            if applies and not any(map(may_hold, rule.unless)):
+                return True
+        return False
+
+    def groups(self, size: int, without: Collection[str] = ()) -> list[Group]:
+        axes = [axis for axis in self.axes if axis not in without]
+        return list(itertools.combinations(axes, size))
+
     def is_large(self, model: str) -> bool:
         return self.models[model].elements > LARGE_MODEL_ELEMENTS
-
-    def groups(self, size: int, without: Collection[str] = ()) -> list[tuple[str, ...]]:
-        return list(itertools.combinations([a for a in self.axes if a not in without], size))
 
     @property
     def costs(self) -> Costs:
         models = {name: LARGE_MODEL_COST if self.is_large(name) else 1.0 for name in self.models}
         return {"model": models, **COSTS}
 
-    @property
-    def axes(self) -> Axes:
-        own = {name: self.engine.axes[name] for name, _ in self._own_defaults}
-        # The first that the mode accepts is the loose judge's, which must not become a user's.
-        by_size = sorted(
-            self.models.keys() - TRIED_SINGLY,
-            key=lambda n: (not is_built_in(n), self.models[n].elements, n),
-        )
-        return {"model": by_size, **COMMON_AXES, **own}
-
     @functools.cached_property
-    def possible(self) -> Axes:
-        """The axes less the values that this mode always refuses, which each search would try."""
-        whole = Space(self.axes, self.refusal)
-        examples = whole.examples()
-        return whole.within(examples).axes if examples else self.axes
-
-    @property
     def bugs(self) -> list[Bug]:
-        return _ledger_of(self.engine.name)
+        return [bug for bug in _built_in_bugs() if self.engine.name in bug.engines]
 
     @functools.cached_property
     def crashes(self) -> list[Bug]:
         return [bug for bug in self.bugs if bug.crash]
 
     @functools.cached_property
-    def _own_defaults(self) -> list[tuple[str, Any]]:
-        fixed = {*self.options, *self.left_out, *self.engine.tried_singly}
-        return [(name, v[0]) for name, v in self.engine.axes.items() if name not in fixed]
+    def _gradient_bugs(self) -> list[Bug]:
+        return [bug for bug in self.bugs if "gradient" in bug.quantities and not bug.situations]
 
     def case(self, row: Row) -> Case:
-        changed = {name: row[name] for name, default in self._own_defaults if row[name] != default}
-        changed |= {name: row[name] for name in self.engine.tried_singly if name in row}
-        common = {name: row[name] for name in _SETTINGS if name in row}
-        options = {**self.options, **changed}
-        return Case(model=row["model"], engine=self.engine.name, options=options, **common)
+        options = dict(self.options)
+        for name, default in self._free_options.items():
+            if row[name] != default:
+                options[name] = row[name]
+        for name in self.engine.tried_singly:
+            if name in row:
+                options[name] = row[name]
+        fields = {name: row[name] for name in _CASE_FIELDS if name in row}
+        return Case(engine=self.engine.name, options=options, **fields)
 
-    def refusal(self, row: Row, avoided: Sequence[Bug] = ()) -> str | None:
+    def space(self, narrowed: Axes | None = None, avoid: Avoid = Avoid.NOTHING) -> Space:
+        """Returns the mode's rows. The axes in `narrowed` have the values that it gives them."""
+        axes = {**self.possible, **(narrowed or {})}
+        return Space(axes, lambda row: self.refusal(row, avoid))
+
+    def refusal(self, row: Row, avoid: Avoid = Avoid.NOTHING) -> str | None:
+        """Returns why the row cannot run, or else the id of a bug to avoid that it meets."""
+        # The searches ask about the same rows again and again, and that is most of their time.
+        key = tuple(map(row.get, self._row_keys))
+        known = self._examined.get(key)
+        if known is None:
+            known = self._examined[key] = self._examine(row)
+        refusal, crash = known
+        if refusal or avoid is Avoid.NOTHING:
+            return refusal
+        if crash or avoid is Avoid.CRASHES:
+            return crash
+        bugs = self._gradient_bugs if avoid is Avoid.WRONG_GRADIENTS else self.bugs
+        return self._first_met(bugs, self.case(row))
+
+    @functools.cached_property
+    def _row_keys(self) -> tuple[str, ...]:
+        return (*_CASE_FIELDS, *self._free_options, *self.engine.tried_singly)
+
+    @functools.cached_property
+    def _examined(self) -> dict[tuple[Any, ...], tuple[str | None, str | None]]:
+        return {}
+
+    def _examine(self, row: Row) -> tuple[str | None, str | None]:
+        """Returns why the row is refused and which known crash it meets. Either may be None."""
         try:
             case = self.case(row)
-            reason = refusal_of(self.engine, case, self.models[row["model"]])
+            refusal = refusal_of(self.engine, case, self.models[case.model])
         except UsageError as error:
-            return str(error)
+            return str(error), None
         if self.runs_on == "gloo" and self.engine.needs_gpu(case):
-            return "it needs a GPU"
-        return reason or next((bug.id for bug in concerning(avoided, case, self.backend)), None)
+            return "it needs a GPU", None
+        if refusal:
+            return refusal, None
+        return None, self._first_met(self.crashes, case)
 
-    def space(self, narrowed: Axes) -> Space:
-        return Space({**self.possible, **narrowed}, self.refusal)
-
-    def sound(self, space: Space) -> Space:
-        """The space without the cases that the built-in ledger knows to crash."""
-        return Space(space.axes, functools.partial(self.refusal, avoided=self.crashes))
-
-    def sighted(self, space: Space) -> Space:
-        """The sound space, less the cases in which the ledger would excuse any wrong gradient."""
-        blinding = [bug for bug in self.bugs if "gradient" in bug.quantities and not bug.situations]
-        return Space(space.axes, functools.partial(self.refusal, avoided=self.crashes + blinding))
-
-    def witness(self, bug: Bug, backend: str) -> Row | None:
-        """The plainest row that meets this bug and no other crash, and if possible must show it."""
-        others = [other for other in self.crashes if other is not bug]
-
-        def refusal(strictly: bool, row: Row) -> str | None:
-            if reason := self.refusal(row):
-                return reason
-            if crashes := concerning(others, self.case(row), backend):
-                return crashes[0].id
-            meets = bug.must_show if strictly else bug.concerns
-            return None if meets(self.case(row), backend) else "it does not meet the bug"
-
-        narrowed = [axes for axes in map(self._axes_within, bug.when) if all(axes.values())]
-        spaces = (
-            Space(axes, functools.partial(refusal, strictly))
-            for strictly, axes in itertools.product((True, False), narrowed)
-        )
-        return next(filter(None, (space.first() for space in spaces)), None)
-
-    def _axes_within(self, condition: Condition) -> Axes:
-        def fits(axis: str, value: Any) -> bool:
-            facts = {**self.options, axis: value is not None if axis in SWITCHED_AXES else value}
-            if axis == "model":
-                facts |= vars(self.models[value])
-            return all(facts[key] in condition[key] for key in facts.keys() & condition.keys())
-
-        axes = {**self.possible, **{a: v for a, v in ROUTE_AXES.items() if a in condition}}
-        if len(axes) > len(self.possible):
-            axes["check"] = ("checkpoint",)
-        return {axis: [v for v in values if fits(axis, v)] for axis, values in axes.items()}
-
-    def cover(
-        self,
-        space: Space,
-        groups: Sequence[tuple[str, ...]],
-        given: list[Row],
-        masks: Row = MASKS,
-        costs: Costs | None = None,
-        left_out: Collection[Goal] = (),
-    ) -> list[Row]:
-        seed = f"{self.engine.name} {self.options}"
-        # Older releases reject the options that they lack, and can run only the rows without.
-        plain = self.engine.axes
-        return cover(
-            space,
-            groups,
-            seed=seed,
-            given=given,
-            masks=masks,
-            plain=plain,
-            costs=costs,
-            left_out=left_out,
-        )
+    def _first_met(self, bugs: Sequence[Bug], case: Case) -> str | None:
+        met = concerning(bugs, case, self.backend)
+        return met[0].id if met else None
 
 
 def modes_of(engine: type[Declarations], models: Mapping[str, ModelTraits]) -> Iterator[Mode]:
+    """Yields each combination of the engine's `mode_axes` under which something can run."""
     for values in itertools.product(*(engine.axes[name] for name in engine.mode_axes)):
         mode = Mode(engine, dict(zip(engine.mode_axes, values, strict=True)), models)
-        if mode.space({}).first() is not None:
+        if mode.space().plainest() is not None:
             yield mode
 
 
 def families_of(modes: Sequence[Mode]) -> Iterator[list[Mode]]:
-    """The modes that run on a CPU, and those that do not, each without the others' options.
+    """Splits an engine's modes into those that run on a CPU and those that need a GPU.
 
-    Each family is covered apart, so that a run on CPU ranks misses no pair that it could run.
+    Some work is shared out among the modes of a family. The families are kept apart, each without
+    the options that only the other varies, so that a run on CPUs misses nothing that it could run.
     """
     for backend in dict.fromkeys(mode.backend for mode in modes):
-        own = [mode for mode in modes if mode.backend == backend]
-        others = frozenset(_varied(modes) - _varied(own)) if len(own) < len(modes) else frozenset()
-        yield [replace(mode, left_out=others) for mode in own] if others else own
+        family = [mode for mode in modes if mode.backend == backend]
+        foreign_options = frozenset(_varied_options(modes) - _varied_options(family))
+        if foreign_options:
+            family = [replace(mode, left_out=foreign_options) for mode in family]
+        yield family
 
 
-def _varied(modes: Sequence[Mode]) -> set[str]:
+def _varied_options(modes: Sequence[Mode]) -> set[str]:
     return {
         axis
         for mode in modes

@@ -1,18 +1,21 @@
 """Writes the docs' page on what the full tier covers: `python -m harness.matrix.page FILE`."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from components_to_test.registry import non_distributed_component_funcs
-from harness.case import CHECKS, Case, OptionValue, spell
+from harness.case import CHECKS, Case, spell
 from harness.engines.catalog import BUILT_IN, declarations_of
 from harness.engines.trainers import TRAINERS
-from harness.ledger.bugs import Bug
+from harness.ledger.bugs import Bug, concerning
 from harness.ledger.files import built_in_files, read_ledgers
 from harness.ledger.releases import measured
 from harness.matrix.mode import plainest_backend
-from harness.matrix.tiers import cases_of
+from harness.matrix.reasons import ChosenCase, Purpose
+from harness.matrix.space import Setting
+from harness.matrix.tiers import choose_cases
 from harness.workload.probing import traits_of
 
 INTRODUCTION = """\
@@ -20,26 +23,30 @@ INTRODUCTION = """\
 
 `make docs` writes this page from the engines and the [ledger](known-bugs.md).
 
-A cell counts the cases of the full tier that run an option's value under a check. In brackets
-are those of them that must show a known bug, with the releases in `ci/constraints.txt`, on CPU
-ranks or, where a case needs a GPU, on emulated GPUs. The first value of an option is its default.
+In an engine's table, a cell counts the cases of the full tier that run an option's value under a
+check. In brackets are those of them that must show a known bug, with the releases in
+`ci/constraints.txt`, on CPU ranks or, where a case needs a GPU, on emulated GPUs. The first value
+of an option is its default.
 The bugs of meshes and parallel linears are [listed separately](matrix.md#tensor-parallel-layouts).
+
+This table counts the same cases by [why the tier has them](matrix.md#why-a-case-is-there).
 """
 
 
 def page() -> str:
     models = {name: traits_of(name) for name in non_distributed_component_funcs.names()}
     bugs = read_ledgers(built_in_files())
-    lines = [INTRODUCTION]
-    for name in BUILT_IN:
-        own_bugs = [bug for bug in bugs if name in bug.engines]
-        pinned_bugs = [bug for bug in own_bugs if not bug.other_releases]
-        cases = cases_of(declarations_of(name), models, "full")
+    tiers = {name: choose_cases(declarations_of(name), models, "full") for name in BUILT_IN}
+    lines = [INTRODUCTION, *_purpose_table(tiers), ""]
+    for name, chosen in tiers.items():
+        engine_bugs = [bug for bug in bugs if name in bug.engines]
+        pinned_bugs = [bug for bug in engine_bugs if not bug.other_releases]
+        cases = [case for case, _ in chosen]
         lines += [f"## {name}", "", *_option_table(name, cases, pinned_bugs), ""]
-        if own_bugs:
-            lines += [*_bug_table(own_bugs), ""]
-    of_trainers = [bug for bug in bugs if TRAINERS.keys() & bug.engines]
-    lines += ["## [Trainers](matrix.md#trainers)", "", *_bug_table(of_trainers), ""]
+        if engine_bugs:
+            lines += [*_bug_table(engine_bugs), ""]
+    trainer_bugs = [bug for bug in bugs if TRAINERS.keys() & bug.engines]
+    lines += ["## [Trainers](matrix.md#trainers)", "", *_bug_table(trainer_bugs), ""]
     return "\n".join(lines)
 
 
@@ -47,46 +54,60 @@ def _row(*cells: str) -> str:
     return "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells) + " |"
 
 
+def _header(*titles: str) -> list[str]:
+    return [_row(*titles), _row(*("---" for _ in titles))]
+
+
+def _purpose_table(tiers: Mapping[str, Sequence[ChosenCase]]) -> Iterator[str]:
+    def counts(chosen: Sequence[ChosenCase]) -> list[str]:
+        by_purpose = Counter(reason.purpose for _, reason in chosen)
+        return [str(by_purpose[purpose]) for purpose in Purpose] + [str(len(chosen))]
+
+    yield from _header("engine", *(purpose.value for purpose in Purpose), "all")
+    for name, chosen in tiers.items():
+        yield _row(f"[{name}](#{name})", *counts(chosen))
+    yield _row("all", *counts([choice for chosen in tiers.values() for choice in chosen]))
+
+
 def _option_table(name: str, cases: Sequence[Case], bugs: Sequence[Bug]) -> Iterator[str]:
     engine = declarations_of(name)
-    facts = [
-        (
-            case.check,
-            engine.options_of(case),
-            any(bug.must_show(case, plainest_backend(engine, case)) for bug in bugs),
-        )
-        for case in cases
-    ]
+    # Both count by check and option value. None stands for any option value.
+    all_cases: Counter[tuple[str, Setting | None]] = Counter()
+    with_a_bug: Counter[tuple[str, Setting | None]] = Counter()
+    for case in cases:
+        keys = [(case.check, setting) for setting in (None, *engine.options_of(case).items())]
+        all_cases.update(keys)
+        backend = plainest_backend(engine, case)
+        if any(bug.must_show(case, backend) for bug in concerning(bugs, case, backend)):
+            with_a_bug.update(keys)
 
-    def cells(option: str | None, value: OptionValue | None) -> Iterator[str]:
-        for wanted in CHECKS:
-            known = [
-                has_bug
-                for check, options, has_bug in facts
-                if check == wanted and (option is None or options[option] == value)
-            ]
-            yield f"{len(known)} ({sum(known)})" if any(known) else str(len(known))
+    def cells(setting: Setting | None) -> Iterator[str]:
+        for check in CHECKS:
+            total, known = all_cases[check, setting], with_a_bug[check, setting]
+            yield f"{total} ({known})" if known else str(total)
 
-    yield _row("option", "value", *CHECKS)
-    yield _row(*["---"] * (2 + len(CHECKS)))
-    yield _row("all cases", "", *cells(None, None))
+    yield from _header("option", "value", *CHECKS)
+    yield _row("all cases", "", *cells(None))
     for option, values in engine.axes.items():
         for index, value in enumerate(values):
-            yield _row("" if index else f"`{option}`", spell(value), *cells(option, value))
+            yield _row("" if index else f"`{option}`", spell(value), *cells((option, value)))
 
 
 def _bug_table(bugs: Sequence[Bug]) -> Iterator[str]:
-    yield _row("known bug", "releases", "cause", "evidence")
-    yield _row(*["---"] * 4)
+    yield from _header("known bug", "releases", "cause", "evidence")
     for bug in bugs:
-        evidence = [f"[reproducer](../suites/reproducers/{bug.reproducer})"] * bool(bug.reproducer)
-        evidence += [f"[report]({bug.link})"] * bool(bug.link)
+        evidence = []
+        if bug.reproducer:
+            evidence.append(f"[reproducer](../suites/reproducers/{bug.reproducer})")
+        if bug.link:
+            evidence.append(f"[report]({bug.link})")
         yield _row(f"{bug.title} (`{bug.id}`)", _releases(bug), bug.cause, ", ".join(evidence))
 
 
 def _releases(bug: Bug) -> str:
-    if len((own := measured(bug.id)).seen) > 1:
-        return f"{bug.its_library}: {own}"
+    measurements = measured(bug.id)
+    if len(measurements.seen) > 1:
+        return f"{bug.its_library}: {measurements}"
     bounds = sorted(map(str, bug.versions), key=lambda bound: bound[0] == "<")
     return f"`{bug.its_library}{','.join(bounds)}`"
 

@@ -1,105 +1,111 @@
-"""Deals the checkpoint check's routes out to the checkpoint rows that the arrays hold.
+"""Varies how the checkpoint cases of the arrays save and resume.
 
-As axes of the arrays, they would multiply the rows of the slowest check.
+A route is a checkpoint form, a way to resume, or another world size to resume on. As axes of the
+arrays, routes would multiply the rows of the slowest check. They are added instead to the
+checkpoint rows that the arrays hold anyway. A row takes a route if that pairs the route with a
+feature that it has not met yet, such as the row's mode or a model with tied weights. The quickest
+rows choose first, and a row is copied only for a route that its mode would otherwise never take.
 """
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from harness.case import CHECKPOINT_FORMS, RESUMES
 from harness.ledger.bugs import concerning
-from harness.matrix.goals import Row, Setting
-from harness.matrix.mode import MASKS, Mode
+from harness.matrix.mode import ROUTE_AXES, Avoid, Mode
+from harness.matrix.reasons import ChosenCase, Purpose, Reason
+from harness.matrix.space import Row, Setting
 
-# By a row's world size: to a number of ranks that does not divide it, and to one that does.
+# Two ranks resume on three, which splits shards unevenly. Four resume on two, which merges them.
 RESUMED_WORLD_SIZES = {2: 3, 4: 2}
-# On other ranks, these would not load the optimizer's shards.
+# These load no optimizer shards, so with another world size they would not test resharding.
 UNSHARDED_ROUTES = (("resume", "torch"), ("resume", "weights"), ("checkpoint_form", "full"))
-# What changes the contents of a checkpoint.
+# The traits of a model and the settings of a case that change what a checkpoint holds.
 TRAITS = ("tied", "frozen", "unused", "running_stats", "scalar")
 SWITCHES = ("two_groups", "schedule")
 
 
 class RouteAssigner:
-    """For one engine. A row takes a route if that shows something new."""
+    """Remembers, across the modes of a family, which features each route has met."""
 
     def __init__(self) -> None:
-        self._shown: set[tuple[Setting, Hashable]] = set()
+        self._met: set[tuple[Setting, Hashable]] = set()
 
-    def assign(self, mode: Mode, rows: Sequence[Row], thorough: bool) -> list[Row]:
-        """The same rows, with routes. `thorough` pairs those with every value, not a few."""
-        dealt = list(rows)
+    def assign(self, mode: Mode, rows: Sequence[Row], *, thorough: bool) -> list[Row]:
+        """Returns the same rows with routes. If `thorough`, nearly every value is a feature."""
+        routed = list(rows)
         for index in sorted(range(len(rows)), key=lambda index: _cost(mode, rows[index])):
-            for choices in _routes(rows[index]) if _takes_routes(mode, rows[index]) else ():
-                facts = _facts(mode, rows[index], thorough)
-                dealt[index] = self._best(mode, dealt[index], choices, facts)
-        return dealt
+            row = rows[index]
+            if _can_take_routes(mode, row):
+                routed[index] = self._with_routes(mode, row, _features(mode, row, thorough))
+        return routed
 
-    def remainder(self, mode: Mode, rows: Sequence[Row]) -> Iterator[Row]:
-        """Copies of these rows, for the routes that no row of the mode has taken."""
-        facts = [_mode_fact(mode)]
+    def cases_for_the_rest(self, mode: Mode, rows: Sequence[Row]) -> Iterator[ChosenCase]:
+        """Copies the quickest of these rows for the routes that the mode has not taken yet."""
         for row in sorted(rows, key=lambda row: _cost(mode, row)):
-            while _takes_routes(mode, row):
-                routed = row
-                for choices in _routes(row):
-                    routed = self._best(mode, routed, choices, facts)
-                if routed is row:
+            if not _can_take_routes(mode, row):
+                continue
+            while (routed := self._with_routes(mode, row, [_mode_feature(mode)])) != row:
+                route = ", ".join(f"{axis}={routed[axis]}" for axis in ROUTE_AXES if axis in routed)
+                reason = Reason(Purpose.CHECKPOINT_ROUTE, f"this mode's arrays do not take {route}")
+                yield ChosenCase(mode.case(routed), reason)
+
+    def _with_routes(self, mode: Mode, row: Row, features: Collection[Hashable]) -> Row:
+        """On each route axis, takes the usable value that meets the most new features, if any."""
+        for choices in _route_choices(row):
+            new_pairs = {
+                route: {(route, feature) for feature in features} - self._met for route in choices
+            }
+            for route in sorted(choices, key=lambda route: -len(new_pairs[route])):
+                if route in UNSHARDED_ROUTES and "resume_world_size" in row:
+                    continue
+                axis, value = route
+                if new_pairs[route] and _is_usable(mode, row | {axis: value}):
+                    self._met |= new_pairs[route]
+                    row = row | {axis: value}
                     break
-                yield routed
-
-    def _best(
-        self, mode: Mode, row: Row, choices: Sequence[Setting], facts: Collection[Hashable]
-    ) -> Row:
-        def news(route: Setting) -> set[tuple[Setting, Hashable]]:
-            return {(route, fact) for fact in facts} - self._shown
-
-        for route in sorted(filter(news, choices), key=lambda route: -len(news(route))):
-            routed = row | dict([route])
-            hides_resharding = route in UNSHARDED_ROUTES and "resume_world_size" in row
-            if not hides_resharding and _is_sound(mode, routed):
-                self._shown |= news(route)
-                return routed
         return row
 
 
-def _is_sound(mode: Mode, row: Row) -> bool:
-    """The ledger goes by the saving run's world size, and would not expect another's bugs."""
-    if mode.refusal(row, mode.crashes):
+def _can_take_routes(mode: Mode, row: Row) -> bool:
+    is_sharded_checkpoint = row["check"] == "checkpoint" and row["world_size"] > 1
+    return is_sharded_checkpoint and not mode.refusal(row, Avoid.CRASHES)
+
+
+def _is_usable(mode: Mode, row: Row) -> bool:
+    if mode.refusal(row, Avoid.CRASHES):
         return False
     case = mode.case(row)
-    own = concerning(mode.bugs, case, mode.backend)
-    if case.resume == "torch" and any(q.startswith("saved") for b in own for q in b.quantities):
-        return False  # wrong files are not taken to plain torch, so the route would not run
-    later = concerning(mode.bugs, case.transferred or case, mode.backend)
-    return all(bug in own for bug in later)
-
-
-def _takes_routes(mode: Mode, row: Row) -> bool:
-    is_candidate = row["check"] == "checkpoint" and row["world_size"] != MASKS["world_size"]
-    return is_candidate and not mode.refusal(row, mode.crashes)
+    bugs = concerning(mode.bugs, case, mode.backend)
+    saves_wrongly = any(quantity.startswith("saved") for bug in bugs for quantity in bug.quantities)
+    if case.resume == "torch" and saves_wrongly:
+        return False  # the check takes no wrong files to plain torch, so the route would not run
+    # The ledger goes by the world size that saves, and would not expect the bugs of another.
+    bugs_after_resuming = concerning(mode.bugs, case.transferred or case, mode.backend)
+    return all(bug in bugs for bug in bugs_after_resuming)
 
 
 def _cost(mode: Mode, row: Row) -> tuple[bool, int]:
     return mode.is_large(row["model"]), row["accumulate"] * row["world_size"]
 
 
-def _routes(row: Row) -> Iterator[list[Setting]]:
-    """For each axis, the values that a row can try."""
+def _route_choices(row: Row) -> Iterator[list[Setting]]:
+    """Yields, for each route axis, the values beside the default that this row can try."""
     if row["world_size"] in RESUMED_WORLD_SIZES:
         yield [("resume_world_size", RESUMED_WORLD_SIZES[row["world_size"]])]
     yield [("checkpoint_form", form) for form in CHECKPOINT_FORMS[1:]]
     yield [("resume", way) for way in RESUMES[1:]]
 
 
-def _mode_fact(mode: Mode) -> Hashable:
+def _mode_feature(mode: Mode) -> Hashable:
     return tuple(mode.options.items())
 
 
-def _facts(mode: Mode, row: Row, thorough: bool) -> list[Hashable]:
+def _features(mode: Mode, row: Row, thorough: bool) -> list[Hashable]:
     traits = mode.models[row["model"]]
-    facts: list[Hashable] = [_mode_fact(mode)]
-    facts += [trait for trait in TRAITS if getattr(traits, trait)]
-    facts += [switch for switch in SWITCHES if row[switch]]
+    features: list[Hashable] = [_mode_feature(mode)]
+    features += [trait for trait in TRAITS if getattr(traits, trait)]
+    features += [switch for switch in SWITCHES if row[switch]]
     if thorough:
-        facts += [(axis, row[axis]) for axis in ("model", "precision", "optimizer")]
-        facts += mode.case(row).options.items()
-    return facts
+        features += [(axis, row[axis]) for axis in ("model", "precision", "optimizer")]
+        features += mode.case(row).options.items()
+    return features

@@ -1,10 +1,13 @@
-"""The cases of the libraries that own the training loop. Each starts processes anew."""
+"""The cases of the libraries that own the training loop. Each starts processes anew.
+
+They are too slow for covering arrays, so they are listed by hand.
+"""
 
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from harness.case import Case
+from harness.case import Case, Options
 from harness.engines.trainers import TRAINERS
 
 MODEL = "padded_text"
@@ -16,19 +19,18 @@ _SITUATIONS: tuple[dict[str, Any], ...] = (
 )
 
 
-def _case(engine: str, strategy: str, options: Any = None, **settings: Any) -> Case:
+def _case(engine: str, strategy: str, options: Options | None = None, **settings: Any) -> Case:
     options = {"strategy": strategy, **(options or {})}
     return Case(model=MODEL, engine=engine, options=options, accumulate=2, **settings)
 
 
 def trainer_cases(tier: str) -> list[Case]:
-    smoke = [_case("accelerate", "ddp")]
-    full = [
-        *smoke,
-        _case("trainer", "ddp", {"average_tokens": False}),
-        _case("lightning-trainer", "ddp", check="checkpoint"),
-    ]
-    cases = {"smoke": smoke, "full": full}.get(tier) or [*full, *_under_every_strategy()]
+    cases = [_case("accelerate", "ddp")]
+    if tier in ("full", "nightly"):
+        cases.append(_case("trainer", "ddp", options={"average_tokens": False}))
+        cases.append(_case("lightning-trainer", "ddp", check="checkpoint"))
+    if tier == "nightly":
+        cases += _under_every_strategy()
     return list({case.id: case for case in cases}.values())
 
 

@@ -1,9 +1,10 @@
-"""Brings in a user's models and waivers, and starts the imports that the cases will need."""
+"""Reads a user's models and waivers, starts the cases' imports, and says why a case is there."""
 
 from __future__ import annotations
 
 import gc
 import itertools
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING
 
 import pytest
@@ -13,9 +14,12 @@ from pytest_shardcheck.marker import parameters
 if TYPE_CHECKING:
     from harness.case import Case
     from harness.ledger.bugs import Bug
+    from harness.matrix.reasons import Reason
 
 # The ids of the tier's cases, which the matrix's suite leaves here.
 TIER_IDS: pytest.StashKey[list[str]] = pytest.StashKey()
+# Why the tier holds each of its cases, by id.
+REASONS: pytest.StashKey[dict[str, Reason]] = pytest.StashKey()
 _LEDGER: pytest.StashKey[list[Bug]] = pytest.StashKey()
 
 
@@ -57,6 +61,35 @@ def matrix_case(item: pytest.Item) -> Case | None:
     case = parameters(item).get("case")
     runs_it = "run_case" in getattr(item, "fixturenames", ())
     return case if runs_it and isinstance(case, Case) else None
+
+
+def _reason_for(item: pytest.Item) -> Reason | None:
+    reasons = item.config.stash.get(REASONS, {})
+    if reasons and (case := matrix_case(item)):
+        return reasons.get(case.id)
+    return None
+
+
+def pytest_report_collectionfinish(
+    config: pytest.Config, items: Sequence[pytest.Item]
+) -> list[str]:
+    """With `--collect-only -v`, lists each selected case of the matrix with its reason."""
+    lines = []
+    if config.getoption("collectonly") and config.getoption("verbose") > 0:
+        for item in items:
+            if reason := _reason_for(item):
+                lines += [item.name, f"    {reason}"]
+    return lines
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and (reason := _reason_for(item)):
+        report.sections.append(("why the matrix has this case", str(reason)))
+    return report
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
