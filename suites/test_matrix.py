@@ -7,6 +7,7 @@ import pytest
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import Case, UsageError
 from harness.engines.catalog import engine_names, matrix_engine
+from harness.matrix.reasons import Reason
 from harness.matrix.tiers import choose_cases
 from harness.plugin.cases import REASONS, TIER_IDS
 from harness.workload.probing import ModelFails, traits_of
@@ -16,7 +17,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     tier = metafunc.config.getoption("dist_tier")
     models = {}
     tests = []
-    reasons = {}
+    reasons: dict[str, Reason] = {}
     for name in non_distributed_component_funcs.names():
         try:
             models[name] = traits_of(name)
