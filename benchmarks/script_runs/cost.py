@@ -35,7 +35,9 @@ SCRIPTS = {
         ["-m", "suites.scripts.hugging_face_trainer", "--out={folder}"], ["--accumulate=2"]
     ),
     **{
-        f"tensors{count}": Script(["-m", "benchmarks.script_runs.many_tensors", str(count)], rounds=1)
+        f"tensors{count}": Script(
+            ["-m", "benchmarks.script_runs.many_tensors", str(count)], rounds=1
+        )
         for count in (60, 600, 1800)
     },
     "gpt2": Script(["-m", "benchmarks.script_runs.gpt2"], rounds=1, trained_parameters=124_439_808),
@@ -101,10 +103,10 @@ def measure(names: Sequence[str]) -> None:
         ratio = statistics.median(compared.seconds / alone.seconds for alone, compared in rounds)
         cpu_seconds = statistics.median(compared.cpu_seconds for _, compared in rounds)
         print(
-            f"{name}: {ratio:.2f} times the {seconds:.1f} s of the two, with {cpu_seconds:.1f} s of "
-            f"CPU, and {compared.memory / alone.memory:.2f} times the memory of the larger",
+            f"{name}: {ratio:.2f} times the {seconds:.1f} s of the two, {cpu_seconds:.1f} s of CPU, "
+            f"and {compared.memory / alone.memory:.2f} times the memory of the larger",
             flush=True,
         )
         if is_long:
             per_step = compared.scratch / script.trained_parameters / STEPS
-            print(f"  scratch: {compared.scratch / GIB:.1f} GiB, {per_step:.2f} bytes a parameter and step")
+            print(f"  scratch: {compared.scratch / GIB:.1f} GiB, {per_step:.2f} B/parameter/step")

@@ -88,9 +88,7 @@ class Gradients(Checker):
                 has_agreed |= not wrong
                 is_judged |= pair.size > 0
             samples_were_same |= match.is_same
-        # If the command's gradients are all zero too, `Updates` has more to say.
-        is_all_zero = calibration.pairs and not any(p.size or p.error for p in calibration.pairs)
-        if not (is_judged or has_doubts or is_all_zero):
+        if not (is_judged or has_doubts):
             yield Doubt("no step had a gradient that could be compared")
 
     def _compare(self, pair: StepPair, calibration: Calibration) -> Iterator[Result]:

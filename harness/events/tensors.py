@@ -52,6 +52,8 @@ class TensorStore:
 
     def add(self, held: Tensor | Slice, keep: Keep) -> Part:
         region, values, read_as = Slice.of(held)
+        if read_as and keep is Keep.SKETCH:  # a sketch cannot be rounded afterwards
+            values, read_as = values.to(read_as), None
         values = values.cpu()
         data = bytes_of(values).data
         digest = xxhash.xxh3_128_hexdigest(data)

@@ -59,6 +59,7 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
     first, processes = run.steps[0].process, run.processes
     dtypes = {dtype for process in processes for dtype in process.dtypes}
     backend = "nccl" if any(process.uses_cuda for process in processes) else "gloo"
+    settings = {repr(s): s for process in processes for s in process.engine_settings}
     both = processes + (baseline.run.processes if baseline else [])
     return ScriptResult(
         comparison=comparison,
@@ -71,7 +72,7 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
         ranks=first.world_size,
         trainer=first.trainer,
         engine=engine_of(run.steps[0]),
-        engine_settings=first.engine_settings,
+        engine_settings=tuple(settings.values()),
         launches=tuple(_what_ran(step) for step in run.steps if step.number == 1 or step.resumes),
         precision=next((name for dtype, name in _PRECISIONS.items() if dtype in dtypes), "fp64"),
         uses_tf32=any(process.uses_tf32 for process in both),

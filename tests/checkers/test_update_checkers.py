@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from made_up_runs import STORE, MadeUpBaseline, drawn, judged, parts, rank, recording, shard
+from made_up_runs import STORE, MadeUpBaseline, drawn, judged, rank, recording, shard
 
 from harness.checkers.hyperparameters import Hyperparameters
 from harness.checkers.unheld_parameters import UnheldParameters
@@ -38,14 +38,16 @@ def replayed_on_two_ranks(optimizer, first_state, history):
     replays = [replaying.Replay(), replaying.Replay()]
     for number, replay in enumerate(replays):
         state = {k: shard(v, number) if v.ndim else v for k, v in first_state.items()}
-        replay.take_over_state("w", shard(history[0][1], number), state)
+        replay.take_over_state("w", shard(history[0][1], number).values, state)
     steps = []
     for settings, *tensors in history:
         steps.append([])
         for number, replay in enumerate(replays):
             before, gradient, after = ({"w": shard(tensor, number)} for tensor in tensors)
-            replay.step("w", before["w"], gradient["w"], ParamGroup(optimizer, 0, settings))
-            updates, error = replay.compare(after, parts(before), STORE)
+            replay.step(
+                "w", before["w"].values, gradient["w"].values, ParamGroup(optimizer, 0, settings)
+            )
+            updates, error = replay.compare(after)
             events = rank(
                 before,
                 gradients=gradient,

@@ -69,7 +69,7 @@ class StepReader:
         self._optimizers: dict[int, tuple[Any, Optimizer]] = {}  # held, so that ids stay unique
 
     def forget_optimizers(self) -> None:
-        self._optimizers = {}
+        self._optimizers, self.continued = {}, set()
 
     def description_of(self, optimizer: Any, spans: Mapping[str, Span]) -> Optimizer:
         if id(optimizer) not in self._optimizers:
@@ -105,11 +105,13 @@ class StepReading:
             model: {s.name for s in layout.reader.spans() if held is None or id(s.stepped) in held}
             for model, layout in layouts.items()
         }
-        self._weights = self._read_masters()
-        self._before = {n: self._store.add(w, reader.keep_before) for n, w in self._weights.items()}
+        self._before = {
+            name: self._store.add(weights, reader.keep_before)
+            for name, weights in self._read_masters().items()
+        }
         self._live_state = self._read_state()
         self._state_before = self._record_state(self._live_state, known=reader.last_state)
-        for name in self._weights:
+        for name in self._before:
             if _digests(self._state_before.get(name, {})) != _digests(
                 reader.last_state.get(name, {})
             ):
@@ -164,11 +166,14 @@ class StepReading:
         if not (is_ours and math.isfinite(self._gradients[name].norm)):
             reader.continued.discard(name)
             return
+        # Not the live weights, which the engine may have changed since its step began.
+        self._store.wait_for(self._before[name])
+        weights = self._store.values(self._before[name])
         if name not in reader.continued:
-            reader.replay.take_over_state(name, self._weights[name], self._live_state.get(name, {}))
+            reader.replay.take_over_state(name, weights, self._live_state.get(name, {}))
             reader.continued.add(name)
         group, _ = self._groups[self._group_of[name]]
-        reader.replay.step(name, self._weights[name], gradient, group)
+        reader.replay.step(name, weights, gradient.values, group)
 
     def _prepare_whole_replay(self, name: str) -> None:
         """That replay keeps its own state, so it needs the optimizer's only where that is new."""
@@ -206,7 +211,7 @@ class StepReading:
     def finish(self, rank: int, step: int) -> OptimizerStepped:
         reader = self._reader
         new_weights = self._read_masters()
-        updates, replay_error = reader.replay.compare(new_weights, self._before, self._store)
+        updates, replay_error = reader.replay.compare(new_weights)
         state_after = self._record_state(self._read_state(), known=self._state_before)
         reader.last_state |= {name: state_after.get(name, {}) for name in new_weights}
         return OptimizerStepped(

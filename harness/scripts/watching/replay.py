@@ -15,11 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.events.records import ParamGroup, Parts, Update
-from harness.events.tensors import TensorStore
+from harness.events.records import ParamGroup, Update
 from harness.judge.slices import Slice
 from harness.judge.tensors import distance, fit, norm
-from harness.judge.trace import NOISE_MARGIN, Fit
+from harness.judge.trace import Figure, Fit
 from harness.judge.update import update_allowance, update_cause
 from harness.unexpected import described
 
@@ -39,6 +38,7 @@ _PieceState = dict[str, Any]
 class _Expected:
     """Of one slice, piece by piece."""
 
+    old: Tensor
     weights: list[Tensor] = field(default_factory=list)
     moves: list[float] = field(default_factory=list)
     allowances: list[float] = field(default_factory=list)
@@ -52,30 +52,30 @@ class Replay:
         self._expected: dict[str, _Expected] = {}
         self._error = ""
 
-    def take_over_state(self, name: str, weights: Slice, state: Mapping[str, Any]) -> None:
+    def take_over_state(self, name: str, weights: Tensor, state: Mapping[str, Any]) -> None:
         """At the first step, and wherever the script or a checkpoint has replaced the state."""
         self._states[name] = []
-        for start in range(0, weights.region.size, PIECE_ELEMENTS):
+        for start in range(0, len(weights), PIECE_ELEMENTS):
             piece: _PieceState = {}
             for key, value in state.items():
                 if isinstance(value, Slice):
                     values = value.values[start : start + PIECE_ELEMENTS]
-                    piece[key] = values.to("cpu", weights.values.dtype, copy=True)
+                    piece[key] = values.to("cpu", weights.dtype, copy=True)
                 elif key == "step":
                     piece[key] = torch.tensor(float(value), dtype=torch.float32, device="cpu")
                 else:
                     piece[key] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
             self._states[name].append(piece)
 
-    def step(self, name: str, weights: Slice, gradient: Slice, group: ParamGroup) -> None:
-        """Works out what the step that is about to be taken must give."""
+    def step(self, name: str, weights: Tensor, gradient: Tensor, group: ParamGroup) -> None:
+        """Works out what the step that is about to be taken must give. Both are flat."""
         try:
-            self._expected[name] = self._expect(name, weights.values, gradient.values, group)
+            self._expected[name] = self._expect(name, weights, gradient, group)
         except Exception as error:  # torch's optimizer does not take a library's settings or state
             self._error = f"{group.optimizer.name} cannot be replayed ({described(error)})"
 
     def _expect(self, name: str, weights: Tensor, gradient: Tensor, group: ParamGroup) -> _Expected:
-        expected, dtype = _Expected(), weights.dtype
+        expected, dtype = _Expected(old=weights), weights.dtype
         pieces = zip(
             weights.split(PIECE_ELEMENTS),
             gradient.split(PIECE_ELEMENTS),
@@ -83,7 +83,6 @@ class Replay:
             strict=True,
         )
         for old, piece_gradient, state in pieces:
-            old = old.cpu()
             twin = None
             if _may_amplify_rounding(group, dtype):
                 state_copy = {
@@ -119,9 +118,7 @@ class Replay:
         weights.grad = None
         return weights
 
-    def compare(
-        self, new_weights: Mapping[str, Slice], before: Parts, store: TensorStore
-    ) -> tuple[dict[str, Update], str]:
+    def compare(self, new_weights: Mapping[str, Slice]) -> tuple[dict[str, Update], str]:
         """After the real step. Also returns why some slices could not be replayed, if so."""
         updates = {}
         for name, expected in self._expected.items():
@@ -129,12 +126,11 @@ class Replay:
             pairs = zip(new.split(PIECE_ELEMENTS), expected.weights, strict=True)
             error = math.hypot(*(0.0 if torch.equal(a, b) else distance(a, b) for a, b in pairs))
             allowance, noise = math.hypot(*expected.allowances), math.hypot(*expected.noises)
-            if error <= allowance + NOISE_MARGIN * noise:
+            if Figure("update", name, error, allowance, noise).passes:
                 move = Fit(truth=math.hypot(*expected.moves), factor=1.0, rest=error)
                 updates[name] = Update(error, allowance, noise, move)
             else:
-                store.wait_for(before[name])
-                old, wanted = store.values(before[name]).double(), torch.cat(expected.weights)
+                old, wanted = expected.old.double(), torch.cat(expected.weights)
                 cause = update_cause(old, new.double(), wanted.double(), decay=0.0)
                 updates[name] = Update(error, allowance, noise, fit(new - old, wanted - old), cause)
         error_text, self._expected, self._error = self._error, {}, ""
