@@ -103,7 +103,7 @@ def measure(names: Sequence[str]) -> None:
         ratio = statistics.median(compared.seconds / alone.seconds for alone, compared in rounds)
         cpu_seconds = statistics.median(compared.cpu_seconds for _, compared in rounds)
         print(
-            f"{name}: {ratio:.2f} times the {seconds:.1f} s of the two, {cpu_seconds:.1f} s of CPU, "
+            f"{name}: {ratio:.2f} times the {seconds:.1f} s of the two, {cpu_seconds:.1f} CPU s, "
             f"and {compared.memory / alone.memory:.2f} times the memory of the larger",
             flush=True,
         )
