@@ -58,8 +58,9 @@ def run(arguments: argparse.Namespace) -> int:
         timeout=arguments.timeout,
         keep=arguments.keep,
     )
-    store, backend = None, backend_of(comparison)
+    backend = backend_of(comparison)
     outline = record_of_comparison(comparison, Standing.UNFINISHED, backend)
+    store = None
     if arguments.results:
         store = Store(arguments.results, Run(id=new_run_id(), checked=(os.getcwd(),)))
         store.put(outline)

@@ -5,7 +5,7 @@ Instead a seccomp filter stops each system call that names a file, whichever lan
 a tracer process points the call at a copy in a scratch folder. The kernel kills the command if the
 tracer dies, so no failure of ours lets a write through.
 
-    control.py   starts and stops a tracer: what the rest of shardcheck uses
+    control.py   starts, rewinds and stops a tracer: what the rest of shardcheck uses
     tracer.py    the tracer's loop
     calls.py     what is done with each system call
     overlay.py   the tree of files that the command sees

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 
 # Not all of ~/.cache, since some training code keeps its checkpoints there.
 _IN_THE_CACHE_HOME = (
-    *("torch/hub", "torch/kernels", "torch_extensions", "colossalai/torch_extensions"),
-    *("shardcheck", "pip", "uv", "flashinfer"),
-)
+    "torch/hub", "torch/kernels", "torch_extensions", "colossalai/torch_extensions",
+    "shardcheck", "pip", "uv", "flashinfer",
+)  # fmt: skip
 _IN_THE_HF_HOME = ("hub", "xet", "datasets", "modules")
 _IN_THE_HOME = (".triton", ".nv", ".cupy/kernel_cache")
 _VARIABLES = (
-    *("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "HF_DATASETS_CACHE"),
-    *("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"),
-)
+    "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE", "HF_DATASETS_CACHE",
+    "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH",
+)  # fmt: skip
 # A variable may name a folder that holds other things too, such as /scratch/me or ./cache.
 _A_CACHES_NAME = re.compile(
     r"(?i)(?<![a-z])(hf|hub)(?![a-z])|huggingface|transformers|datasets|extension|inductor|triton"

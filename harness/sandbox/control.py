@@ -19,10 +19,10 @@ _SECONDS_TO_END = 30
 _POLL_SECONDS = 0.003
 # Options whose value may happen to be the name of a program too.
 _SRUN_TAKES_A_NAME = (
-    *("-J", "--job-name", "-p", "--partition", "-A", "--account", "-q", "--qos", "--comment"),
-    *("-C", "--constraint", "-w", "--nodelist", "--prolog", "--epilog", "--task-prolog"),
-    *("--task-epilog", "--reservation"),
-)
+    "-J", "--job-name", "-p", "--partition", "-A", "--account", "-q", "--qos", "--comment",
+    "-C", "--constraint", "-w", "--nodelist", "--prolog", "--epilog", "--task-prolog",
+    "--task-epilog", "--reservation",
+)  # fmt: skip
 OUTSIDE = "_outside"  # in a folder of kept files, for those from outside the working directory
 
 

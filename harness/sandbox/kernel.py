@@ -86,30 +86,55 @@ def seize(process: int) -> None:
     ptrace(_SEIZE, process, 0, _OPTIONS)
 
 
+class _Instruction(NamedTuple):
+    """Of classic BPF. A comparison skips some of the instructions that follow it."""
+
+    operation: int
+    skip_if_true: int
+    skip_if_false: int
+    value: int
+
+
+_EQUALS, _IS_AT_LEAST, _HAS_ANY_BIT = 0x15, 0x35, 0x45
+_ALLOW = [_Instruction(0x06, 0, 0, 0x7FFF0000)]
+_TRACE = [_Instruction(0x06, 0, 0, 0x7FF00000)]
+_FAIL_AS_UNKNOWN = [_Instruction(0x06, 0, 0, 0x50000 | errno.ENOSYS)]
+_LOAD_NUMBER = [_Instruction(0x20, 0, 0, 0)]
+_LOAD_ARCHITECTURE = [_Instruction(0x20, 0, 0, 4)]
+
+
+def _load_argument(index: int) -> list[_Instruction]:
+    return [_Instruction(0x20, 0, 0, 16 + 8 * index)]
+
+
+def _if(comparison: int, value: int, then: list[_Instruction]) -> list[_Instruction]:
+    """Compares what was loaded last. `then` must end with an answer."""
+    return [_Instruction(comparison, 0, len(then), value), *then]
+
+
+def _filter() -> list[_Instruction]:
+    calls = _LOAD_NUMBER + _if(_IS_AT_LEAST, _FIRST_UNKNOWN_NUMBER, _FAIL_AS_UNKNOWN)
+    # A stat needs no stop if it comes from `libraries`, or is an `fstat` with an empty path.
+    for name, flags in (("newfstatat", 3), ("statx", 2)):
+        stat = _load_argument(0) + _if(_EQUALS, UNTRACED, _ALLOW)
+        stat += _load_argument(flags) + _if(_HAS_ANY_BIT, AT_EMPTY_PATH, _ALLOW)
+        calls += _if(_EQUALS, NUMBERS[name], stat + _TRACE)
+    # Nor does an open from there, unless it could write.
+    opening = _load_argument(2) + _if(_HAS_ANY_BIT, WRITING_FLAGS, _TRACE)
+    opening += _load_argument(0) + _if(_EQUALS, UNTRACED, _ALLOW)
+    calls += _if(_EQUALS, NUMBERS["openat"], opening + _TRACE)
+    for name, number in NUMBERS.items():
+        if name in _HIDDEN:
+            calls += _if(_EQUALS, number, _FAIL_AS_UNKNOWN)
+        elif name != "exit_group":
+            calls += _if(_EQUALS, number, _TRACE)
+    ours = _if(_EQUALS, _MACHINE.audit_architecture, calls + _ALLOW)
+    return _LOAD_ARCHITECTURE + ours + _FAIL_AS_UNKNOWN
+
+
 def install_filter() -> None:
     """From now on, this thread and all that it starts stop for the tracer at each call on files."""
-    load, if_equal, if_at_least, if_any_bit, give = 0x20, 0x15, 0x35, 0x45, 0x06
-    allow, trace, absent = 0x7FFF0000, 0x7FF00000, 0x50000 | errno.ENOSYS
-    # Each instruction is an operation, how many to skip if true and if false, and a value.
-    program = [(load, 0, 0, 4), (if_equal, 1, 0, _MACHINE.audit_architecture), (give, 0, 0, absent)]
-    program += [(load, 0, 0, 0), (if_at_least, 0, 1, _FIRST_UNKNOWN_NUMBER), (give, 0, 0, absent)]
-    # A call's arguments lie at 16, 24 and so on. These two need no stop with the descriptor of
-    # `libraries`, or with an empty path, as which `fstat` often comes.
-    for name, flags in (("newfstatat", 3), ("statx", 2)):
-        program += [(if_equal, 0, 6, NUMBERS[name]), (load, 0, 0, 16), (if_equal, 2, 0, UNTRACED)]
-        program += [(load, 0, 0, 16 + 8 * flags), (if_any_bit, 0, 1, AT_EMPTY_PATH)]
-        program += [(give, 0, 0, allow), (give, 0, 0, trace)]
-    # Nor does an `openat` with that descriptor, unless it could write.
-    program += [(if_equal, 0, 6, NUMBERS["openat"]), (load, 0, 0, 16), (if_equal, 0, 3, UNTRACED)]
-    program += [(load, 0, 0, 16 + 8 * 2), (if_any_bit, 1, 0, WRITING_FLAGS)]
-    program += [(give, 0, 0, allow), (give, 0, 0, trace)]
-    for name, number in NUMBERS.items():
-        if name != "exit_group":
-            program += [
-                (if_equal, 0, 1, number),
-                (give, 0, 0, absent if name in _HIDDEN else trace),
-            ]
-    program.append((give, 0, 0, allow))
+    program = _filter()
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
     header = ctypes.create_string_buffer(struct.pack("HP", len(program), ctypes.addressof(code)))
     prctl(38, 1)  # PR_SET_NO_NEW_PRIVS, without which only root may install a filter

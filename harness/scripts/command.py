@@ -38,6 +38,8 @@ _ONE_LAUNCH = re.compile(r"(\w+=\S* )*(\S*/)?(torchrun|accelerate|deepspeed) [^;
 
 @dataclass
 class CommandRun:
+    """The run that is judged, and what it left out."""
+
     folder: RunFolder
     saved_files: list[str]
     unreached: str = ""  # a program that follows the launch which was stopped
@@ -51,12 +53,10 @@ def run_command(comparison: Comparison, launcher: Launcher) -> CommandRun:
         gradient_runs=3 if comparison.baseline else 1,
         without_dropout=comparison.baseline is not None,
     )
-    run = _run_once(comparison, launcher, plan, "")
+    run = _run_once(comparison, launcher, plan, purpose="")
     while run.unreached and len(plan.longer_launches) < MOST_LAUNCHES - 1:
         first_step = run.folder.stopped_launch().first_step
-        steps = MOST_STEPS if run.unreached_trains else PATIENCE_FOR_ANOTHER_SCRIPT * plan.steps
-        room = int(run.folder.told("steps_that_fit") or MOST_STEPS) - first_step - plan.steps
-        steps = min(steps, MOST_STEPS, room)
+        steps = _steps_to_reach_the_next_launch(run, plan, first_step)
         if first_step in plan.longer_launches or steps <= plan.steps:
             break
         plan = replace(
@@ -65,8 +65,17 @@ def run_command(comparison: Comparison, launcher: Launcher) -> CommandRun:
             most_attempts=plan.most_attempts + steps,
         )
         shutil.rmtree(run.folder.tensors)
-        run = _run_once(comparison, launcher, plan, " again, to reach its next launch")
+        run = _run_once(comparison, launcher, plan, purpose=" again, to reach its next launch")
     return run
+
+
+def _steps_to_reach_the_next_launch(run: CommandRun, plan: Plan, first_step: int) -> int:
+    """The most that the stopped launch may take. The disk must hold the next launch's too."""
+    steps = MOST_STEPS
+    if not run.unreached_trains:
+        steps = min(steps, PATIENCE_FOR_ANOTHER_SCRIPT * plan.steps)
+    steps_that_fit = int(run.folder.told("steps_that_fit") or MOST_STEPS)
+    return min(steps, steps_that_fit - first_step - plan.steps)
 
 
 def _run_once(comparison: Comparison, launcher: Launcher, plan: Plan, purpose: str) -> CommandRun:
@@ -78,27 +87,36 @@ def _run_once(comparison: Comparison, launcher: Launcher, plan: Plan, purpose: s
             following.extend(_what_follows(folder, sandbox))
 
     def read_files(folder: RunFolder, sandbox: Sandbox) -> None:
-        written = sandbox.written.items()
-        saved_files.extend(_shown(path) for path, location in written if _holds_tensors(location))
+        for path, location in sandbox.written.items():
+            if _holds_tensors(location):
+                saved_files.append(_shown(path))
         if comparison.keep:
             kept = folder.path.parent / KEPT
             shutil.rmtree(kept, ignore_errors=True)  # from an earlier run of the command
             sandbox.keep(kept)
 
-    folder = launcher.run(comparison.command, plan, "the command", purpose, look_ahead, read_files)
-    if not folder.is_finished():
-        return CommandRun(folder, saved_files)
+    folder = launcher.run(
+        comparison.command,
+        plan,
+        who="the command",
+        purpose=purpose,
+        when_stopped=look_ahead,
+        when_ended=read_files,
+    )
+    run = CommandRun(folder, saved_files)
+    if not folder.is_finished():  # it came to its own end
+        return run
     stopped = folder.stopped_launch()
-    if following:
-        if stopped.script in map(os.path.basename, following):
-            return CommandRun(folder, saved_files, stopped.script, unreached_trains=True)
+    if stopped.script in map(os.path.basename, following):
+        run.unreached = stopped.script
+        run.unreached_trains = True
+    elif following:
         scripts = [word for word in following if word.endswith(".py")]
-        trains = any(map(_looks_like_a_training, scripts))
-        name = os.path.basename((scripts or following)[0])
-        return CommandRun(folder, saved_files, name, trains)
-    if stopped.first_step == 1 and _may_launch_again(comparison.command, stopped.script):
-        return CommandRun(folder, saved_files, stopped.script)
-    return CommandRun(folder, saved_files)
+        run.unreached = os.path.basename((scripts or following)[0])
+        run.unreached_trains = any(map(_looks_like_a_training, scripts))
+    elif stopped.first_step == 1 and _may_launch_again(comparison.command, stopped.script):
+        run.unreached = stopped.script
+    return run
 
 
 def _looks_like_a_training(script: str) -> bool:
@@ -123,8 +141,11 @@ def _what_follows(folder: RunFolder, sandbox: Sandbox) -> list[str]:
         sandbox.process.wait(DRY_RUN_SECONDS)
     if script := folder.told(ANOTHER_LAUNCH):  # which was forked, and is no program of its own
         return [script]
-    pythons = [words for file, *words in sandbox.programs_not_run if _is_python(file, words)]
-    return [word for words in pythons for word in words]
+    following = []
+    for file, *words in sandbox.programs_not_run:
+        if _is_python(file, words):
+            following += words
+    return following
 
 
 def _is_python(file: str, words: list[str]) -> bool:
@@ -140,10 +161,11 @@ def _first_bytes(file: str, count: int) -> bytes:
 
 
 def _holds_tensors(file: str) -> bool:
-    """As torch, pickle, NumPy, HDF5 and safetensors begin their files."""
+    """Whether it begins as the files of torch, pickle, NumPy, HDF5 or safetensors do."""
     start = _first_bytes(file, 10)
-    is_known = start.startswith((b"PK\x03\x04", b"\x80", b"\x93NUMPY", b"\x89HDF"))
-    return is_known or start[4:] == b'\0\0\0\0{"'
+    if start.startswith((b"PK\x03\x04", b"\x80", b"\x93NUMPY", b"\x89HDF")):
+        return True
+    return start[4:] == b'\0\0\0\0{"'  # safetensors has the length of its JSON in eight bytes
 
 
 def _shown(path: str) -> str:

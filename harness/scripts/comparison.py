@@ -49,16 +49,27 @@ class Comparison:
 
     @property
     def id(self) -> str:
-        beside = f" beside {self.baseline}" if self.baseline else ""
-        steps = f" for {self.steps} steps" * (self.steps != STEPS)
-        return self.name or self.masked(f"{self.command}{beside}{steps}")
+        if self.name:
+            return self.name
+        text = self.command
+        if self.baseline:
+            text += f" beside {self.baseline}"
+        if self.steps != STEPS:
+            text += f" for {self.steps} steps"
+        return self.masked(text)
 
     @property
     def repeat(self) -> str:
-        flags = ["--baseline", self.masked(self.baseline)] if self.baseline else []
-        flags += ["--steps", str(self.steps)] * (self.steps != STEPS)
-        flags += ["--backend", self.backend] * (self.backend != "auto")
-        flags += ["--timeout", f"{self.timeout:g}"] * (self.timeout != TIMEOUT)
+        """The shell line that makes this comparison again."""
+        flags = []
+        if self.baseline:
+            flags += ["--baseline", self.masked(self.baseline)]
+        if self.steps != STEPS:
+            flags += ["--steps", str(self.steps)]
+        if self.backend != "auto":
+            flags += ["--backend", self.backend]
+        if self.timeout != TIMEOUT:
+            flags += ["--timeout", f"{self.timeout:g}"]
         words = _words(self.masked(self.command))
         return shlex.join(["shardcheck", "compare", *flags, "--", *words])
 
@@ -70,6 +81,7 @@ def shell_line(command: str | Sequence[str]) -> str:
 
 
 def _words(line: str) -> list[str]:
+    """The inverse of `shell_line`."""
     try:
         words = shlex.split(line)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Words why a run gave nothing to judge. It needs no torch."""
+"""Puts into words why a run gave nothing to judge. It needs no torch."""
 
 import collections
 import errno
@@ -17,7 +17,7 @@ _NO_GPU = ("not compiled with CUDA", "NCCL built in", "no NVIDIA driver", "No CU
 
 
 def explained(error: Exception, what_failed: str) -> str:
-    """For an exception in shardcheck's own code."""
+    """Describes an exception in shardcheck's own code."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return _FULL_DISK.format(folder="the temporary folder")
     return f"{what_failed}: {described(error)}"
@@ -38,9 +38,11 @@ def end_of(output: Path) -> str:
 
 
 def last_lines(text: str, is_emulated: bool) -> str:
+    """Returns the end of the sentence that says that a command failed, from its output."""
     # What a launcher adds after a rank's error says nothing of its cause.
-    cause = text.partition("torch/distributed/elastic/multiprocessing/api.py")[0]
-    cause = cause if cause == text else cause.rpartition("\n")[0]
+    cause, launchers_part, _ = text.partition("torch/distributed/elastic/multiprocessing/api.py")
+    if launchers_part:
+        cause = cause.rpartition("\n")[0]
     lines = collections.deque(filter(str.strip, masked(cause or text).splitlines()), LAST_LINES)
     if not lines:
         return ", and printed nothing"

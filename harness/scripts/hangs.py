@@ -22,9 +22,13 @@ _OUR_CODE = str(Path(harness.__file__).parent)
 
 
 class HangWatch:
+    """Ranks hang if they take no step, and none of them uses the CPU or waits for a disk."""
+
     def __init__(self, folder: RunFolder, sandbox: Sandbox) -> None:
-        self._folder, self._sandbox = folder, sandbox
-        self._attempts, self._cpu_seconds = 0, 0.0
+        self._folder = folder
+        self._sandbox = sandbox
+        self._attempts = 0
+        self._cpu_seconds = 0.0
         self._checked_at = self._busy_at = self._stepped_at = time.monotonic()
         self.stacks = ""  # if the ranks are idle
 
@@ -40,13 +44,16 @@ class HangWatch:
         """To be called often, with the number of steps so far."""
         now = time.monotonic()
         if attempts != self._attempts:
-            self._attempts, self._busy_at, self._stepped_at, self.stacks = attempts, now, now, ""
+            self._attempts = attempts
+            self._busy_at = self._stepped_at = now
+            self.stacks = ""
         if now < self._checked_at + 1:
             return False
         ranks = self._ranks()
         cpu_seconds, waits_for_disk = _activity(list(ranks))
         share = abs(cpu_seconds - self._cpu_seconds) / (now - self._checked_at)
-        self._cpu_seconds, self._checked_at = cpu_seconds, now
+        self._cpu_seconds = cpu_seconds
+        self._checked_at = now
         if not ranks or waits_for_disk or share > IDLE_SHARE * len(ranks):
             self._busy_at = now
         elif not self.stacks and self.idle_seconds > SECONDS_UNTIL_STACKS:
@@ -69,18 +76,21 @@ class HangWatch:
         text = self._folder.stack_file(process).read_text(errors="replace")
         frames = [line for line in text.splitlines() if "File" in line and _OUR_CODE not in line]
         # The innermost frames say what it waits for, and the script's own say where.
-        shown = [f for i, f in enumerate(frames) if i < 3 or "-packages/" not in f][:FRAMES_SHOWN]
-        return "".join(f"\n{frame}" for frame in shown) or "\n  (it does not answer)"
+        shown = frames[:3] + [frame for frame in frames[3:] if "-packages/" not in frame]
+        if not shown:
+            return "\n  (it does not answer)"
+        return "".join(f"\n{frame}" for frame in shown[:FRAMES_SHOWN])
 
     def _ranks(self) -> dict[psutil.Process, int]:
-        """The live ones. An id counts only while our tracer has it, so it is no stranger's."""
-        known, found = self._folder.ranks_by_process(), {}
-        for id in self._folder.processes():
-            with contextlib.suppress(psutil.Error, OSError):
-                if self._sandbox.holds(id):
-                    found[psutil.Process(id)] = known.get(id)
-        stepping = {process: rank for process, rank in found.items() if rank is not None}
-        return stepping or _by_their_variables(list(found))
+        """Each live rank's process, with its number."""
+        processes = []
+        for pid in self._folder.processes():
+            with contextlib.suppress(psutil.Error):
+                if self._sandbox.holds(pid):  # or else the id may be a stranger's by now
+                    processes.append(psutil.Process(pid))
+        ranks = self._folder.ranks_by_process()
+        stepping = {process: ranks[process.pid] for process in processes if process.pid in ranks}
+        return stepping or _by_their_variables(processes)
 
 
 def _by_their_variables(processes: list[psutil.Process]) -> dict[psutil.Process, int]:

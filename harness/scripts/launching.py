@@ -20,6 +20,7 @@ from harness.scripts.folder import Plan, RunFolder
 from harness.scripts.hangs import SECONDS_UNTIL_STACKS, HangWatch
 from harness.scripts.progress import Progress
 from harness.scripts.warm import WarmBaseline, can_pause, holds_a_port
+from harness.scripts.watching.refusing import REFUSAL
 from harness.startup.imports import EMULATED, WATCHED
 
 POLL_SECONDS = 0.02
@@ -126,7 +127,7 @@ class Launcher:
         finally:
             self.progress.end_line()
         warm.end_run()
-        if refusal := folder.told("refusal"):
+        if refusal := folder.told(REFUSAL):
             raise CannotJudge(f"{who}: {refusal}")
         if not (ending.problem or warm.has_failed or _why_no_step(folder)):
             self.has_forked = True
@@ -176,7 +177,7 @@ class Launcher:
         finally:
             discard(folder.sandbox)
 
-        refusal = folder.told("refusal")
+        refusal = folder.told(REFUSAL)
         if not refusal and not folder.is_finished():
             refusal = sandbox.refusal
         if refusal:
@@ -238,7 +239,7 @@ class Launcher:
         watch = HangWatch(folder, sandbox)
         while True:
             status = exit_status()
-            if folder.is_finished() or folder.told("refusal") or status == 0:
+            if folder.is_finished() or folder.told(REFUSAL) or status == 0:
                 return _Ending()
             if status is not None:
                 if watch.stacks:

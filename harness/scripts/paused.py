@@ -254,7 +254,7 @@ def _give_up_on_missed_variables(preloader: Preloader, folder: Path) -> None:
 
 
 def _the_user_sets_it() -> bool:
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
         package = module.partition(".")[0]
         if module != __name__ and package not in sys.stdlib_module_names:

@@ -17,7 +17,8 @@ class Progress:
     def show(self, title: str, stage: str) -> None:
         is_due = self._is_terminal or time.monotonic() > self._shown_at + SECONDS_BETWEEN_LINES
         if title != self._title or (stage != self._stage and is_due):
-            self._title, self._stage, self._shown_at = title, stage, time.monotonic()
+            self._title, self._stage = title, stage
+            self._shown_at = time.monotonic()
             line = f"{title}: {stage}"
             sys.stderr.write(f"\r{line}\x1b[K" if self._is_terminal else f"{line}\n")
             sys.stderr.flush()

@@ -1,4 +1,7 @@
-"""The process that runs and judges the commands. All of their processes are its descendants."""
+"""The process that runs and judges the commands. All of their processes are its descendants.
+
+It starts the command before it has torch, and imports the judge while the command runs.
+"""
 
 import gc
 import importlib
@@ -9,6 +12,7 @@ import signal
 import threading
 import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.emulated.race import described, merged
 from harness.events.log import for_the_owner
@@ -18,8 +22,10 @@ from harness.scripts.command import run_command
 from harness.scripts.comparison import Comparison
 from harness.scripts.failures import explained, full_disk
 from harness.scripts.launching import Launcher
-from harness.scripts.result import ScriptResult
 from harness.termination import die_with_parent, sigterm_interrupts
+
+if TYPE_CHECKING:
+    from harness.scripts.result import ScriptResult
 
 _JUDGE = "harness.scripts.judging"
 
@@ -41,7 +47,7 @@ def main(home: Path) -> None:
     os._exit(0)  # torch may be half imported
 
 
-def _outcome(comparison: Comparison, home: Path) -> ScriptResult | str:
+def _outcome(comparison: Comparison, home: Path) -> "ScriptResult | str":
     launcher = Launcher(home, dict(os.environ), comparison.timeout)
     warnings.simplefilter("ignore")
     importing = threading.Thread(target=_import_the_judge, daemon=True)
@@ -53,8 +59,10 @@ def _outcome(comparison: Comparison, home: Path) -> ScriptResult | str:
         importing.join()
         return importlib.import_module(_JUDGE).judge(comparison, run, launcher)
     except CannotJudge as error:
-        found = merged(race for folder in launcher.folders for _, race in folder.races())
-        return f"{error}\nEven so, it has a {described(found)}" if found else str(error)
+        races = merged(race for folder in launcher.folders for _, race in folder.races())
+        if races:
+            return f"{error}\nEven so, it has a {described(races)}"
+        return str(error)
     except Exception as error:
         return full_disk(home) or explained(error, "shardcheck itself failed")
     finally:

@@ -13,10 +13,10 @@ from harness.startup.imports import ENFORCED
 
 # Each names a remote place, or a run or an experiment that the local store does not have.
 _UNSET = (
-    *("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "COMET_EXPERIMENT_KEY", "COMET_START_MODE"),
-    *("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_BUCKET_ID", "TRACKIO_DATASET_ID"),
-    *("TRACKIO_REGISTRY_BUCKET_ID", "TRACKIO_WEBHOOK_URL"),
-)
+    "MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "COMET_EXPERIMENT_KEY", "COMET_START_MODE",
+    "TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_BUCKET_ID", "TRACKIO_DATASET_ID",
+    "TRACKIO_REGISTRY_BUCKET_ID", "TRACKIO_WEBHOOK_URL",
+)  # fmt: skip
 _HUB_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 # Only an exception counts: a library that falls back on its cache warns in much the same words.
 _OFFLINE_ERROR = re.compile(

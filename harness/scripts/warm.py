@@ -15,6 +15,7 @@ from harness.events.log import for_the_owner
 from harness.sandbox.control import Sandbox, discard
 from harness.scripts.folder import RunFolder
 from harness.scripts.paused import SPOILED
+from harness.scripts.watching.refusing import REFUSAL
 from harness.startup.imports import WARM
 
 # A word for the shell that runs no command, and redirects nothing.
@@ -67,7 +68,7 @@ class WarmBaseline:
     @property
     def has_failed(self) -> bool:
         """Whether what went wrong may be due to the forking, or has ended it."""
-        has_given_up = (self._folder.path / SPOILED).exists() or self._folder.told("refusal")
+        has_given_up = (self._folder.path / SPOILED).exists() or self._folder.told(REFUSAL)
         return bool(has_given_up) or self.sandbox.process.poll() is not None
 
     def poll(self) -> int | None:

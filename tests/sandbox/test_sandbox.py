@@ -120,9 +120,9 @@ def test_any_sequence_of_changes(start, files, seed):
         "c",
     ]
     forms = [
-        *("mkdir -p {}", "rm -rf {}", "rmdir {}", "mv -T {} {}", "cp -aT {} {}", "ls {}"),
-        *("echo one > {}", "echo two >> {}", "ln -sT {} {}", "mv -T {} {}"),
-    ]
+        "mkdir -p {}", "rm -rf {}", "rmdir {}", "mv -T {} {}", "cp -aT {} {}", "ls {}",
+        "echo one > {}", "echo two >> {}", "ln -sT {} {}", "mv -T {} {}",
+    ]  # fmt: skip
     steps = (draw.choice(forms).format(*draw.sample(paths, 2)) for _ in range(40))
     assert_as_without(start, files, "; ".join(f"({step}) 2>/dev/null; echo $?" for step in steps))
 
@@ -196,9 +196,9 @@ def test_what_a_cache_held_is_not_changed(start, tmp_path):
     line = f"cd {repository}; echo tuned > weights; rm other; echo new > part; ls; mv part added"
     line += "; echo b > part; mv part third; mkdir d; echo c > d/f; mv d e; cat blob third; ls"
     assert output_of(start(line)).split() == [
-        *("blob", "part", "third", "weights", "tuned", "b"),
-        *("added", "blob", "e", "third", "weights"),
-    ]
+        "blob", "part", "third", "weights", "tuned", "b",
+        "added", "blob", "e", "third", "weights",
+    ]  # fmt: skip
     after = state_of(repository)
     assert after.keys() - before.keys() == {"added", "e", "e/f"}
     assert after.items() >= before.items()

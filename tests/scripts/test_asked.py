@@ -66,13 +66,32 @@ def test_arguments_that_ask(line, engine):
 @pytest.mark.parametrize(
     "line",
     [
-        *("--fsdp false", "--fsdp=False", "--fsdp ''", "--fsdp 1", "--no-fsdp", "--fsdp --no_fsdp"),
-        *("--output_dir fsdp", "fsdp", "--fsdp_config fsdp.yaml", "--deepspeed_config ds.json"),
-        *("--deepspeed None", "--zero_stage 3", "--tp_size 1", "--save_strategy fsdp"),
-        *("--strategy fsdp --strategy auto", "--config lightning.yaml --trainer.strategy auto"),
-        *("--teacher_config enabled.yaml", "--config missing.yaml", "--config " + "x" * 5000),
-        *("disabled.yaml", "unused.yaml", "not_chosen.yaml", "turned_off.yaml", "multi.yaml"),
-        *("broken.yaml", "list.json"),
+        "--fsdp false",
+        "--fsdp=False",
+        "--fsdp ''",
+        "--fsdp 1",
+        "--no-fsdp",
+        "--fsdp --no_fsdp",
+        "--output_dir fsdp",
+        "fsdp",
+        "--fsdp_config fsdp.yaml",
+        "--deepspeed_config ds.json",
+        "--deepspeed None",
+        "--zero_stage 3",
+        "--tp_size 1",
+        "--save_strategy fsdp",
+        "--strategy fsdp --strategy auto",
+        "--config lightning.yaml --trainer.strategy auto",
+        "--teacher_config enabled.yaml",
+        "--config missing.yaml",
+        "--config " + "x" * 5000,
+        "disabled.yaml",
+        "unused.yaml",
+        "not_chosen.yaml",
+        "turned_off.yaml",
+        "multi.yaml",
+        "broken.yaml",
+        "list.json",
     ],
     ids=lambda line: line[:50],
 )
@@ -144,6 +163,9 @@ def test_the_lightning_strategy_that_steps_the_optimizer(monkeypatch):
     module = {"__name__": "lightning.pytorch.strategies.strategy"}
     exec("class FSDPStrategy:\n def optimizer_step(self, step): return step()", module)
     strategy = module["FSDPStrategy"]()
+    monkeypatch.setitem(sys.modules, "lightning.pytorch.strategies", SimpleNamespace())
+    assert strategy.optimizer_step(asked_engines) == {}  # it merely has the name
+    sys.modules["lightning.pytorch.strategies"].FSDPStrategy = type(strategy)
     assert asked_engines() == {}
     assert strategy.optimizer_step(asked_engines) == {"FSDP": "Lightning's `FSDPStrategy`"}
 

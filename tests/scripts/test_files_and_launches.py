@@ -40,8 +40,12 @@ def test_a_script_that_resumes_by_itself_and_rotates_its_checkpoints(switches):
     assert "would have caught: any error above 0.000" in str(result)
     unjudged = str(result).partition("not judged: ")[2].splitlines()[0]
     for name in (
-        *("saved files (out/step-006.pt, out/step-008.pt)", "evaluation", "buffers (passes)"),
-        *("moving averages", "dropout", "an epoch's end, which was never reached"),
+        "saved files (out/step-006.pt, out/step-008.pt)",
+        "evaluation",
+        "buffers (passes)",
+        "moving averages",
+        "dropout",
+        "an epoch's end, which was never reached",
     ):
         assert name in unjudged
 
@@ -146,6 +150,12 @@ def test_a_hung_rank_is_named_with_its_stack(switches, tmp_path, monkeypatch):
     lines = Path("train.py").read_text().splitlines()
     assert "in backward" in waiting
     assert f'train.py", line {lines.index("            time.sleep(3600)") + 1} in train' in hung
+
+
+def test_a_python_without_our_dependencies_is_told_what_it_lacks(script):
+    script("import sys; sys.modules['msgspec'] = None; import torch")
+    with pytest.raises(CannotJudge, match="its Python lacks msgspec"):
+        harness.compare("python train.py")
 
 
 def test_a_full_disk_is_named():

@@ -9,16 +9,18 @@ choose an engine, and a section that merely configures one does not.
 """
 
 import importlib
-import inspect
 import json
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+
+from harness.engines.layouts import is_instance
 
 FSDP, FSDP2, DEEPSPEED, MEGATRON = "FSDP", "FSDP2", "DeepSpeed", "Megatron"
 TENSOR_PARALLELISM = "tensor parallelism"
@@ -26,9 +28,9 @@ LARGEST_CONFIG = 100_000  # bytes
 
 # Settings whose value names an engine.
 _CHOOSERS = (
-    *("strategy", "distributed_strategy", "dist_strategy", "parallel_strategy", "distributed_type"),
-    *("engine", "backend", "parallel", "parallelism", "sharding", "wrap", "layout"),
-)
+    "strategy", "distributed_strategy", "dist_strategy", "parallel_strategy", "distributed_type",
+    "engine", "backend", "parallel", "parallelism", "sharding", "wrap", "layout",
+)  # fmt: skip
 # Settings that turn one on, by the word in their name.
 _SWITCHES = {"fsdp": FSDP, "fsdp2": FSDP2, "deepspeed": DEEPSPEED, "megatron_lm": MEGATRON}
 _SWITCH_NAMES = ("{}", "use_{}", "enable_{}", "{}.enabled", "{}.enable")
@@ -43,6 +45,7 @@ _BARE_LAUNCH_FLAGS = re.compile(
     r"use_\w+|dynamo_use_\w+|cpu|multi_gpu|tpu|debug|m|module|no_python|q|quiet|same_network"
     r"|enable_cpu_affinity"
 )
+_LIGHTNINGS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 
 
 class Ask(NamedTuple):
@@ -80,7 +83,11 @@ def combined(asks: Iterable[Ask]) -> dict[str, str]:
     """Keeps one version or stage of each engine: the first that is given."""
     by_family: dict[str, Ask] = {}
     for ask in asks:
-        family = next((f for f in (FSDP, DEEPSPEED) if ask.engine.startswith(f)), ask.engine)
+        family = ask.engine
+        if ask.engine.startswith(FSDP):
+            family = FSDP
+        elif ask.engine.startswith(DEEPSPEED):
+            family = DEEPSPEED
         earlier = by_family.setdefault(family, ask)
         if earlier.engine == family and ask.engine != family:
             by_family[family] = ask
@@ -117,7 +124,7 @@ def asked_by_launcher(command: Sequence[str], folder: Path) -> list[Ask]:
     if flags.keys() & {"multi_gpu", "tpu", "use_fsdp", "use_deepspeed", "use_megatron_lm"}:
         config.pop("distributed_type", None)
     # Accelerate reads the settings in its sections as if they were flags.
-    return _asks({name.rpartition(".")[2]: each for name, each in config.items()} | flags)
+    return _asks({name.rpartition(".")[2]: setting for name, setting in config.items()} | flags)
 
 
 def asked_by_variables(variables: Mapping[str, str]) -> list[Ask]:
@@ -164,30 +171,35 @@ def _asked_of_accelerator() -> Iterator[Ask]:
 
 def _asked_of_lightning() -> Iterator[Ask]:
     """The strategy in use is the one through which the optimizer is being stepped."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if not re.match(r".*lightning.*\.strategies\.", frame.f_globals.get("__name__", "")):
             continue
         strategy: Any = frame.f_locals.get("self")
-        kinds = {kind.__name__ for kind in type(strategy).__mro__}
         source = f"Lightning's `{type(strategy).__name__}`"
-        if "FSDPStrategy" in kinds:
+        if _is_lightnings(strategy, "FSDPStrategy"):
             yield Ask(FSDP, source)
-        elif "DeepSpeedStrategy" in kinds:
+        elif _is_lightnings(strategy, "DeepSpeedStrategy"):
             yield Ask(_deepspeed(_stage_in(strategy.config)), source)
         elif _is_several(getattr(strategy, "_tensor_parallel_size", None)):
             yield Ask(TENSOR_PARALLELISM, source)
+
+
+def _is_lightnings(strategy: object, name: str) -> bool:
+    return any(is_instance(strategy, f"{package}.strategies", name) for package in _LIGHTNINGS)
 
 
 def _asks(settings: Settings) -> list[Ask]:
     choices = [settings[name] for name in _CHOOSERS if name in settings]
     if any(str(choice.value).lower().startswith("ddp") for choice in choices):
         return []  # whatever else is set belongs to the engines that were not chosen
-    asks = [Ask(engine, each.source) for each in choices if (engine := _engine_named(each.value))]
+    asks = []
+    for choice in choices:
+        if engine := _engine_named(choice.value):
+            asks.append(Ask(engine, choice.source))
     for word, engine in _SWITCHES.items():
         names = [pattern.format(word) for pattern in _SWITCH_NAMES]
         switches = {name: settings[name] for name in names if name in settings}
-        if switches and all(_is_on(name, each.value) for name, each in switches.items()):
+        if switches and all(_is_on(name, switch.value) for name, switch in switches.items()):
             asks.append(Ask(engine, next(iter(switches.values())).source))
     for name in _TENSOR_RANKS:
         if name in settings and _is_several(settings[name].value):
@@ -211,9 +223,10 @@ def _with_version(engine: str, values: Mapping[str, Any]) -> str:
         return engine
     if "zero_stage" in values:
         return _deepspeed(values["zero_stage"])
-    names = ("deepspeed", "deepspeed_config", "deepspeed_config_file")
-    stages = (_stage_in(_read(Path(str(values[name])))) for name in names if name in values)
-    return _deepspeed(next(filter(None, stages), None))
+    for name in ("deepspeed", "deepspeed_config", "deepspeed_config_file"):
+        if name in values and (stage := _stage_in(_read(Path(str(values[name]))))):
+            return _deepspeed(stage)
+    return DEEPSPEED
 
 
 def _deepspeed(stage: object) -> str:

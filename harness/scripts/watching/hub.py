@@ -14,11 +14,11 @@ from typing import Any
 from harness.scripts.watching.refusing import refuse
 
 _WRITING_VERBS = (
-    *("accept", "add", "batch", "cancel", "change", "comment", "copy", "create", "delete"),
-    *("disable", "duplicate", "edit", "enable", "grant", "hide", "merge", "move", "pause"),
-    *("permanently", "preupload", "reject", "rename", "request", "restart", "resume", "run"),
-    *("scale", "set", "super", "suspend", "trigger", "unlike", "update", "upload"),
-)
+    "accept", "add", "batch", "cancel", "change", "comment", "copy", "create", "delete",
+    "disable", "duplicate", "edit", "enable", "grant", "hide", "merge", "move", "pause",
+    "permanently", "preupload", "reject", "rename", "request", "restart", "resume", "run",
+    "scale", "set", "super", "suspend", "trigger", "unlike", "update", "upload",
+)  # fmt: skip
 # It stands for the user's name, which only the hub knows.
 _NAMESPACE = "not-uploaded"
 

@@ -15,7 +15,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """The decorated function gets the original first, and then its arguments."""
+    """The decorated function gets the original first, and then its arguments.
+
+    The patch is a plain function, and no proxy such as wrapt's, which torch.compile fails to guard.
+    """
 
     def patch(wrapper: Callable[..., Any]) -> None:
         original = getattr(owner, name)

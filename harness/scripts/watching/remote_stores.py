@@ -13,14 +13,14 @@ from harness.scripts.watching.refusing import refuse
 _LOCAL = {"file", "local", "memory"}
 # These write through another file system, which is guarded if it is remote.
 _WRAPPERS = {
-    *("asyncwrapper", "blockcache", "cached", "filecache", "simplecache"),
-    *("dir", "generic", "reference", "tar", "zip"),
-}
+    "asyncwrapper", "blockcache", "cached", "filecache", "simplecache",
+    "dir", "generic", "reference", "tar", "zip",
+}  # fmt: skip
 # Each method of fsspec that writes, and the position of the path that it writes to.
 _WRITES = {
-    **dict.fromkeys(("rm", "rm_file", "rmdir", "touch", "pipe", "pipe_file", "merge"), 0),
-    **dict.fromkeys(("put", "put_file", "copy", "cp_file", "mv", "mv_file"), 1),
-}
+    "rm": 0, "rm_file": 0, "rmdir": 0, "touch": 0, "pipe": 0, "pipe_file": 0, "merge": 0,
+    "put": 1, "put_file": 1, "copy": 1, "cp_file": 1, "mv": 1, "mv_file": 1,
+}  # fmt: skip
 
 
 def guard_fsspec(spec: Any) -> None:

@@ -79,15 +79,18 @@ def draw_other_numbers() -> None:
     """From now on, whatever is drawn at random comes out otherwise than its seed would have it."""
     _DrawingTwice().__enter__()
     for module in (random, numpy.random):
+        _draw_after_each_seed(module)
 
-        @around(module, "seed")
-        def seed(original: Callable[..., None], *args: Any, module: Any = module, **k: Any) -> None:
-            original(*args, **k)
-            module.random()
+
+def _draw_after_each_seed(module: Any) -> None:
+    @around(module, "seed")
+    def seed(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        module.random()
 
 
 class _DrawingTwice(TorchDispatchMode):
-    """This reaches the generators that a script makes for itself too."""
+    """Runs each random operator twice. This reaches the generators that a script makes too."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in op.tags:
