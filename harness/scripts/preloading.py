@@ -10,6 +10,9 @@ What is imported after a skipped statement comes earlier than it would have, and
 run. That could matter in two ways. The script may patch a library or move its folders: then
 nothing more is imported. Or it may set a variable that such an import has read already: these
 variables are noted, so that a fork can give up when it sets one.
+
+Scripts that do such things in ways that are not recognised are why a wrong gradient is reported
+only after a real start of the baseline.
 """
 
 import ast
@@ -25,6 +28,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # What a statement may use and call, if it is to be carried out.
 _SET_UP_MODULES = ("os", "os.path", "sys", "pathlib")
 _SET_UP_CALLS = {
@@ -48,6 +52,7 @@ class Preloader:
         self._attributes: list[tuple[ModuleType, str]] = []  # of libraries, that the script names
         self._has_skipped = False  # a statement that does something
         self._may_patch = False
+        self._seeding_functions: set[str] = set()  # and classes, of the user's
         self._may_have_seeded = False
         self.drew_too_early = False  # an import drew a number that a seed would have come before
         self._read_early: dict[str, str | None] = {}  # variables, with the values that they had
@@ -182,12 +187,21 @@ class Preloader:
         nodes = list(ast.walk(statement))
         self._may_patch |= any(_patches(node, source) for node in nodes)
         calls = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
-        self._may_have_seeded |= any("seed" in call or "random" in call for call in calls)
+        if any(map(self._may_seed, calls)):
+            if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+                self._seeding_functions.add(statement.name)
+            else:
+                self._may_have_seeded = True
         if not isinstance(statement, ast.FunctionDef):
             self._has_skipped = True
         for node in nodes:
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                 source.set_up_names.pop(node.id, None)  # its value is no longer known
+
+    def _may_seed(self, function: str) -> bool:
+        if "seed" in function or "random" in function:
+            return True
+        return not self._seeding_functions.isdisjoint(function.split("."))
 
     @contextlib.contextmanager
     def _importing(self) -> Iterator[None]:
@@ -242,9 +256,6 @@ def is_installed(file: str) -> bool:
     if file.startswith((f"{_STANDARD_LIBRARY}/", f"{ours}/")):
         return True
     return "/site-packages/" in file or "/dist-packages/" in file
-
-
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def _is_library(module: str) -> bool:
@@ -308,8 +319,8 @@ def _patches(node: ast.AST, source: _Source) -> bool:
         return function.startswith(("sys.path.insert", "sys.modules.", "sys.meta_path."))
     if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
         target = ast.unparse(node)
-        is_a_setting = target.startswith("os.environ[") or {"backends", "config"} & set(
-            target.split(".")
-        )
-        return target.partition(".")[0] in source.libraries and not is_a_setting
+        root, *attributes = target.split(".")
+        if target.startswith("os.environ[") or "backends" in attributes or "config" in attributes:
+            return False  # a setting, such as `torch.backends.cudnn.benchmark`
+        return root in source.libraries
     return False

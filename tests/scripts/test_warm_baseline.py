@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -61,13 +62,10 @@ def forks(tmp_path):
         try:
             for _ in range(2):
                 warm.begin_run(variables)
-                deadline = time.monotonic() + 120
-                while (status := warm.poll()) is None:
-                    assert time.monotonic() < deadline
-                    time.sleep(0.01)
+                wait_until(lambda: warm.poll() is not None)
                 if warm.has_failed:
                     return (folder.path / SPOILED).read_text()
-                results.append((status, warm.output.read_text()))
+                results.append((warm.poll(), warm.output.read_text()))
                 warm.end_run()
         finally:
             warm.close()
@@ -78,12 +76,27 @@ def forks(tmp_path):
 
 @pytest.fixture
 def launcher(tmp_path, library, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     # It would end the other children of this process too.
     monkeypatch.setattr("harness.scripts.launching.kill_descendants", lambda spared=None: None)
     (home := tmp_path / "scratch" / "home").mkdir()
     launcher = Launcher(home, os.environ, timeout=300)
     yield launcher
     launcher.close()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def really(line):
@@ -241,6 +254,36 @@ def test_a_script_without_a_seed_agrees_with_its_forked_baseline(library, script
     assert imports() == ["drawing", "drawing"]  # by the command, and once for all the baseline's
     assert not any(Path("scratch").iterdir())
     assert not [child for child in psutil.Process().children() if "train.py" in child.cmdline()]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interruption_ends_the_paused_baseline(script, ending):
+    script("import json")
+    scratch = Path("scratch").absolute()
+    flags = ["--baseline", "python train.py", "--", "sleep 600"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "harness", "compare", *flags],
+        env=os.environ | {"TMPDIR": str(scratch)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        try:
+            wait_until(lambda: any(scratch.glob("*/warm-1/paused-*")))
+            descendants = psutil.Process(process.pid).children(recursive=True)
+        finally:
+            process.send_signal(ending)
+    wait_until(lambda: not any(scratch.iterdir()))
+    wait_until(lambda: not any(map(is_running, descendants)))
+
+
+def test_a_baseline_that_needs_the_hub_is_forked_anew_with_downloads(launcher, library, script):
+    library("hub", "import os; is_offline = os.environ.get('HF_HUB_OFFLINE') == '1'")
+    script(
+        "import os, random, torch, hub\n"
+        "if hub.is_offline: raise OSError('Offline mode is enabled')" + TRAINING
+    )
+    assert launcher.run("python train.py", PLAN, "the baseline").progress().steps == 2
+    assert launcher.has_forked
+    assert launcher.notes == ["the baseline failed with the hub offline, so it could download"]
 
 
 def test_a_baseline_that_fails_as_a_fork_is_started_afresh(launcher, library, script):
