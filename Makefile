@@ -1,5 +1,7 @@
 # smoke, full or nightly. `make dist` takes the first by default, and `make nightly` the last.
 TIER ?=
+# For `make dist`: the suites' folder, or some of its files.
+SUITES ?= suites
 # For `make nightly`: some of the rows of ci/nightly.toml, and where environments and results go.
 ROWS ?=
 NIGHTLY_HOME ?= .nightly
@@ -24,7 +26,7 @@ PIP_INSTALL := .venv/bin/python -m pip install --quiet --constraint ci/constrain
 .PHONY: dist nightly gpu-check bug-releases test lint docs venv
 
 dist: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -m dist --dist-tier=$(or $(TIER),smoke) -n $(WORKERS) --dist worksteal suites $(ARGS)
+	$(PYTHON) -m pytest -m dist --dist-tier=$(or $(TIER),smoke) -n $(WORKERS) --dist worksteal $(SUITES) $(ARGS)
 
 nightly: $(ENVIRONMENT)
 	$(PYTHON) -m harness nightly --file ci/nightly.toml --home '$(NIGHTLY_HOME)' --rows $(ROWS) \

@@ -11,3 +11,11 @@ _QUIET = pytest.mark.filterwarnings(
 def pytest_itemcollected(item: pytest.Item) -> None:
     if Path(__file__).parent in item.path.parents:
         item.add_marker(_QUIET, append=False)
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """pytest does not ask about a file that is named on its command line, so that one runs."""
+    is_public_bugs = collection_path == Path(__file__).with_name("test_public_bugs.py")
+    if is_public_bugs and config.getoption("dist_tier") != "nightly":
+        return True
+    return None
