@@ -1,5 +1,7 @@
 """Runs dist tests: a marked body on the ranks, any other here under its marker's settings."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Generator
 
@@ -51,6 +53,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 def pytest_sessionfinish() -> None:
     if "harness.ranks.calls" in sys.modules:
         ranks.shut_down()
+    # Otherwise Python spends most of a second on torch's objects as it exits.
+    atexit.register(gc.freeze)
 
 
 def _run(body: Body, size: int, marker: DistMarker) -> None:

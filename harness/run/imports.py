@@ -3,10 +3,9 @@
 from harness.case import Case
 from harness.engines.catalog import declarations_of
 from harness.ranks import prestart
-from harness.workload import PROBE_IMPORTS
+from harness.workload import PROBE_IMPORTS, TRANSFORMERS
 
 RANK_IMPORTS = (*PROBE_IMPORTS, "harness.run.on_rank")
-TRANSFORMERS = "transformers.modeling_utils"
 
 
 def for_the_matrix(engine_imports: tuple[str, ...] = ()) -> tuple[str, ...]:

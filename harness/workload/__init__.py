@@ -2,3 +2,5 @@
 
 # What the rank that probes a model imports first.
 PROBE_IMPORTS = ("harness.workload.probing",)
+# Most of the time of importing any model of transformers goes to this module.
+TRANSFORMERS = "transformers.modeling_utils"

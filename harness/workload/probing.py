@@ -1,5 +1,6 @@
 """Finds a model's traits, once. A user's model may need a GPU, so it runs on a rank."""
 
+import contextlib
 import functools
 import logging
 
@@ -8,10 +9,18 @@ import torch
 from components_to_test.registry import ComponentsFunction
 from harness.case import UsageError
 from harness.judge.verdict import CannotJudge
-from harness.ranks import DistEnv, RankDied, RanksTimedOut, run_on_ranks, settings
-from harness.workload import PROBE_IMPORTS
+from harness.ranks import (
+    DistEnv,
+    PreloadFailed,
+    RankDied,
+    RanksTimedOut,
+    prestart,
+    run_on_ranks,
+    settings,
+)
+from harness.workload import PROBE_IMPORTS, TRANSFORMERS
 from harness.workload.determinism import make_comparable
-from harness.workload.finding import folder_of, function_of, is_built_in
+from harness.workload.finding import folder_of, function_of, is_built_in, is_of_transformers
 from harness.workload.model import Model
 from harness.workload.out_of_memory import is_out_of_memory, lack_of_memory
 from harness.workload.probes import probe
@@ -67,15 +76,27 @@ def _probed_here(name: str, function: ComponentsFunction) -> ModelTraits | Excep
 def _probed_on_a_rank(
     name: str, function: ComponentsFunction, most_elements: int
 ) -> ModelTraits | Exception:
-    try:
+    """Each model gets a new rank, so the server imports transformers once for all of them."""
+
+    def probe_with(preload: tuple[str, ...]) -> ModelTraits | Exception:
         return run_on_ranks(
             _probed,
-            *(name, function, most_elements),
+            name,
+            function,
+            most_elements,
             world_size=1,
-            preload=PROBE_IMPORTS,
+            preload=preload,
             timeout=max(settings.timeout, TIMEOUT),
             fresh=True,
         )[0]
+
+    try:
+        if is_of_transformers(name):
+            prestart(PROBE_IMPORTS)  # the server with transformers is a fork of this one
+            # If transformers is missing or broken, the model's own import says so below.
+            with contextlib.suppress(PreloadFailed):
+                return probe_with((*PROBE_IMPORTS, TRANSFORMERS))
+        return probe_with(PROBE_IMPORTS)
     except (RankDied, RanksTimedOut) as error:
         return _failure(name, str(error))
 
