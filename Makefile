@@ -14,6 +14,11 @@ OUT ?= .gpu-check
 ONLY ?=
 # On CPU ranks, a second case at a time fills the gaps in which the first waits for its peers.
 WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
+# For `make test`, many of whose tests wait for a timeout. WORKERS=... sets this too.
+TEST_WORKERS := $(if $(filter file,$(origin WORKERS)),$(WORKERS:2=3),$(WORKERS))
+
+# Hundreds of Python processes start, and each would compile the project and pytest's plugins anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # PYTHON=... names an environment that you already have; nothing is installed into it.
 ifeq ($(origin PYTHON),undefined)
@@ -23,7 +28,7 @@ endif
 
 PIP_INSTALL := .venv/bin/python -m pip install --quiet --constraint ci/constraints.txt
 
-.PHONY: dist nightly gpu-check bug-releases test lint docs venv
+.PHONY: dist nightly gpu-check bug-releases test quick lint docs venv
 
 dist: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -m dist --dist-tier=$(or $(TIER),smoke) -n $(WORKERS) --dist worksteal $(SUITES) $(ARGS)
@@ -41,7 +46,10 @@ bug-releases: $(ENVIRONMENT)
 	$(PYTHON) -m harness.bisect.measuring $(foreach name,$(ONLY),'$(name)') $(ARGS)
 
 test: $(ENVIRONMENT)
-	$(PYTHON) -m pytest tests -n $(WORKERS) --dist loadfile $(ARGS)
+	$(PYTHON) -m pytest tests -n $(TEST_WORKERS) --dist loadfile $(ARGS)
+
+quick: $(ENVIRONMENT)
+	$(PYTHON) -m pytest tests --quick -n $(WORKERS) --dist loadfile $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .

@@ -1,7 +1,43 @@
+import os
 import site
+import sys
 import zipfile
 
 import pytest
+import quick
+import scheduling
+from warm_python import serving
+
+from harness.ranks.gpus import find_gpus
+
+# An idle thread of torch's would otherwise spin on a core that another worker needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that start a Python")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(scheduling)
+    if config.getoption("quick"):
+        config.pluginmanager.register(quick.OnlyInThisProcess())
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    """A program to run in place of `sys.executable`, which is spared the import of torch."""
+    if find_gpus().usable:  # torch may have asked their driver, which does not survive a fork
+        yield sys.executable
+    else:
+        with serving() as program:
+            yield program
+
+
+@pytest.fixture
+def warm_start(warm_python, monkeypatch):
+    """Makes it `sys.executable`, for the Pythons that pytester and shardcheck start."""
+    monkeypatch.setattr(sys, "executable", warm_python)
 
 
 @pytest.fixture

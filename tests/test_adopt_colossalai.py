@@ -56,6 +56,7 @@ def test_wrong():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("colossalai"), reason="needs colossalai")
+@pytest.mark.usefixtures("warm_start")
 def test_it_runs_on_this_launcher_and_can_still_fail(tmp_path):
     (tmp_path / "test_theirs.py").write_text(FOR_COLOSSALAI)
     done = subprocess.run(

@@ -80,6 +80,7 @@ def test_a_failure_is_not_waited_for_twice():
     assert len(attempts) == 1
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_without_a_compiler_emulated_gpus_say_what_to_install(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     done = shardcheck("check", "simple_net", "--engine", "ddp", "--backend", "emulated")
@@ -89,6 +90,7 @@ def test_without_a_compiler_emulated_gpus_say_what_to_install(monkeypatch):
 
 
 @needs_colossalai
+@pytest.mark.usefixtures("warm_start")
 def test_a_case_whose_kernel_cannot_be_built_is_a_skip(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     done = shardcheck("run", "--dist-backend=gloo", "-k", "colossalai-gemini and loose")

@@ -4,8 +4,10 @@ import importlib.util
 import os
 import re
 import shutil
+import site
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,8 @@ PACKAGES = ("harness", "components_to_test", "suites", "pytest_shardcheck")
 SOURCES = (*PACKAGES, "pyproject.toml", "README.md")
 PIP = ["-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+# Python compiles the few modules that a test imports, where pip would compile them all.
+INSTALL = [*PIP, "install", *OFFLINE, "--no-compile", "--ignore-installed"]
 
 
 def run(*words, cwd):
@@ -36,19 +40,19 @@ def source(tmp_path):
 
 
 @pytest.fixture
-def environment(tmp_path, borrowed_libraries):
-    run(sys.executable, "-m", "venv", "environment", cwd=tmp_path)
-    programs = tmp_path / "environment" / "bin"
-    run(programs / "python", *PIP, "install", *OFFLINE, borrowed_libraries, cwd=tmp_path)
-    # The setuptools that comes with a new environment would hide the borrowed, newer one.
-    run(programs / "python", *PIP, "uninstall", "--yes", "setuptools", cwd=tmp_path)
-    return programs
+def environment(tmp_path):
+    """The programs of a new environment, which borrows pip, setuptools and torch from this one."""
+    folder = tmp_path / "environment"
+    venv.create(folder, symlinks=True)
+    (libraries,) = folder.glob("lib/python*/site-packages")
+    (libraries / "borrowed.pth").write_text(site.getsitepackages()[0])
+    return folder / "bin"
 
 
 def test_from_a_wheel(tmp_path, source, environment):
     run(sys.executable, *PIP, "wheel", *OFFLINE, source, cwd=tmp_path)
     (wheel,) = tmp_path.glob("shardcheck-*.whl")
-    run(environment / "python", *PIP, "install", *OFFLINE, "-I", wheel, cwd=tmp_path)
+    run(environment / "python", *INSTALL, wheel, cwd=tmp_path)
     shutil.rmtree(source)
     home = shutil.copytree(ROOT / "examples", tmp_path / "home" / "examples").parent
     (home / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag\n")
@@ -75,7 +79,7 @@ def test_from_a_wheel(tmp_path, source, environment):
 
 
 def test_an_editable_install_raises_no_warning_in_another_project(tmp_path, source, environment):
-    run(environment / "python", *PIP, "install", *OFFLINE, "-I", "-e", source, cwd=tmp_path)
+    run(environment / "python", *INSTALL, "-e", source, cwd=tmp_path)
     (project := tmp_path / "project").mkdir()
     (project / "tests").mkdir()
     (project / "tests" / "harness.py").write_text("own = True")
@@ -90,7 +94,7 @@ def test_from_a_git_url(tmp_path, source, environment):
     for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
         run(*git, *words, cwd=source)
     url = f"git+{source.as_uri()}"
-    run(environment / "python", *PIP, "install", *OFFLINE, "-I", url, cwd=tmp_path)
+    run(environment / "python", *INSTALL, url, cwd=tmp_path)
     shutil.rmtree(source)
     check = ["check", "simple_net", "--engine", "fsdp2"]
     assert "agrees with DDP" in run(environment / "shardcheck", *check, cwd=tmp_path)

@@ -46,6 +46,7 @@ def test_a_broken_row_stops_no_other_and_a_row_is_lent_shardcheck(night, borrowe
     assert "/absent/python" in Path(re.search("report: (.*)", output)[1]).read_text()
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_night_that_was_cut_off_is_no_baseline(night):
     Path("nightly.toml").write_text('format = 2\n[[row]]\nname = "here"')
     assert night("True")[0] == 0

@@ -18,7 +18,7 @@ from harness.ranks.rank_state import current_context
 
 #: Generous, since a cold import of an engine on a network disk takes minutes.
 START_TIMEOUT = 600.0
-_SERVER_VARIABLES = {
+SERVER_VARIABLES = {
     # Thread pools take their size at import.
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -35,7 +35,7 @@ class Forkserver:
 
     def __init__(self, preload: Sequence[str], backend: str) -> None:
         self.backend = backend
-        self._variables = _SERVER_VARIABLES | device_variables(backend)
+        self._variables = SERVER_VARIABLES | device_variables(backend)
         self.stages = self._stages_for(list(preload))
         self._control, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)

@@ -35,7 +35,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def publish(tmp_path, monkeypatch, write_wheel):
+def publish(tmp_path, monkeypatch, write_wheel, warm_start):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "index"))
 
@@ -54,7 +54,7 @@ def git(folder, *words):
 
 
 @pytest.fixture
-def commit(tmp_path):
+def commit(tmp_path, warm_start):
     repository = tmp_path / "my repo"
     (repository / "mine-1.dist-info").mkdir(parents=True)
     (repository / "mine-1.dist-info" / "METADATA").write_text("Name: mine\nVersion: 1\n")
@@ -112,6 +112,7 @@ def test_the_kind_of_a_divergence(shown, alike):
     assert shows_all([Symptom(*each) for each in shown], sought) == alike
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_resumed_trial_still_says_whose_file_it_ran(tmp_path):
     note = ", with your checkout's net.py"
     history = SimpleNamespace(

@@ -10,7 +10,7 @@ from manual import DOCS, code_block
 
 from harness import Divergence, check
 from harness.matrix.page import page
-from harness.ranks import shut_down
+from harness.ranks import settings
 
 needs_colossalai = pytest.mark.skipif(
     importlib.util.find_spec("colossalai") is None, reason="colossalai is not installed"
@@ -73,6 +73,7 @@ def test_wrong_usage_exits_2_and_names_what_is_valid(shardcheck, line, words):
     assert [word for word in words if word not in output] == []
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_crash_exits_125_with_the_ranks_traceback(tmp_path):
     source = code_block("matrix.md", "python").replace("my_mlp", "crashes_on_ranks")
     on_ranks = "assert not torch.distributed.is_initialized(), 'boom'\n        return torch.nn"
@@ -99,7 +100,7 @@ def test_doctor_proves_a_backend_and_fails_where_ranks_cannot_meet(shardcheck, m
     assert "gloo: an all-reduce on 2 ranks works" in output
     assert re.search(r"ddp: torch \d.*compiler: .*nccl: ", output, re.DOTALL)
 
-    shut_down()  # warm ranks have met already
+    monkeypatch.setattr(settings, "fresh", True)  # warm ranks have met already
     monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "absent")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status, output = shardcheck("doctor")
@@ -123,6 +124,7 @@ def run_matrix_with_plugin(folder, entry_points, selection):
     )
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_the_docs_engine_plugs_in_through_an_entry_point(tmp_path):
     (tmp_path / "compressed_ddp.py").write_text(code_block("adding-an-engine.md", "python"))
     entry_points = code_block("adding-an-engine.md", "toml").replace("project.entry-points.", "")
@@ -131,6 +133,7 @@ def test_the_docs_engine_plugs_in_through_an_entry_point(tmp_path):
     assert int(re.search(r"cases: (\d+) agree with DDP\n", done.stdout)[1]) >= 4
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_the_docs_check_takes_one_file_and_one_line(tmp_path):
     for package in ("harness", "components_to_test"):
         shutil.copytree(DOCS.parent / package, tmp_path / package)
@@ -143,6 +146,7 @@ def test_the_docs_check_takes_one_file_and_one_line(tmp_path):
     assert re.search("zero_loss-fsdp2.* agrees with DDP", output)
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_broken_adapter_fails_a_test_of_its_own(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from harness.engines.torch.drivers.ddp import DDP\n"

@@ -102,6 +102,7 @@ def test_the_other_commands_parse(page, pytestconfig):
             require_valid_check(check.parse(arguments.words))
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_the_tests_that_are_shown_pass(tmp_path):
     blocks = code_blocks("dist-tests.md", "python")
     for number, block in enumerate(blocks):

@@ -9,6 +9,8 @@ import pytest
 
 from harness.results.store import read_results
 
+pytestmark = pytest.mark.usefixtures("warm_start")
+
 ROOT = Path(__file__).parents[2]
 
 

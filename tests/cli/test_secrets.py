@@ -132,6 +132,7 @@ def test_a_night_follows_one_with_another_token():
     assert [record.id for record in second.night_before("a")] == ["t"]
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_pytest_stores_no_secret_and_shows_none_from_a_rank(pytester, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", KEY)
     pytester.makeconftest("def pytest_addoption(parser): parser.addoption('--hub-token')")

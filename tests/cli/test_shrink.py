@@ -13,6 +13,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_it_keeps_what_the_bug_needs_and_writes_a_script_that_shows_it(shardcheck, tmp_path):
     pytest.importorskip("deepspeed")
     status, output = shardcheck(
@@ -35,6 +36,7 @@ def test_it_keeps_what_the_bug_needs_and_writes_a_script_that_shows_it(shardchec
     ("engine", "backend"),
     [("fsdp", "emulated"), ("fsdp2", "gloo"), ("colossalai-zero", "emulated")],
 )
+@pytest.mark.usefixtures("warm_start")
 def test_a_script_of_a_sound_case_finds_no_bug(engine, backend):
     from harness.ranks import settings
 
@@ -55,6 +57,7 @@ def test_a_script_of_a_sound_case_finds_no_bug(engine, backend):
         ("alternating_branches", "colossalai-zero", {}, {"no_sync": True, "accumulate": 2}),
     ],
 )
+@pytest.mark.usefixtures("warm_start")
 def test_a_script_shows_a_real_bug(model, engine, options, settings):
     status, said = run_script(script_of(make_case(model, engine, options, **settings)))
     assert status == 1, said

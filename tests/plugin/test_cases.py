@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("warm_start")
+
 MODELS = re.search(
     "```python\n(.*?)```", (Path(__file__).parents[2] / "docs/matrix.md").read_text(), re.DOTALL
 )[1]

@@ -43,6 +43,7 @@ def test_a_plain_run_imports_nothing_of_ours(pytester):
 
 
 @pytest.mark.parametrize("flags", [[], ["-n1"]])
+@pytest.mark.usefixtures("warm_start")
 def test_a_marker_alone_brings_the_ranks(pytester, flags):
     pytester.makepyfile("""
         import pytest

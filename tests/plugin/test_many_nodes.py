@@ -7,7 +7,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from harness import free_port
+
+pytestmark = pytest.mark.usefixtures("warm_start")
 
 BODIES = """
 import os, time

@@ -1,7 +1,6 @@
 """Marked bodies, seen from outside. One inner run serves all, since each costs a forkserver."""
 
 import subprocess
-import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -154,7 +153,7 @@ def test_twin(folder):
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(tmp_path_factory, warm_python):
     root = tmp_path_factory.mktemp("bodies")
     (root / "test_bodies.py").write_text(BODIES)
     for folder in ("left", "right"):
@@ -162,7 +161,7 @@ def run(tmp_path_factory):
         (root / folder / "test_twin.py").write_text(TWIN.format(folder))
     flags = ["--import-mode=importlib", "--dist-timeout=123", "--dist-backend=gloo"]
     output = subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "harness.plugin", "--junitxml=out.xml", *flags],
+        [warm_python, "-m", "pytest", "-p", "harness.plugin", "--junitxml=out.xml", *flags],
         cwd=root,
         capture_output=True,
         text=True,

@@ -63,6 +63,7 @@ def outcomes(folder):
     return {r.id.rpartition("::")[2]: (r.outcome.value, r.known) for r in read_results(folder)}
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_every_test_that_is_marked_or_starts_ranks_is_stored_under_xdist(pytester):
     pytester.makepyfile(TESTS)
     pytester.runpytest_subprocess("-n", "2", "--dist-results=out", "--dist-row=mine", timeout=300)
@@ -85,6 +86,7 @@ def test_every_test_that_is_marked_or_starts_ranks_is_stored_under_xdist(pyteste
         assert (record.row, bool(record.versions["torch"] and record.devices)) == ("mine", True)
 
 
+@pytest.mark.usefixtures("warm_start")
 def test_a_killed_run_keeps_what_came_before_and_names_where_it_was(pytester):
     pytester.makepyfile("""
         import os, pytest
@@ -138,6 +140,7 @@ def test_shards_and_rows_gather_in_one_folder(store, pytester):
 
 
 @pytest.mark.parametrize("workers", ["0", "1"])
+@pytest.mark.usefixtures("warm_start")
 def test_results_that_find_no_room_fail_the_run_without_a_traceback(store, pytester, workers):
     pytester.makeconftest("""
         import errno, pathlib, pytest

@@ -59,13 +59,13 @@ MEASURED = "def only_on_ranks(rank):\n    if rank:\n        return 1\n    return
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, warm_python):
     (tmp_path / "test_bodies.py").write_text(BODIES)
     (tmp_path / "measured.py").write_text(MEASURED)
 
     def run(flags, typed=None, **variables):
         variables |= {"PYTHONPATH": os.pathsep.join(sys.path), "SHARDCHECK_LEASES": "leases"}
-        command = [sys.executable, "-m", "pytest", "-p", "harness.plugin", "--dist-backend=gloo"]
+        command = [warm_python, "-m", "pytest", "-p", "harness.plugin", "--dist-backend=gloo"]
         return subprocess.run(
             [*command, *flags],
             cwd=tmp_path,

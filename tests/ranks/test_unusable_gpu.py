@@ -25,7 +25,7 @@ def test_plain(): pass
 
 
 @pytest.fixture
-def python(tmp_path):
+def python(tmp_path, warm_python):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100'")
     (tmp_path / "nvidia-smi").chmod(0o755)
     (tmp_path / "test_theirs.py").write_text(TESTS)
@@ -35,7 +35,7 @@ def python(tmp_path):
 
     def run(*words):
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        command = [sys.executable, "-m", *words]
+        command = [warm_python, "-m", *words]
         return subprocess.run(command, cwd=tmp_path, env=variables, timeout=600, **output)
 
     return run

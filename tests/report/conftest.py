@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,14 +35,14 @@ def tab():
 
 
 @pytest.fixture(scope="module")
-def nights(tab, tmp_path_factory):
+def nights(tab, tmp_path_factory, warm_python):
     """`after` is real: a row with new failures, and a killed one. `before` is a mended copy."""
     home = tmp_path_factory.mktemp("nights")
     shutil.copytree(Path(__file__).with_name("project"), home, dirs_exist_ok=True)
     for row, status in (("stable", 1), ("newest", -signal.SIGKILL)):
         flags = [f"--dist-results=after/{row}", f"--dist-row={row}", "--dist-ledger=ledger.toml"]
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "-p", "pytest_shardcheck", "training.py", *flags],
+            [warm_python, "-m", "pytest", "-p", "pytest_shardcheck", "training.py", *flags],
             cwd=home,
             env=os.environ | {"ROW": row, "PYTHONPATH": str(ROOT)},
             capture_output=True,
