@@ -6,6 +6,7 @@ import gc
 import importlib
 import io
 import json
+import multiprocessing
 import os
 import runpy
 import select
@@ -100,6 +101,7 @@ def become(request, descriptors, program):
     os.environ.update(request["environment"])
     tempfile.tempdir = None
     sys.executable = program
+    multiprocessing.set_executable(program)
     added = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     sys.path[:] = dict.fromkeys([*map(os.path.abspath, added), *sys.path[1:]])
     sys.path_importer_cache.clear()
