@@ -89,10 +89,20 @@ def compile_against_torch(
 
     folder = package_folder("torch")
     command = [
-        *(compiler(), "-std=c++20", "-shared", "-fPIC", "-w", str(source), "-o", str(output)),
+        compiler(),
+        "-std=c++20",
+        "-shared",
+        "-fPIC",
+        "-w",
+        str(source),
+        "-o",
+        str(output),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *flags,
-        *(f"-I{folder / 'include'}", f"-L{folder / 'lib'}", "-lc10", "-ltorch_cpu"),
+        f"-I{folder / 'include'}",
+        f"-L{folder / 'lib'}",
+        "-lc10",
+        "-ltorch_cpu",
     ]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
@@ -121,6 +131,8 @@ def compile_python_module(
         *flags,
         f"-DTORCH_EXTENSION_NAME={output.stem}",
         *(f'-DPYBIND11_{name}="{value}"' for name, value in pybind_abi.items() if value),
-        *(f"-I{own_headers}", f"-I{sysconfig.get_path('include')}", "-ltorch_python"),
+        f"-I{own_headers}",
+        f"-I{sysconfig.get_path('include')}",
+        "-ltorch_python",
     ]
     compile_against_torch(title, source, output, flags)

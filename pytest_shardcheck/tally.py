@@ -38,7 +38,8 @@ class Tally:
         if self.outcomes:
             return "all that were selected were skipped"
         reasons = [f"{count} deselected{reason}" for reason, count in self.deselected.items()]
-        reasons += ["modules were skipped at collection"] * bool(self.skipped_modules)
+        if self.skipped_modules:
+            reasons.append("modules were skipped at collection")
         unmatched = f"none matches -k {keyword!r}" if keyword else "none was found or selected"
         return "; ".join(reasons if self.deselected else [unmatched, *reasons])
 

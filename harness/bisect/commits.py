@@ -93,7 +93,8 @@ class Commits:
             if found and path:
                 if path.is_relative_to(self.repository):
                     name = path.relative_to(self.repository)
-                    note += f", with your checkout's {name}" * self._lend(name)
+                    if self._lend(name):
+                        note += f", with your checkout's {name}"
                     if self._is_in_both_ends(name) or (self._worktree / name).exists():
                         path = self._worktree / name
                 word = f"{found[1] or ''}{path}{found[3] or ''}"

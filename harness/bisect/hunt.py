@@ -125,9 +125,9 @@ class Hunt:
         elif record.is_sound and (absent := sorted(self._telling_tests - _passed(record))):
             remark = f", but without {absent[0]}"
         elif record.is_sound:
-            remark = ", but has drifted" * self._has_drifted(record)
+            remark = ", but has drifted" if self._has_drifted(record) else ""
         else:
-            remark = " in another way" * self._is_another_kind(record)
+            remark = " in another way" if self._is_another_kind(record) else ""
         _say(f"{record.outcome.value}{remark} ({took}){trial.output}")
         return trial
 

@@ -20,7 +20,7 @@ def summed_up(records: Sequence[Record]) -> Record:
         message = f"{uncollected[0].id} cannot be collected: {_errors(uncollected[0])}"
     elif failed:
         outcome = Standing.FAILS
-        more = f", and {len(failed) - 1} more" * (len(failed) > 1)
+        more = f", and {len(failed) - 1} more" if len(failed) > 1 else ""
         message = f"{failed[0].id} fails{more}\n{_errors(failed[0])}"
     elif passed:
         outcome, message = Standing.PASSES, f"{len(passed)} passed"

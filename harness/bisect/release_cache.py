@@ -26,7 +26,8 @@ class NotInstalled(Exception):
 
 def releases_of(package: str, prereleases: bool = False) -> list[Version]:
     """Oldest first, from whichever index pip is set up to use. Yanked ones are left out."""
-    done = _pip("index", "versions", *["--pre"] * prereleases, package)
+    flags = ["--pre"] if prereleases else []
+    done = _pip("index", "versions", *flags, package)
     listed = re.search("^Available versions: (.*)", done.stdout, re.MULTILINE)
     if not listed:
         raise UsageError(f"pip finds no releases of {package}: {_last_line(done)}")
@@ -45,7 +46,8 @@ def installed(package: str, release: str) -> Path:
         if not folder.exists():
             target = Path(scratch, "whole")  # so that a cut install is never taken for one
             flags = ["--no-compile", "--no-user", "--target", str(target)]
-            flags += ["--no-deps"] * (canonicalize_name(package) != "torch")
+            if canonicalize_name(package) != "torch":
+                flags.append("--no-deps")
             done = _pip("install", *flags, f"{package}=={release}")
             if done.returncode:
                 raise NotInstalled(_last_line(done))

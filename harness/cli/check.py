@@ -158,7 +158,9 @@ def _outline(arguments: argparse.Namespace) -> Case:
         raise UsageError(f"--timeout must be a positive number, not {arguments.timeout}")
     options = declarations_of(arguments.engine).options_from(options_of(arguments))
     require_plausible(arguments.model)
-    settled_later = ("engine_config", "model_config", *["no_sync"] * ("engine_config" in arguments))
+    settled_later = ["engine_config", "model_config"]
+    if "engine_config" in arguments:
+        settled_later.append("no_sync")
     given = {name: v for name, v in _settings_of(arguments).items() if name not in settled_later}
     return Case(options=options, **given)
 

@@ -116,11 +116,11 @@ def _try_backend(backend: str) -> bool:
         return False
     except Exception as error:
         variables = [name for name in os.environ if name.startswith(f"{backend.upper()}_")]
-        hint = f" Try it without {', '.join(sorted(variables))}." * bool(variables)
+        hint = f" Try it without {', '.join(sorted(variables))}." if variables else ""
         print(f"  {backend}: the all-reduce FAILED.{hint}\n{without_our_frames(str(error))}")
         return False
     works = sums == [sum(range(1, RANKS + 1))] * RANKS
-    shared = ", which share the GPU" * (backend == "nccl" and len(_gpus()) < RANKS)
+    shared = ", which share the GPU" if backend == "nccl" and len(_gpus()) < RANKS else ""
     outcome = "works" if works else f"is WRONG: 1 + 2 gave {sums}"
     print(f"  {backend}: an all-reduce on {RANKS} ranks{shared} {outcome}")
     return works

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     home = arguments.home.expanduser().absolute()
     night, passed = Night(home, arguments.pytest), {}
-    workers = ["-n", str(arguments.workers), "--dist", "worksteal"] * (arguments.workers > 0)
+    workers = ["-n", str(arguments.workers), "--dist", "worksteal"] if arguments.workers > 0 else []
     for_pytest = [*workers, *arguments.pytest]
     for name in names:
         print(f"\n===== row {name} =====", flush=True)

@@ -257,10 +257,10 @@ def _unsupported(*_: Any) -> Request:
 
 
 _SUPPORTED: tuple[Callable[..., Request], ...] = (
-    *(allreduce_, allreduce_coalesced_, reduce_, broadcast_, gather_, scatter_, barrier),
-    *(reduce_scatter_, reduce_scatter_tensor_coalesced_, _reduce_scatter_base_),
-    *(allgather_, allgather_into_tensor_coalesced_, _allgather_base_),
-    *(alltoall_, alltoall_base_, send, recv_),
-)
+    allreduce_, allreduce_coalesced_, reduce_, broadcast_, gather_, scatter_, barrier,
+    reduce_scatter_, reduce_scatter_tensor_coalesced_, _reduce_scatter_base_,
+    allgather_, allgather_into_tensor_coalesced_, _allgather_base_,
+    alltoall_, alltoall_base_, send, recv_,
+)  # fmt: skip
 KERNELS = {kernel.__name__: kernel for kernel in _SUPPORTED}
 KERNELS |= dict.fromkeys(("allgather_coalesced_", "recv_any_source_"), _unsupported)

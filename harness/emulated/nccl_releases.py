@@ -15,12 +15,12 @@ _IS_NCCL2 = _RELEASE >= (2, 15)
 #: The keys of `ncclDataType`, and the cases of nccl2's `getNcclDataTypeInternal`.
 DTYPES = frozenset(
     {
-        *(torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool),
-        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-        *(torch.float8_e5m2, torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.float8_e4m3fnuz),
+        torch.int8, torch.uint8, torch.int32, torch.int64, torch.bool,
+        torch.float16, torch.bfloat16, torch.float32, torch.float64,
+        torch.float8_e5m2, torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.float8_e4m3fnuz,
         *([torch.float4_e2m1fn_x2] if _IS_NCCL2 else []),
     }
-)
+)  # fmt: skip
 #: Whether a send or receive calls `record_stream`, as `pointToPoint` does. If not, its handle
 #: keeps the tensor, as in nccl2's `sendImpl` and `recvImpl`.
 TRANSFERS_RECORD_STREAM = not _IS_NCCL2

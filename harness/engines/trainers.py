@@ -13,8 +13,9 @@ class _Trainer(Declarations):
 
     @classmethod
     def libraries(cls, case: Case) -> tuple[str, ...]:
-        own = ("deepspeed",) * (cls.options_of(case)["strategy"] in _ZERO)
-        return (cls.library, *own)
+        if cls.options_of(case)["strategy"] in _ZERO:
+            return (cls.library, "deepspeed")
+        return (cls.library,)
 
     @classmethod
     def needs_gpu(cls, case: Case) -> bool:

@@ -11,17 +11,17 @@ _ALWAYS = ("password", "passwd", "passphrase", "secret", "apikey", "credential",
 _AFTERTHOUGHTS = {"read", "write", "prod", "dev", "value", "id"}
 # After one of these, a token or a key is a secret.
 _OF_ACCESS = {
-    *("api", "auth", "oauth", "access", "secret", "private", "bearer", "session", "refresh"),
-    *("security", "account", "license", "client", "app", "bot", "sas", "encryption", "signing"),
-    *("hf", "hub", "huggingface", "wandb", "comet", "neptune", "mlflow", "kaggle", "openai"),
-    *("anthropic", "github", "gh", "gitlab", "slack", "aws", "azure", "s3", "ngc"),
-}
+    "api", "auth", "oauth", "access", "secret", "private", "bearer", "session", "refresh",
+    "security", "account", "license", "client", "app", "bot", "sas", "encryption", "signing",
+    "hf", "hub", "huggingface", "wandb", "comet", "neptune", "mlflow", "kaggle", "openai",
+    "anthropic", "github", "gh", "gitlab", "slack", "aws", "azure", "s3", "ngc",
+}  # fmt: skip
 # After one of these, a token is part of a model's vocabulary.
 _OF_A_VOCABULARY = {
-    *("pad", "padding", "eos", "bos", "eod", "eot", "unk", "sep", "cls", "mask", "special"),
-    *("start", "end", "stop", "first", "last", "next", "per", "max", "min", "num", "class"),
-    *("image", "video", "audio", "placeholder", "initializer", "blank", "think"),
-}
+    "pad", "padding", "eos", "bos", "eod", "eot", "unk", "sep", "cls", "mask", "special",
+    "start", "end", "stop", "first", "last", "next", "per", "max", "min", "num", "class",
+    "image", "video", "audio", "placeholder", "initializer", "blank", "think",
+}  # fmt: skip
 # With one of these anywhere in its name, a value that is long and random is a secret.
 _HINTS = {"key", "token", "secret", "auth", "api", "apikey", "password"}
 _LONG_AND_RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20}")

@@ -77,9 +77,10 @@ def _row(entry: dict[str, Any]) -> Row:
     if entry.get("tests") == [] and suites is False and not models:
         raise UsageError("it has no tests, no models and no suites")
     tests = (*entry.get("tests", ()), *shlex.split(entry.get("pytest", "")))
-    choice = (
-        shlex.split(suites) if isinstance(suites, str) else ["--dist-models-only"] * (not suites)
-    )
+    if isinstance(suites, str):
+        choice = shlex.split(suites)
+    else:
+        choice = [] if suites else ["--dist-models-only"]
     return Row(
         name=name,
         python=entry.get("python", sys.executable),

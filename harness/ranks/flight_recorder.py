@@ -66,4 +66,5 @@ def _last_collective(file: Path) -> str:
     last = entries[-1]
     shapes = ", ".join(str(tuple(shape)) for shape in last["input_sizes"][:3])
     number = f"number {last['collective_seq_id']} of its group"
-    return f"last collective: {last['profiling_name']}{f' of {shapes}' * bool(shapes)}, {number}"
+    of_shapes = f" of {shapes}" if shapes else ""
+    return f"last collective: {last['profiling_name']}{of_shapes}, {number}"

@@ -60,7 +60,7 @@ def _find_gpus(visible_devices: str | None) -> Gpus:
     if usable:
         return Gpus(usable, memory=memory)
     cause = cause.strip().removesuffix(".") or "torch sees none"
-    narrowed = f" (CUDA_VISIBLE_DEVICES is {visible_devices})" * bool(visible_devices)
+    narrowed = f" (CUDA_VISIBLE_DEVICES is {visible_devices})" if visible_devices else ""
     return Gpus({}, f"this machine has a GPU ({sign}), but {cause}{narrowed}")
 
 

@@ -13,9 +13,9 @@ from typing import Any
 from harness.ranks.ports import LOOPBACK
 
 _PARAMETERS = (
-    *("host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers"),
-    *("multi_tenant", "master_listen_fd", "use_libuv"),
-)
+    "host_name", "port", "world_size", "is_master", "timeout", "wait_for_workers",
+    "multi_tenant", "master_listen_fd", "use_libuv",
+)  # fmt: skip
 
 
 @contextmanager

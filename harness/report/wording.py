@@ -58,7 +58,7 @@ _LAST_WORDS = {"masters": "master weights", "step": "step count", "moments": "op
 
 
 def counted(count: int, words: str) -> str:
-    return f"{count:,} {words.format(s='s' * (count != 1))}"
+    return f"{count:,} {words.format(s='' if count == 1 else 's')}"
 
 
 def check_of(record: Record) -> str:

@@ -93,7 +93,9 @@ def _known_crash(case: Case, error: BaseException) -> str:
 def _offer_of_help(case: Case) -> str:
     mended = dataclasses.replace(case, unmended=False)
     given = engine_class(case.engine).help(mended, traits_of(*case.model_key))
-    return f"\nWith --mend we help the engine: {'; '.join(given)}" * bool(case.unmended and given)
+    if case.unmended and given:
+        return f"\nWith --mend we help the engine: {'; '.join(given)}"
+    return ""
 
 
 def make_case(

@@ -15,7 +15,8 @@ def for_the_matrix(engine_imports: tuple[str, ...] = ()) -> tuple[str, ...]:
 
 def for_one_case(engine_imports: tuple[str, ...], is_transformer: bool = False) -> tuple[str, ...]:
     """The model's last, since it is known last."""
-    return (*RANK_IMPORTS, *engine_imports, *[TRANSFORMERS] * is_transformer)
+    model_imports = [TRANSFORMERS] if is_transformer else []
+    return (*RANK_IMPORTS, *engine_imports, *model_imports)
 
 
 def start_with_torch() -> None:

@@ -56,9 +56,12 @@ def _phases(case: Case, size: Size, stage: int, on_gpus: bool) -> list[_Phase]:
 
     resting = spread(working, 3) + spread(optimizer, 1)
     # Its gradients and their buckets, and the largest tensor as it is gathered and reduced.
-    stepping = spread(2 * working, 2) + 3 * working * largest * (stage >= 2) + activations
-    copies = CHECKS[case.check].kept_states + (case.judge == "loose")
-    kept = copies * (4 + moments) * elements + 4 * elements * (ranks - 1) * (stage == 0)
+    gathered = 3 * working * largest if stage >= 2 else 0
+    stepping = spread(2 * working, 2) + gathered + activations
+    copies = CHECKS[case.check].kept_states + (1 if case.judge == "loose" else 0)
+    kept = copies * (4 + moments) * elements
+    if stage == 0:
+        kept += 4 * elements * (ranks - 1)
     if elements <= HEAVY_ELEMENTS:  # the references stay built, with real DDP on every rank
         resting += 32 * elements + 2 * activations
         kept += 24 * elements
@@ -66,8 +69,10 @@ def _phases(case: Case, size: Size, stage: int, on_gpus: bool) -> list[_Phase]:
     if on_gpus:  # which, unlike the CPU, have no fused attention in float64
         truth += 8 * scores
     # Rank 0 steps two copies of a model's own optimizer, with whole tensors from the host.
-    replay = 2 * (8 + moments) * elements * (case.optimizer == OWN)
-    kept += 12 * elements * (case.optimizer == OWN)
+    replay = 0
+    if case.optimizer == OWN:
+        replay = 2 * (8 + moments) * elements
+        kept += 12 * elements
     return [
         _Phase(resting, truth + replay, kept + 14 * elements),
         _Phase(resting + stepping, replay, kept + 14 * elements),
@@ -113,7 +118,7 @@ def traits_if_it_fits(case: Case, stage: int | None = None) -> ModelTraits:
             return f"{need.host / GIB:,.1f} GiB of memory, and {there}"
         return ""
 
-    ranks = f"{case.most_ranks} rank{'s' * (case.most_ranks > 1)}"
+    ranks = f"{case.most_ranks} ranks" if case.most_ranks > 1 else "1 rank"
     if lack := lacks(Size(0)):
         raise CannotJudge(f"before any model, {ranks} need about {lack}. Use fewer ranks.")
     if is_built_in(case.model) and not case.model_config:  # which may make it large

@@ -38,6 +38,20 @@ ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 _model_of = functools.cache(Model)
 
 
+class CheckRequest(NamedTuple):
+    """What each rank is sent. `RankContext` explains the fields that it shares with this."""
+
+    case: Case
+    engine: type[Engine]
+    model: ComponentsFunction
+    traits: ModelTraits
+    scratch: Path
+    saved_by: Case | None  # the case whose checkpoint, in `scratch`, this one is to take over
+    evaluation_crash: str | None
+    sought: Finding | None
+    loose_beside: bool
+
+
 class RankResult(NamedTuple):
     trace: Trace
     stand_ins: tuple[str, ...]
@@ -46,30 +60,26 @@ class RankResult(NamedTuple):
     lacked_options: Sequence[str] = ()  # likewise
 
 
-def run_check(
-    env: DistEnv,
-    case: Case,
-    engine: type[Engine],
-    model: ComponentsFunction,
-    traits: ModelTraits,
-    scratch: Path,
-    saved_by: Case | None = None,
-    evaluation_crash: str | None = None,
-    sought: Finding | None = None,
-    loose_beside: bool = False,
-) -> RankResult:
-    """`saved_by` is the case whose checkpoint, in `scratch`, this one is to take over."""
+def run_check(env: DistEnv, request: CheckRequest) -> RankResult:
+    case, engine, traits, saved_by = request.case, request.engine, request.traits, request.saved_by
     if case.engine_config and (fault := engine.config_fault(case, traits)):
         return RankResult(Trace(env.rank), (), config_fault=fault)
     if lacked := engine.lacked_options(case):
         return RankResult(Trace(env.rank), (), lacked_options=lacked)
     make_comparable(env.device)
     gc.set_threshold(ALLOCATIONS_BETWEEN_COLLECTIONS)
-    reshards = saved_by is not None and saved_by.world_size != case.world_size
-    trace = Trace(env.rank)
     context = RankContext(
-        *(case, env, engine, _model_of(model), traits, scratch, trace),
-        *(reshards, evaluation_crash, sought, loose_beside),
+        case=case,
+        env=env,
+        engine=engine,
+        model=_model_of(request.model),
+        traits=traits,
+        scratch=request.scratch,
+        trace=Trace(env.rank),
+        reshards=saved_by is not None and saved_by.world_size != case.world_size,
+        evaluation_crash=request.evaluation_crash,
+        sought=request.sought,
+        loose_beside=request.loose_beside,
     )
     check = check_transfer if saved_by else _CHECKS[case.check]
     with context.model.running(), races.watching(False):

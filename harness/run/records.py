@@ -22,9 +22,11 @@ def versions_of(engine: type[Declarations], case: Case) -> dict[str, str]:
 def command_for(case: Case) -> str:
     command = dataclasses.replace(case, model=portable_name(case.model)).command
     with contextlib.suppress(CannotJudge):  # a model that does not run gets no help
-        helped = engine_class(case.engine).help(case, traits_of(*case.model_key))
-        command += " --mend" * bool(helped)
-    return command + f" --backend {settings.backend}" * (settings.backend != "auto")
+        if engine_class(case.engine).help(case, traits_of(*case.model_key)):
+            command += " --mend"
+    if settings.backend != "auto":
+        command += f" --backend {settings.backend}"
+    return command
 
 
 def record_of_case(case: Case, outcome: Standing, message: str = "") -> Record:

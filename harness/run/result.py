@@ -50,7 +50,9 @@ class Judged:
 
     @property
     def setting(self) -> str:
-        where = _PLACES[self.backend] + ", with ranks that share a GPU" * self.shares_gpus
+        where = _PLACES[self.backend]
+        if self.shares_gpus:
+            where += ", with ranks that share a GPU"
         versions = ", ".join(f"{library} {version}" for library, version in self.versions.items())
         title = stand_ins_title(self.backend)
         stand_ins = f"; {title} for {'; '.join(self.stand_ins)}" if self.stand_ins else ""
@@ -84,7 +86,7 @@ class Judged:
             doubts=self.verdict.doubts,
             measures=self.verdict.measures,
             versions=self.versions,
-            devices=outline.devices + "; but here ranks shared a GPU" * self.shares_gpus,
+            devices=outline.devices + ("; but here ranks shared a GPU" if self.shares_gpus else ""),
             stand_ins=self.stand_ins,
         )
 

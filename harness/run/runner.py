@@ -18,7 +18,7 @@ from harness.run.imports import for_one_case, for_the_matrix
 from harness.run.judgeable import require_judgeable
 from harness.run.judging import verdict_of_traces
 from harness.run.memory import traits_if_it_fits
-from harness.run.on_rank import RankResult, run_check
+from harness.run.on_rank import CheckRequest, RankResult, run_check
 from harness.run.records import command_for, record_of_result, versions_of
 from harness.run.result import Result, announce
 from harness.run.scratch import scratch_folder
@@ -89,19 +89,20 @@ def run_case(
 
     def run(leg: Case, scratch: Path, saved_by: Case | None = None) -> list[RankResult]:
         __tracebackhide__ = True
+        request = CheckRequest(
+            case=leg,
+            engine=engine,
+            model=model,
+            traits=traits,
+            scratch=scratch,
+            saved_by=saved_by,
+            evaluation_crash=evaluation_crash,
+            sought=sought,
+            loose_beside=loose_beside,
+        )
         return run_on_ranks(
             run_check,
-            *(
-                leg,
-                engine,
-                model,
-                traits,
-                scratch,
-                saved_by,
-                evaluation_crash,
-                sought,
-                loose_beside,
-            ),
+            request,
             world_size=leg.world_size,
             pool=engine.pool_for(case),
             preload=preload,

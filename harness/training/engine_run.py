@@ -116,8 +116,13 @@ class EngineRun:
         self.plan = plan_optimizer(context, self.layout)
         self.objective = context.model.objective(env.device)
         job = Job(
-            *(case, env, functools.partial(_build_model, context, seed, spare), context.traits),
-            *(self.objective, self.plan, loss_scaling),
+            case=case,
+            env=env,
+            build_model=functools.partial(_build_model, context, seed, spare),
+            traits=context.traits,
+            objective=self.objective,
+            optimizer=self.plan,
+            loss_scaling=loss_scaling,
             reshards=context.reshards,
             **({} if case.init == "plain" else _initial_state(spare.pop())),
         )

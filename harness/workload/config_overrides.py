@@ -81,7 +81,8 @@ def _own_name(config: Any, table: dict[str, Any], name: str, key: str) -> str:
     """GPT-2's hidden_size is its n_embd. `config` is None or a dict where `table` is plain."""
     aliases = getattr(config, "attribute_map", {})
     unstored = [each for each in _IMPLEMENTATIONS if hasattr(config, f"_{each}")]
-    unstored += ["num_labels"] * ("id2label" in table)
+    if "id2label" in table:
+        unstored.append("num_labels")
     known = [str(each) for each in (*table, *aliases, *unstored)]
     if name not in known:
         inner = [f"{part}.{name}" for part, own in table.items() if name in _keys(own)]

@@ -25,9 +25,9 @@ _NAMES_BY_LIMIT = {
 }
 _LIMITS = {name: limit for limit, names in _NAMES_BY_LIMIT.items() for name in names.split()}
 _HEAD_COUNTS = (
-    *("num_attention_heads", "n_head", "n_heads", "num_heads"),
-    *("encoder_attention_heads", "decoder_attention_heads"),
-)
+    "num_attention_heads", "n_head", "n_heads", "num_heads",
+    "encoder_attention_heads", "decoder_attention_heads",
+)  # fmt: skip
 _KEY_VALUE_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads")
 # Lists with a number for each stage of a convolutional model.
 _STAGE_LIMITS = {

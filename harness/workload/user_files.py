@@ -104,7 +104,9 @@ def load_user_file(path: Path) -> ModuleType:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         del sys.modules[name]
-        hint = '; put its script under if __name__ == "__main__"' * isinstance(error, SystemExit)
+        hint = ""
+        if isinstance(error, SystemExit):
+            hint = '; put its script under if __name__ == "__main__"'
         raise BrokenFile(f"{path} raised {described(error)}{hint}") from error
     return module
 

@@ -47,4 +47,6 @@ class Booster(ColossalAI):
     @classmethod
     def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
         overlaps = bool(cls.options_of(case).get("overlap_allgather"))
-        return ["its all-gathers were waited for between steps"] * (overlaps and not case.unmended)
+        if overlaps and not case.unmended:
+            return ["its all-gathers were waited for between steps"]
+        return []

@@ -58,9 +58,10 @@ class ColossalFSDP(Booster):
     def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
         options = cls.options_of(case)
         casts = case.precision != "fp32" and options["wrap"] != "root"
-        mends_adamw = case.optimizer == "adamw" and bool(options["mend_adamw"])
-        adamw = "decoupled_weight_decay was dropped from AdamW's defaults"
-        return [adamw] * mends_adamw + batch_norm_help(case, traits, casts)
+        given = []
+        if case.optimizer == "adamw" and options["mend_adamw"]:
+            given.append("decoupled_weight_decay was dropped from AdamW's defaults")
+        return given + batch_norm_help(case, traits, casts)
 
     @classmethod
     def zero_stage(cls, case: Case) -> int:

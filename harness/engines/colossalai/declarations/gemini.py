@@ -121,8 +121,9 @@ class ColossalGemini(Booster):
     @classmethod
     def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
         spared = bool(cls.options_of(case)["max_prefetch"]) and case.resume != "used"
-        helps = spared and case.evaluates and not case.unmended
-        return ["with max_prefetch, it made no evaluation pass"] * helps
+        if spared and case.evaluates and not case.unmended:
+            return ["with max_prefetch, it made no evaluation pass"]
+        return []
 
     @classmethod
     def zero_stage(cls, case: Case) -> int:

@@ -10,12 +10,12 @@ from harness.workload.traits import ModelTraits
 
 ZERO_OPTIONS = (
     "zero_stage",
-    *("overlap_communication", "overlap_allgather", "cpu_offload", "communication_dtype"),
-)
+    "overlap_communication", "overlap_allgather", "cpu_offload", "communication_dtype",
+)  # fmt: skip
 PIPELINE_OPTIONS = (
-    *("pp_size", "pp_style", "enable_metadata_cache", "dp_outside", "mend_evaluation"),
+    "pp_size", "pp_style", "enable_metadata_cache", "dp_outside", "mend_evaluation",
     "enable_sequence_parallelism",
-)
+)  # fmt: skip
 
 # Two ranks divide the attention heads of any model, grouped-query ones too.
 RANKS_PER_LAYER = 2
@@ -24,9 +24,9 @@ RUNS_UNDER_NO_SYNC = 2
 
 # The transformers families in shardformer/policies/auto_policy.py.
 FAMILIES_WITH_A_POLICY = (
-    *("bert", "blip_2", "bloom", "cohere", "falcon", "gpt2", "gptj", "llama"),
-    *("mistral", "mixtral", "opt", "qwen2", "sam", "t5", "vit", "whisper"),
-)
+    "bert", "blip_2", "bloom", "cohere", "falcon", "gpt2", "gptj", "llama",
+    "mistral", "mixtral", "opt", "qwen2", "sam", "t5", "vit", "whisper",
+)  # fmt: skip
 PIPELINE = {"parallel": ("pp", "tp_pp")}
 _ALL_TO_ALL = {"sequence_mode": "all_to_all"}
 SPLIT_SEQUENCES = {"sequence_mode": ("split_gather", "ring", "all_to_all")}

@@ -58,7 +58,7 @@ def unsupported(facts: Facts, can_lend: bool = True) -> str | None:
     if needed:
         return _lack(needed[0])
     if _BERT_ATTENTION in missing and (facts["unmended"] or not can_lend):
-        return _lack(_BERT_ATTENTION) + ", or give --mend" * can_lend
+        return _lack(_BERT_ATTENTION) + (", or give --mend" if can_lend else "")
     return None
 
 

@@ -93,8 +93,9 @@ class DeepSpeed(Declarations):
     def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
         own = cls.options_of(case)
         casts = casts_weights(case, own) and own["buffer_dtype"] == "weights"
-        helps = casts and traits.running_stats and not case.unmended
-        return ["data_types.buffer_dtype is the weights', as batch norm needs"] * helps
+        if casts and traits.running_stats and not case.unmended:
+            return ["data_types.buffer_dtype is the weights', as batch norm needs"]
+        return []
 
     @classmethod
     def fitted(cls, case: Case, traits: ModelTraits) -> Case:

@@ -7,9 +7,9 @@ from typing import Any
 from harness.case import Options
 
 _AS_MEGATRON_NAMES_THEM = (
-    *("overlap_grad_reduce", "overlap_param_gather"),
-    *("grad_reduce_in_fp32", "average_in_collective"),
-)
+    "overlap_grad_reduce", "overlap_param_gather",
+    "grad_reduce_in_fp32", "average_in_collective",
+)  # fmt: skip
 
 
 def wrap(networks: Sequence[Any], options: Options) -> list[Any]:

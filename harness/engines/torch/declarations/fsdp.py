@@ -34,8 +34,9 @@ AUTOCAST_IN_16_BITS = needs("autocast", "fp16 or bf16", {"precision": ("fp16", "
 
 
 def batch_norm_help(case: Case, traits: ModelTraits, casts_units: bool) -> list[str]:
-    helps = casts_units and traits.running_stats and not case.unmended
-    return ["batch norm was cast like the other layers, where FSDP would leave it in fp32"] * helps
+    if casts_units and traits.running_stats and not case.unmended:
+        return ["batch norm was cast like the other layers, where FSDP would leave it in fp32"]
+    return []
 
 
 def distributed_checkpoint_offer(case: Case, traits: ModelTraits) -> CheckpointOffer:

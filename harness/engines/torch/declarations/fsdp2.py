@@ -177,16 +177,19 @@ class FSDP2(Torch):
     @classmethod
     def pool_for(cls, case: Case) -> str:
         """DTensor's caches take two meshes of one shape for the same, whatever their backends."""
-        return cls.name + "-offload" * bool(cls.options_of(case)["offload"])
+        return f"{cls.name}-offload" if cls.options_of(case)["offload"] else cls.name
 
     @classmethod
     def help(cls, case: Case, traits: ModelTraits) -> Sequence[str]:
         if case.unmended:
             return []
         own = cls.options_of(case)
-        casts = case.precision != "fp32" and not own["autocast"] and traits.running_stats
-        reduces = traits.routed and not own["reduce_scatter_unused_params"]
-        return [CAST_BUFFERS] * casts + [REDUCED_UNUSED] * reduces
+        given = []
+        if case.precision != "fp32" and not own["autocast"] and traits.running_stats:
+            given.append(CAST_BUFFERS)
+        if traits.routed and not own["reduce_scatter_unused_params"]:
+            given.append(REDUCED_UNUSED)
+        return given
 
     @classmethod
     def zero_stage(cls, case: Case) -> int:

@@ -113,7 +113,8 @@ def _parse(path: str, text: str) -> _Pairs:
             line = text.count("\n", 0, word.start(1)) + 1
             problem = f"{word[1]} is Python; write true, false or null"
             raise UsageError(f"{path}, line {line}: {problem}") from None
-        unclosed = "; is a brace or a quote not closed?" * (error.pos >= len(text.rstrip()))
+        is_at_the_end = error.pos >= len(text.rstrip())
+        unclosed = "; is a brace or a quote not closed?" if is_at_the_end else ""
         raise UsageError(f"{path}, line {error.lineno}: {error.msg}{unclosed}") from None
     except RecursionError:
         raise UsageError(f"{path}: its sections are nested too deeply") from None
