@@ -28,7 +28,7 @@ ROW = "{:<36}{:<34}{:<34}{}"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RaceOutcome:
     """Of one variant of a case."""
 
     label: str
@@ -74,14 +74,16 @@ def run_script(words: list[str], ranks: int, release: str | None) -> str:
     return f"it exited with {process.returncode}\n{errors}" if process.returncode else ""
 
 
-def outcome_of(case: dict[str, Any], variant_name: str) -> Outcome:
+def outcome_of(case: dict[str, Any], variant_name: str) -> RaceOutcome:
     variant = case.get(variant_name, {})
     release, flags = variant.get("release"), variant.get("flags", "")
     with races.collected() as found:
         failure = run_script(shlex.split(f"{case['script']} {flags}"), case["ranks"], release)
     others = tuple(race for race in found if not race.is_between(case["between"]))
     label = release or ("patched" if flags else "installed")
-    return Outcome(label, has_race=len(others) < len(found), other_races=others, failure=failure)
+    return RaceOutcome(
+        label, has_race=len(others) < len(found), other_races=others, failure=failure
+    )
 
 
 def main() -> int:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.asserting.comparison import Comparison, Size
+from harness.asserting.comparison import Size, TensorComparison
 from harness.asserting.diagnosis import ENOUGH_ELEMENTS, likely_cause
 from harness.asserting.nesting import Leaves, is_inexact, leaves_of
 from harness.asserting.precisions import coarsest_of
@@ -86,7 +86,7 @@ def assert_agrees(
     faults = list(_mismatches(leaves, expected))
     mismatched = {fault.path for fault in faults}
     comparisons = {
-        path: Comparison(as_double(leaves[path]), as_double(expected.truth[path]), tolerance)
+        path: TensorComparison(as_double(leaves[path]), as_double(expected.truth[path]), tolerance)
         for path, tolerance in expected.tolerances.items()
         if path not in mismatched
     }
@@ -136,12 +136,12 @@ def _dtypes_of(leaves: Leaves) -> dict[str, torch.dtype]:
     return {path: tensor.dtype for path, tensor in tensors.items() if tensor.is_floating_point()}
 
 
-def _overflow_alike(comparison: Comparison, expected: Expected, path: str) -> bool:
+def _overflow_alike(comparison: TensorComparison, expected: Expected, path: str) -> bool:
     pair = comparison.actual, as_double(expected.rounded[path])
     return all((comparison.truth.isfinite() & ~each.isfinite()).any() for each in pair)
 
 
-def _priority(comparisons: dict[str, Comparison], path: str) -> tuple[bool, float, str]:
+def _priority(comparisons: dict[str, TensorComparison], path: str) -> tuple[bool, float, str]:
     """The worst first, but a cause is better told from many elements."""
     comparison = comparisons[path]
     return comparison.actual.numel() < ENOUGH_ELEMENTS, -comparison.size.excess, path
@@ -179,7 +179,7 @@ def _is_exactly(value: object, true: object) -> bool:
     return value == true
 
 
-def _sizes(comparisons: dict[str, Comparison]) -> list[tuple[str, float, float]]:
+def _sizes(comparisons: dict[str, TensorComparison]) -> list[tuple[str, float, float]]:
     """A drift is told from several errors, so a few tensors are measured in parts."""
     parts = math.ceil(FEWEST_MEASURES / max(len(comparisons), 1))
     return [
@@ -199,7 +199,7 @@ def _described(name: str, faults: list[_Fault], precision: str) -> str:
     return "\n  ".join([headline, *fault_lines(tensors, error, first.cause)])
 
 
-def _doubt(leaves: Leaves, comparisons: dict[str, Comparison], precision: str) -> str | None:
+def _doubt(leaves: Leaves, comparisons: dict[str, TensorComparison], precision: str) -> str | None:
     if all(value is None for value in leaves.values()):
         return "neither it nor the reference holds a value"
     truths = [comparison.truth for comparison in comparisons.values() if comparison.truth.numel()]

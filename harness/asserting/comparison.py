@@ -30,7 +30,7 @@ class Size(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class TensorComparison:
     actual: Tensor
     truth: Tensor
     tolerance: Tensor
@@ -66,7 +66,7 @@ class Comparison:
     @property
     def hides_a_missing_result(self) -> bool:
         finite = self.truth.nan_to_num(0, 0, 0)
-        return not self.is_nothing and Comparison(0 * finite, finite, self.tolerance).agrees
+        return not self.is_nothing and TensorComparison(0 * finite, finite, self.tolerance).agrees
 
     @property
     def caught(self) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from harness.asserting.comparison import Comparison
+from harness.asserting.comparison import TensorComparison
 from harness.causes import Cause
 from harness.causes.gradients import constant_factor, lower_precision
 from harness.causes.values import (
@@ -27,18 +27,18 @@ from harness.judge.trace import NOISE_MARGIN
 ENOUGH_ELEMENTS = 16
 
 
-def likely_cause(wrong: Comparison, ranks: int, precision: torch.dtype) -> Cause | None:
+def likely_cause(wrong: TensorComparison, ranks: int, precision: torch.dtype) -> Cause | None:
     if not wrong.errors.isfinite().all():
         return other_non_finite_values()
     actual, truth = (each.nan_to_num(0, 0, 0) for each in (wrong.actual, wrong.truth))
-    finite = Comparison(actual, truth, wrong.tolerance)
+    finite = TensorComparison(actual, truth, wrong.tolerance)
     explanations = (*_as_a_whole(finite), *_confined(finite, ranks))
     if actual.numel() >= ENOUGH_ELEMENTS:
         explanations += (*_by_its_spread(finite, ranks, precision),)
     return next(iter(explanations), None)
 
 
-def _as_a_whole(wrong: Comparison) -> Iterator[Cause]:
+def _as_a_whole(wrong: TensorComparison) -> Iterator[Cause]:
     actual, truth = wrong.actual, wrong.truth
     limit = UNEXPLAINED * norm(wrong.errors)
     if not actual.any():
@@ -55,7 +55,7 @@ def _as_a_whole(wrong: Comparison) -> Iterator[Cause]:
         yield values_in_another_order()
 
 
-def _confined(wrong: Comparison, ranks: int) -> Iterator[Cause]:
+def _confined(wrong: TensorComparison, ranks: int) -> Iterator[Cause]:
     """To one stretch along a dimension, or of the flat tensor, as a shard is."""
     is_wrong = wrong.errors > NOISE_MARGIN * wrong.tolerance
     if not is_wrong.any() or is_wrong.numel() < ENOUGH_ELEMENTS:
@@ -78,7 +78,7 @@ def _stretch(is_wrong: Tensor) -> range:
     return range(int(places[0]), int(places[-1]) + 1)
 
 
-def _by_its_spread(wrong: Comparison, ranks: int, precision: torch.dtype) -> Iterator[Cause]:
+def _by_its_spread(wrong: TensorComparison, ranks: int, precision: torch.dtype) -> Iterator[Cause]:
     clear = wrong.errors[wrong.errors > wrong.tolerance]
     if len(clear) >= ENOUGH_ELEMENTS and wrong.errors.median() > clear.median() / 8:
         typical = clear.median()

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from harness.bisect.history import IsBad, Setup, Unusable
+from harness.bisect.history import Invocation, IsBad, Unusable
 from harness.case import UsageError
 from harness.results.checkout import git
 
@@ -53,7 +53,7 @@ class Commits:
     def describe(self, version: str) -> str:
         return _git(self.repository, "log", "-1", "--format=%h %s", version).stdout.strip()[:72]
 
-    def set_up(self, version: str, words: list[str]) -> Setup:
+    def set_up(self, version: str, words: list[str]) -> Invocation:
         try:
             self._check_out(version)
             # Bytecode is known by its source's size and second, which two commits can share.
@@ -81,9 +81,9 @@ class Commits:
             for word in words
         ]
         note = "".join(f", with your checkout's {file}" for file in lacking if file)
-        return Setup([root, root / "src"], own_words, note)
+        return Invocation([root, root / "src"], own_words, note)
 
-    def _for_pytest(self, words: list[str], python_path: list[Path]) -> Setup:
+    def _for_pytest(self, words: list[str], python_path: list[Path]) -> Invocation:
         """It runs in the worktree, or it would import the checkout's code beside its tests."""
         own, note, here = [words[0]], "", Path.cwd()
         for before, word in itertools.pairwise(words):
@@ -104,7 +104,7 @@ class Commits:
             here.mkdir(parents=True, exist_ok=True)
         elif any(str(self._worktree) in word for word in own):
             here = self._worktree
-        return Setup(python_path, own, note, here)
+        return Invocation(python_path, own, note, here)
 
     def _lend(self, name: Path) -> bool:
         """Copies in tests that are newer than the good end, as one written for this bug is."""

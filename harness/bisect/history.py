@@ -12,7 +12,7 @@ class Unusable(Exception):
     """A version that cannot be put before the ranks."""
 
 
-class Setup(NamedTuple):
+class Invocation(NamedTuple):
     """How to run the check on one version."""
 
     python_path: list[Path]
@@ -27,7 +27,7 @@ class History(Protocol):
 
     def describe(self, version: str) -> str: ...
 
-    def set_up(self, version: str, words: list[str]) -> Setup: ...
+    def set_up(self, version: str, words: list[str]) -> Invocation: ...
 
     def mismatch(self, version: str, imported: dict[str, str]) -> str | None:
         """Why the libraries that the ranks imported are not this version, if they are not."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from harness.bisect.history import IsBad, Setup, Unusable
+from harness.bisect.history import Invocation, IsBad, Unusable
 from harness.bisect.release_cache import NotInstalled, installed, releases_of
 from harness.case import UsageError
 
@@ -40,9 +40,9 @@ class Releases:
     def describe(self, version: str) -> str:
         return f"{self._package} {version}"
 
-    def set_up(self, version: str, words: list[str]) -> Setup:
+    def set_up(self, version: str, words: list[str]) -> Invocation:
         try:
-            return Setup([installed(self._package, version)], words)
+            return Invocation([installed(self._package, version)], words)
         except NotInstalled as error:
             raise Unusable(f"pip cannot install it: {error}") from None
 

@@ -18,7 +18,7 @@ TIMEOUT_SECONDS = 400
 _MEANINGS = {(1, "bug"): Seen.BUG, (0, "no bug"): Seen.NO_BUG}
 
 
-class Outcome(NamedTuple):
+class ReproducerRun(NamedTuple):
     status: int
     output: str
 
@@ -47,7 +47,7 @@ def needs_gpu(script: Path) -> bool:
 @contextlib.contextmanager
 def runner(
     imports: Sequence[str], folders: Sequence[Path] = (), on_gpus: bool = False
-) -> Iterator[Callable[[Path], Outcome]]:
+) -> Iterator[Callable[[Path], ReproducerRun]]:
     """`folders` have the release. The GPUs are emulated, since real ones do not survive a fork."""
     devices = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     environment = os.environ | (emulated.variables() if on_gpus else devices)
@@ -68,13 +68,13 @@ def runner(
         ) as server,
     ):
 
-        def run(script: Path) -> Outcome:
+        def run(script: Path) -> ReproducerRun:
             output = Path(scratch, "output")
             request = json.dumps([str(script.absolute()), str(output), TIMEOUT_SECONDS])
             print(request, file=server.stdin, flush=True)
             if not (status := server.stdout and server.stdout.readline()):
                 raise ChildProcessError(f"its imports died: {Path(log.name).read_text()[-500:]}")
-            return Outcome(int(status), output.read_text("utf-8", "replace"))
+            return ReproducerRun(int(status), output.read_text("utf-8", "replace"))
 
         try:
             yield run

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 
-class Record(NamedTuple):
+class FlightRecord(NamedTuple):
     last_collective: str = ""
     folder: str = ""  # where the whole of it was kept, if it was
 
 
 def fetch(
     requests: Mapping[int, Callable[[Path], None]], timeout: float, keep: bool
-) -> dict[int, Record]:
+) -> dict[int, FlightRecord]:
     """Asks each rank for its record, in a file that is named as `torchfrtrace` expects."""
     folder = Path(tempfile.mkdtemp(prefix="shardcheck-hang-"))
     files = {rank: folder / f"trace_{rank}" for rank in requests}
@@ -30,7 +30,7 @@ def fetch(
     while not all(map(Path.exists, files.values())) and time.monotonic() < deadline:
         time.sleep(0.01)
     kept = str(folder) if keep and any(folder.iterdir()) else ""
-    records = {rank: Record(_last_collective(file), kept) for rank, file in files.items()}
+    records = {rank: FlightRecord(_last_collective(file), kept) for rank, file in files.items()}
     if not kept:
         shutil.rmtree(folder, ignore_errors=True)
     return records

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.ranks import faults, wire
-from harness.ranks.flight_recorder import Record
+from harness.ranks.flight_recorder import FlightRecord
 from harness.ranks.forkserver import Forkserver
 from harness.ranks.output import LabelledOutput
 from harness.ranks.rank_main import DUMP_SIGNAL
@@ -31,7 +31,7 @@ class RankProcess:
         self.reply: Reply | None = None
         self.fault: Fault | None = None
         self.dump = ""
-        self.record = Record()
+        self.record = FlightRecord()
         self._exit_code: int | None = None
         self._selector = selector
         self._outputs = [LabelledOutput(rank, "stdout"), LabelledOutput(rank, "stderr")]

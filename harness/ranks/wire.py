@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from harness.emulated.race import Race
 from harness.ranks.config import Settings
-from harness.ranks.flight_recorder import Record
+from harness.ranks.flight_recorder import FlightRecord
 from harness.ranks.notes import Note
 from harness.ranks.pickling import Parcel
 from harness.ranks.rank_warnings import RankWarning
@@ -100,7 +100,7 @@ class Report:
     reply: Reply | None
     fault: Fault | None
     dump: str
-    record: Record
+    record: FlightRecord
     #: Kept only on nodes whose own output nobody sees.
     output: str
 

@@ -11,7 +11,7 @@ from harness.ranks import RankDied, RanksTimedOut
 from harness.run.runner import run_case
 
 
-class Outcome(NamedTuple):
+class CaseOutcome(NamedTuple):
     verdict: Verdict | None
     crash: str = ""  # the error, without the figures that change with a case's size
 
@@ -30,13 +30,13 @@ class Outcome(NamedTuple):
     def __str__(self) -> str:
         return self.verdict.findings[0].label if self.verdict else f"a crash: {self.crash}"
 
-    def others_than(self, first: "Outcome") -> str:
+    def others_than(self, first: "CaseOutcome") -> str:
         """A wrong gradient shows in a script's weights, whatever else was followed."""
         own = self.verdict and self.verdict.first_in_a_pass
         is_another = own and first.verdict and first.verdict.findings[0].quantity != own.quantity
         return own.headline if own and is_another else ""
 
-    def shows(self, first: "Outcome") -> bool:
+    def shows(self, first: "CaseOutcome") -> bool:
         if first.verdict is None or self.verdict is None:
             return self.crash == first.crash != ""
         sought = first.verdict.findings[0]
@@ -47,11 +47,11 @@ class Outcome(NamedTuple):
         return any(found.is_in(situations) for found in own)
 
 
-def outcome_of(case: Case) -> Outcome:
+def outcome_of(case: Case) -> CaseOutcome:
     try:
-        return Outcome(run_case(case, announces=False).verdict)
+        return CaseOutcome(run_case(case, announces=False).verdict)
     except RanksTimedOut:
-        return Outcome(None, "the ranks hang")
+        return CaseOutcome(None, "the ranks hang")
     except (ProcessRaisedException, RankDied) as error:
         first_line = str(error).strip().partition("\n")[0]
-        return Outcome(None, re.sub(r"\d+", "N", re.sub(r"^ranks? [\d, ]+", "", first_line)))
+        return CaseOutcome(None, re.sub(r"\d+", "N", re.sub(r"^ranks? [\d, ]+", "", first_line)))

@@ -11,7 +11,7 @@ from harness.engines.deepspeed.declarations.users_config.file import set_nested
 from harness.judge.verdict import CannotJudge
 from harness.ranks import settings as rank_settings
 from harness.run.api import make_case, patience_for
-from harness.shrink.failure import Outcome, outcome_of
+from harness.shrink.failure import CaseOutcome, outcome_of
 
 SMALL_MODELS = ("simple_net",)
 # The plainest first. SGD leaves an error of scale in the weights, where a script can see it.
@@ -82,7 +82,7 @@ class Attempt:
 class Search:
     def __init__(self, start: Attempt, scratch: Path, say: Callable[[str], None]) -> None:
         self.best, self._config, self._say = start, scratch / "config.json", say
-        self._outcomes: dict[str, Outcome] = {}
+        self._outcomes: dict[str, CaseOutcome] = {}
         self.first = self.outcome = self._run(start)
 
     @property
@@ -161,7 +161,7 @@ class Search:
         self.best, self.outcome = attempt, outcome
         return True
 
-    def _run(self, attempt: Attempt) -> Outcome:
+    def _run(self, attempt: Attempt) -> CaseOutcome:
         """Many keys of a config never reach the engine, and cost no run."""
         case = attempt.case(self._config)
         config = case.engine_config

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.bisect.history import Setup
+from harness.bisect.history import Invocation
 from harness.bisect.trials import Trials
 from harness.results.symptoms import Symptom, shows_all
 
@@ -116,7 +116,7 @@ def test_the_kind_of_a_divergence(shown, alike):
 def test_a_resumed_trial_still_says_whose_file_it_ran(tmp_path):
     note = ", with your checkout's net.py"
     history = SimpleNamespace(
-        set_up=lambda _, words: Setup([], words, note), mismatch=lambda *_: None
+        set_up=lambda _, words: Invocation([], words, note), mismatch=lambda *_: None
     )
     trials = Trials(
         history, ["check", "simple_net", "--engine", "ddp", "--world-size", "1"], tmp_path

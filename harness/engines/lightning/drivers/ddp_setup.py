@@ -4,13 +4,13 @@ import torch
 
 from harness.case import Options
 from harness.engines.compiling import bucket_megabytes
-from harness.engines.lightning.drivers.setup import Setup, launch, precision_flag, recipe_of
+from harness.engines.lightning.drivers.setup import StrategySetup, launch, precision_flag, recipe_of
 from harness.engines.protocol import Job
 
 TINY_BUCKET_BYTES = 256  # so that even the smallest model fills several
 
 
-class DDPSetup(Setup):
+class DDPSetup(StrategySetup):
     def __init__(self, job: Job, options: Options) -> None:
         from lightning.fabric.plugins import MixedPrecision
         from lightning.fabric.strategies import DDPStrategy

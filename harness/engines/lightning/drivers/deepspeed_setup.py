@@ -13,13 +13,13 @@ from harness.engines.deepspeed.drivers import checkpoints
 from harness.engines.deepspeed.drivers.precision import recipe_of
 from harness.engines.deepspeed.drivers.process_state import ProcessState
 from harness.engines.lightning.declarations.fabric import as_deepspeed
-from harness.engines.lightning.drivers.setup import Setup, launch, precision_flag
+from harness.engines.lightning.drivers.setup import StrategySetup, launch, precision_flag
 from harness.engines.protocol import Checkpoint, Job
 
 TAG = "checkpoint"  # the strategy's
 
 
-class DeepSpeedSetup(Setup):
+class DeepSpeedSetup(StrategySetup):
     sets_up_jointly = True
 
     def __init__(self, job: Job, options: Options) -> None:

@@ -12,11 +12,11 @@ from harness.engines.lightning.drivers.deepspeed_setup import DeepSpeedSetup
 from harness.engines.lightning.drivers.fsdp_setup import FSDPSetup
 from harness.engines.lightning.drivers.gemini_setup import GeminiSetup
 from harness.engines.lightning.drivers.model_parallel_setup import ModelParallelSetup
-from harness.engines.lightning.drivers.setup import Setup
+from harness.engines.lightning.drivers.setup import StrategySetup
 from harness.engines.protocol import Checkpoint, Engine, Job, evaluating
 from harness.workload.objective import Batch
 
-SETUPS: dict[str, type[Setup]] = {
+SETUPS: dict[str, type[StrategySetup]] = {
     "ddp": DDPSetup,
     "model_parallel": ModelParallelSetup,
     "gemini": GeminiSetup,
@@ -28,7 +28,7 @@ CHECKPOINT = "state.ckpt"  # a file or a folder, as the strategy has it
 
 class Lightning(declared.Lightning, Engine):
     @classmethod
-    def _setup_of(cls, case: Case) -> type[Setup]:
+    def _setup_of(cls, case: Case) -> type[StrategySetup]:
         return SETUPS[str(cls.options_of(case)["strategy"])]
 
     @classmethod

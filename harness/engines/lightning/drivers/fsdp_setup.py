@@ -8,7 +8,7 @@ from harness.case import Options
 from harness.engines import wrap_units
 from harness.engines.checkpoint_files import read_file_or_shards
 from harness.engines.lightning.declarations.fabric import fsdp_wrap
-from harness.engines.lightning.drivers.setup import Setup, launch, precision_flag
+from harness.engines.lightning.drivers.setup import StrategySetup, launch, precision_flag
 from harness.engines.protocol import Checkpoint, Job
 from harness.engines.reader import plain_name
 from harness.engines.recipe import Recipe
@@ -16,7 +16,7 @@ from harness.engines.torch.drivers.distributed_checkpoint import read_shards
 from harness.workload.objective import DTYPES
 
 
-class FSDPSetup(Setup):
+class FSDPSetup(StrategySetup):
     def __init__(self, job: Job, options: Options) -> None:
         from lightning.fabric.strategies import FSDPStrategy
         from torch.distributed.fsdp.wrap import CustomPolicy

@@ -8,13 +8,13 @@ from harness.case import Options
 from harness.engines.colossalai.declarations.gemini import ColossalGemini
 from harness.engines.colossalai.drivers import gemini_plugin
 from harness.engines.colossalai.drivers.hybrid_adam import hybrid_adam, prepare_hybrid_adam
-from harness.engines.lightning.drivers.setup import Setup, launch
+from harness.engines.lightning.drivers.setup import StrategySetup, launch
 from harness.engines.protocol import Job
 
 DEFAULTS = {name: values[0] for name, values in ColossalGemini.axes.items()}
 
 
-class GeminiSetup(Setup):
+class GeminiSetup(StrategySetup):
     prepare = staticmethod(prepare_hybrid_adam)
 
     def __init__(self, job: Job, options: Options) -> None:

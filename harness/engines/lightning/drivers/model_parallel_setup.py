@@ -10,7 +10,7 @@ from torch import nn
 
 from harness.case import Case, Options
 from harness.engines.checkpoint_files import read_file_or_shards
-from harness.engines.lightning.drivers.setup import Setup, launch, precision_flag, recipe_of
+from harness.engines.lightning.drivers.setup import StrategySetup, launch, precision_flag, recipe_of
 from harness.engines.protocol import Checkpoint, Job
 from harness.engines.recipe import Placement
 from harness.engines.standins.gloo_support import why_no_average
@@ -45,7 +45,7 @@ def _model_parallel_fabric(
     return launch(env, strategy, precision=precision)
 
 
-class ModelParallelSetup(Setup):
+class ModelParallelSetup(StrategySetup):
     @staticmethod
     def unsupported(case: Case, options: Options) -> str | None:
         split = int(options["tensor_parallel_size"])

@@ -30,7 +30,7 @@ def launch(env: DistEnv, strategy: Any, *plugins: Any, precision: str | None = N
     return fabric
 
 
-class Setup:
+class StrategySetup:
     """One strategy on one rank. The constructor launches `fabric` and sets `recipe`."""
 
     sets_up_jointly: ClassVar[bool] = False  # whatever `joint_setup` says
