@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from components_to_test.registry import non_distributed_component_funcs
 from harness.case import Case
@@ -47,15 +47,19 @@ def seconds_on(backend: str, case: Case) -> float:
     return min(times)
 
 
-def main() -> None:
-    cases = list(sample())
-    times = {case.id: [seconds_on(backend, case) for backend in BACKENDS] for case in cases}
-    ratios = {name: emulated / on_cpu for name, (on_cpu, emulated) in times.items()}
-    on_cpu, emulated = map(sum, zip(*times.values(), strict=True))
+def print_ratios(times: Mapping[str, Sequence[float]]) -> None:
+    """`times` has each case's seconds without what is being measured, and then with it."""
+    ratios = {name: after / before for name, (before, after) in times.items()}
+    before, after = map(sum, zip(*times.values(), strict=True))
     worst = max(ratios, key=ratios.__getitem__)
-    print(f"{len(cases)} cases: {emulated / on_cpu:.2f} times as long together")
+    print(f"{len(times)} cases: {after / before:.2f} times as long together")
     print(f"median: {statistics.median(ratios.values()):.2f}")
     print(f"most: {ratios[worst]:.2f}, in {worst}")
+
+
+def main() -> None:
+    cases = list(sample())
+    print_ratios({case.id: [seconds_on(backend, case) for backend in BACKENDS] for case in cases})
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import statistics
 import time
 
 import psutil
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-from benchmarks.emulation import sample
+from benchmarks.emulation import print_ratios, sample
 from harness.case import Case
 from harness.emulated import races
 from harness.ranks import DistEnv, run_on_ranks, settings
@@ -49,13 +48,7 @@ def train(env: DistEnv, steps: tuple[int, ...], width: int) -> list[tuple[float,
 
 
 def time_the_cases() -> None:
-    times = {case.id: seconds_of(case) for case in sample()}
-    ratios = {name: on / off for name, (off, on) in times.items()}
-    off, on = map(sum, zip(*times.values(), strict=True))
-    worst = max(ratios, key=ratios.__getitem__)
-    print(f"{len(times)} cases: {on / off:.2f} times as long together")
-    print(f"median: {statistics.median(ratios.values()):.2f}")
-    print(f"most: {ratios[worst]:.2f}, in {worst}")
+    print_ratios({case.id: seconds_of(case) for case in sample()})
 
 
 def time_the_training() -> None:

@@ -80,10 +80,19 @@ def stored() -> dict:
 
 
 def measured(bug: str) -> Measured:
-    own = stored()["bugs"].get(bug, {})
-    listed = next((all_ for all_ in stored()["releases"].values() if own.keys() <= {*all_}), ())
-    seen = {Version(release): Seen(status) for release, status in own.items()}
-    return Measured(seen, [*map(Version, listed)] if seen else ())
+    statuses = stored()["bugs"].get(bug, {})
+    if not statuses:
+        return Measured()
+    by_library = stored()["releases"].values()
+    listed = next((releases for releases in by_library if statuses.keys() <= set(releases)), ())
+    seen = {_parsed(release): Seen(status) for release, status in statuses.items()}
+    return Measured(seen, [_parsed(release) for release in listed])
+
+
+@functools.cache
+def _parsed(release: str) -> Version:
+    """All the entries of a library list the same releases."""
+    return Version(release)
 
 
 def store(library: str, releases: Iterable[Version], bugs: Mapping[str, Measured]) -> None:

@@ -3,15 +3,14 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 import torch.distributed as dist
 
 from harness.collectives.messages import from_all_ranks
 from harness.ranks.process_group import shares_a_gpu
 from harness.reference.setup import Setup
+from harness.workload.threads import on_cores
 
 
 @dataclass(frozen=True)
@@ -49,16 +48,6 @@ class ComputingRanks:
     def cores_of_those_that_wait(self) -> contextlib.AbstractContextManager[None]:
         cores = min(len(self.turns), len(os.sched_getaffinity(0)))
         return on_cores(cores) if cores > 1 else contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def on_cores(count: int) -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 @functools.cache

@@ -16,10 +16,11 @@ from harness.judge.calibrated import Forward
 from harness.judge.holders import Spread
 from harness.judge.tensors import Tensors, copied, rounded
 from harness.reference.casts import cast_as_the_engine_does
-from harness.reference.computing_ranks import ComputingRanks, on_cores
+from harness.reference.computing_ranks import ComputingRanks
 from harness.reference.setup import Setup
 from harness.workload.buffers import load_buffers
 from harness.workload.objective import Batch
+from harness.workload.threads import on_cores
 
 
 class Start(NamedTuple):

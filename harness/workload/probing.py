@@ -25,6 +25,7 @@ from harness.workload.model import Model
 from harness.workload.out_of_memory import is_out_of_memory, lack_of_memory
 from harness.workload.probes import probe
 from harness.workload.size import TooLarge, affordable_elements
+from harness.workload.threads import on_cores
 from harness.workload.traits import ModelTraits
 from harness.workload.user_files import described
 
@@ -65,12 +66,8 @@ def traits_of(
 
 @functools.cache
 def _probed_here(name: str, function: ComponentsFunction) -> ModelTraits | Exception:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # on a tiny model, more spend their time waiting for each other
-    try:
+    with on_cores(1):  # on a tiny model, more spend their time waiting for each other
         return _probed(DistEnv(0, 1, torch.device("cpu"), "gloo"), name, function, None)
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _probed_on_a_rank(

@@ -2,24 +2,13 @@
 
 from verdict import conclude
 
-import torch
-
-from racing import features, races_in, small_network
+from racing import deepspeed_engine, features, races_in, small_network
 
 
 def program() -> None:
-    import deepspeed
-
     zero = {"stage": 3, "overlap_comm": True, "stage3_param_persistence_threshold": 0}
-    config = {
-        "train_micro_batch_size_per_gpu": 2,
-        "zero_optimization": zero | {"reduce_bucket_size": 1000},
-        "zero_allow_untested_optimizer": True,
-        "timers": {"throughput": {"enabled": False}},  # whose synchronize hides the race
-    }
-    model = small_network()
-    optimizer = torch.optim.AdamW(model.parameters())
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    timers = {"throughput": {"enabled": False}}  # whose synchronize hides the race
+    engine = deepspeed_engine(small_network(), zero | {"reduce_bucket_size": 1000}, timers=timers)
     for _ in range(3):
         engine.backward(engine(features()).sum())
         engine.step()

@@ -2,25 +2,15 @@
 
 from verdict import conclude
 
-import torch
-
-from racing import features, races_in, small_network
+from racing import deepspeed_engine, features, races_in, small_network
 
 
 def program() -> None:
-    import deepspeed
-
     zero = {"stage": 3, "overlap_comm": True, "stage3_param_persistence_threshold": 0}
     zero |= {"stage3_max_reuse_distance": 0, "stage3_allgather_sequential": True}
-    config = {
-        "train_micro_batch_size_per_gpu": 2,
-        "zero_optimization": zero | {"reduce_bucket_size": 1000},
-        "zero_allow_untested_optimizer": True,
-        "torch_autocast": {"enabled": True, "dtype": "bfloat16"},
-    }
+    autocast = {"enabled": True, "dtype": "bfloat16"}
     model = small_network()
-    optimizer = torch.optim.AdamW(model.parameters())
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    engine = deepspeed_engine(model, zero | {"reduce_bucket_size": 1000}, torch_autocast=autocast)
     for step in range(4):
         if step == 3:
             del model[1]  # as a branch that is not taken

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,6 +21,19 @@ def small_network() -> nn.Sequential:
 
 def features(dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.ones(2, 8, dtype=dtype, device="cuda")
+
+
+def deepspeed_engine(model: nn.Module, zero: dict[str, Any], **config: Any) -> Any:
+    """Trains with AdamW. `zero` is the config's `zero_optimization`."""
+    import deepspeed
+
+    config |= {
+        "train_micro_batch_size_per_gpu": 2,
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+    }
+    optimizer = torch.optim.AdamW(model.parameters())
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def _racing_rank(
