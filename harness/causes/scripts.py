@@ -140,6 +140,11 @@ def moved_without_a_gradient() -> str:
 
 
 @cause
+def wrong_state_before_the_resume() -> str:
+    return "the last step before the resume left other moments than the plain optimizer does"
+
+
+@cause
 def steps_otherwise_unsharded(optimizer: str, may_take_shards: bool) -> str:
     words = f"{optimizer} makes another step of the same gradient when it runs unsharded"
     if may_take_shards:

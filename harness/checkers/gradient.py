@@ -29,12 +29,6 @@ from harness.events.sketch import sketch_region
 from harness.events.steps import Step
 from harness.judge.tensors import Gap, all_finite, distance, holds
 
-_NOT_REPEATED = (
-    "the baseline does not compute the same gradient twice from the same weights, so a fault "
-    "cannot be told from its noise. Look for a generator without a seed, such as "
-    "numpy.random.default_rng(), or for data whose order varies"
-)
-
 
 class Gradients(Checker):
     subject = "the gradient itself"
@@ -56,9 +50,7 @@ class Gradients(Checker):
         uses_cuda = any(process.uses_cuda for process in self._run.processes)
         on_gpus = uses_cuda and not self.context.is_emulated
         calibration = Calibration(self._run, self.context.baseline, on_gpus)
-        if not calibration.calibrate():
-            yield Doubt(_NOT_REPEATED)
-            return
+        calibration.calibrate()
         compared = {pair.ours.number for pair in calibration.pairs}
         for step in self._run.steps[: len(self._baseline.steps)]:
             if step.number not in compared:
@@ -66,6 +58,11 @@ class Gradients(Checker):
         yield from self._judge_steps(calibration)
 
     def _judge_steps(self, calibration: Calibration) -> Iterator[Result]:
+        """A wrong gradient over other samples is a fault of the samples, if they once matched.
+
+        If they never did, the two commands were set up otherwise. But if the gradients have agreed
+        all the same, the samples only look different, and the gradient is judged as usual.
+        """
         samples_were_same = has_agreed = is_judged = has_doubts = False
         for pair in calibration.pairs:
             match, wrong = pair.match, calibration.wrong(pair)

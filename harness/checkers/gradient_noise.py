@@ -25,6 +25,7 @@ from harness.events.steps import Step, WholeGradient
 from harness.judge.bias import BiasTests
 from harness.judge.tensors import Gap
 from harness.judge.trace import NOISE_MARGIN, Bias, Drift, Figure, Fit
+from harness.judge.verdict import CannotJudge
 
 # Sums in fp32 round by their order, which moving the weights may leave as it is.
 LEAST_NOISE = 4 * torch.finfo(torch.float32).eps
@@ -45,6 +46,12 @@ LARGEST_CORNER = 0.2
 # The steps of a model with this many trained elements are dear, so its noise is first measured on
 # a few. More steps could only widen the bound, so they are run only if something fails.
 LARGE_MODEL, FEW_STEPS = 2**24, 3
+
+_NOT_REPEATED = (
+    "the baseline does not compute the same gradient twice from the same weights, so a fault "
+    "cannot be told from its noise. Look for a generator without a seed, such as "
+    "numpy.random.default_rng(), or for data whose order varies"
+)
 
 
 class CornerSearch(NamedTuple):
@@ -182,24 +189,20 @@ class Calibration:
         self._noise_shares: dict[str, float] = {}
         self._wrong: dict[StepPair, dict[str, float]] = {}  # until the bounds next change
 
-    def calibrate(self) -> bool:
-        """Runs the baseline as often as it takes. False if it does not repeat itself."""
+    def calibrate(self) -> None:
+        """Runs the baseline as often as it takes. Raises `CannotJudge` if it does not repeat."""
         if not self.pairs:
-            return True
+            return
         elements = sum(gap.elements for gap in self.pairs[0].gaps.values())
         if elements >= LARGE_MODEL and len(self.pairs) > FEW_STEPS:
-            if not self._measure_noise(self.pairs[:FEW_STEPS]):
-                return False
+            self._measure_noise(self.pairs[:FEW_STEPS])
             if self._all_pass():
-                return True
-        if not self._measure_noise(self.pairs):
-            return False
+                return
+        self._measure_noise(self.pairs)
         self._search_corners()
-        wrong = [pair for pair in self.pairs if self.wrong(pair)]
         if self._baseline.was_forked and not self._all_pass():
-            last = wrong[0] if wrong else self.pairs[0]
-            return self._repeats(up_to=last, is_fresh=True)
-        return True
+            first_wrong = next((pair for pair in self.pairs if self.wrong(pair)), self.pairs[0])
+            self._require_a_repeat(up_to=first_wrong, is_fresh=True)
 
     def _all_pass(self) -> bool:
         if any(self.wrong(pair) for pair in self.pairs):
@@ -208,7 +211,7 @@ class Calibration:
         norms = filter(None, map(self.norm_figure, self.pairs))
         return all(norm.passes for norm in norms) and not any(BiasTests(figures).failures())
 
-    def _measure_noise(self, pairs: Sequence[StepPair]) -> bool:
+    def _measure_noise(self, pairs: Sequence[StepPair]) -> None:
         """The first step gets the same weights again, and borrows the noise of the next.
 
         Where the noise is large, all steps must repeat, as a script may add noise after a warm-up.
@@ -223,7 +226,7 @@ class Calibration:
         has_later_steps = any(pair.size > 0 for pair in later)
         with self._baseline.rerun(how) as moved:
             if not (self._draws_the_same(moved, last_step) and self._is_repeated([first], moved)):
-                return False
+                raise CannotJudge(_NOT_REPEATED)
             if has_later_steps:
                 self._note_noise(later, moved)
         if not has_later_steps:
@@ -231,14 +234,15 @@ class Calibration:
             with self._baseline.rerun(how) as moved:
                 self._note_noise(pairs, moved)
             self._pool_noise()
-            return True
+            return
         if lender := next((pair for pair in later if pair.has_a_size and pair.noise), None):
             scale = first.size / lender.size
             first.noise = {name: scale * noise for name, noise in lender.noise.items()}
         self._pool_noise()
         usual = min(SMOOTH_ROUNDINGS * self.eps, USUAL_NOISE_IN_16_BITS)
         is_large = any(math.hypot(*pair.noise.values()) > usual * pair.size for pair in pairs)
-        return not is_large or self._repeats(up_to=pairs[-1])
+        if is_large:
+            self._require_a_repeat(up_to=pairs[-1])
 
     def _note_noise(self, pairs: Iterable[StepPair], moved: Recording) -> None:
         for pair, step in _beside(pairs, moved):
@@ -261,10 +265,11 @@ class Calibration:
         size = math.sqrt(pair.gaps[name].truth)
         return max(self.eps * max(size, pair.size / 100), LEAST_NOISE * max(size, pair.size / 10))
 
-    def _repeats(self, up_to: StepPair, is_fresh: bool = False) -> bool:
+    def _require_a_repeat(self, up_to: StepPair, is_fresh: bool = False) -> None:
         how = Rerun(purpose="to see whether it repeats", steps=up_to.ours.number, is_fresh=is_fresh)
         with self._baseline.rerun(how) as again:
-            return self._is_repeated(self.pairs, again)
+            if not self._is_repeated(self.pairs, again):
+                raise CannotJudge(_NOT_REPEATED)
 
     def _is_repeated(self, pairs: Iterable[StepPair], again: Recording) -> bool:
         for pair, step in _beside(pairs, again):

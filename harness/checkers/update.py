@@ -25,7 +25,7 @@ from harness.events.records import Update
 from harness.events.steps import Step
 from harness.judge.merging import merged
 from harness.judge.slices import Region
-from harness.judge.tensors import exact
+from harness.judge.tensors import exact, holds
 from harness.judge.trace import Figure
 
 
@@ -37,6 +37,7 @@ class Updates(Checker):
         super().__init__(context)
         self._has_gradients = self._has_nonzero_gradients = self._has_met_an_inf = False
         self._is_conclusive = False  # a missing step would have shown, or more is said elsewhere
+        self._with_wrong_state: list[str] = []  # after the latest step
 
     def feed(self, step: Step) -> Iterator[Result]:
         if step.is_skipped or self._has_met_an_inf:
@@ -53,6 +54,12 @@ class Updates(Checker):
             self._is_conclusive |= bool(event.to_replay_whole or event.replay_error)
             if event.replay_error:
                 yield Doubt(event.replay_error)
+        # A new launch replays from the state that it has loaded, and so would not notice.
+        for name in self._with_wrong_state if step.resumes else ():
+            figure = holds("update", name, False, causes.wrong_state_before_the_resume())
+            yield Compared(step.moment, figure, step.before.ranks(name))
+        updates = (item for event in step.stepped for item in event.updates.items())
+        self._with_wrong_state = [name for name, update in updates if update.state_is_off]
         figures = _replayed_figures(step)
         self._is_conclusive |= would_show_a_missing_step(figures)
         for figure in (*figures, *_resting_figures(step)):

@@ -126,6 +126,7 @@ class Update(Struct, frozen=True, omit_defaults=True):
     noise: float
     fit: Fit  # of the move that was made, to the move that was due
     cause: Cause | None = None
+    state_is_off: bool = False  # the weights are right, but a moment's norm is not
 
 
 class Process(Struct, frozen=True, kw_only=True, omit_defaults=True):

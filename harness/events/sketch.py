@@ -8,7 +8,8 @@ elements. An error within 127 neighbouring elements is measured exactly, and so 
 
 Because the map is linear, the sketches of a tensor's slices add up to the sketch of the whole,
 however it is sharded. Because each sum belongs to one tile, it still shows where an error lies.
-The width is a prime, so that a matrix's column does not fall into one sum.
+The width is a prime, so that a matrix's column spreads over many sums, unless the matrix's own
+width is a multiple of it.
 """
 
 import functools

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -39,7 +40,7 @@ class Sharded:
         self.store = store
         self.by_rank: dict[int, Parts] = {}
         for rank, parts in parts_by_rank:
-            self.by_rank[rank] = self.by_rank.get(rank, {}) | parts
+            self.by_rank.setdefault(rank, {}).update(parts)
         #: By name and then by slice, the ranks that hold that slice.
         self.replicas: dict[str, dict[Region, list[int]]] = topology.replicas(
             (rank, {name: part.region for name, part in parts.items()})
@@ -245,12 +246,18 @@ class Step:
 
     def state_before(self, name: str) -> dict[int, dict[str, StateEntry]]:
         """The optimizer's state of a parameter, on each rank that holds any of its weights."""
-        events = (event for event in self.stepped if name in event.before)
-        return {event.rank: event.state_before.get(name, {}) for event in events}
+        return {event.rank: event.state_before.get(name, {}) for event in self._holding[name]}
 
     def state_after(self, name: str) -> dict[int, dict[str, StateEntry]]:
-        events = (event for event in self.stepped if name in event.after)
-        return {event.rank: event.state_after.get(name, {}) for event in events}
+        return {event.rank: event.state_after.get(name, {}) for event in self._holding[name]}
+
+    @functools.cached_property
+    def _holding(self) -> dict[str, list[OptimizerStepped]]:
+        found: defaultdict[str, list[OptimizerStepped]] = defaultdict(list)
+        for event in self.stepped:
+            for name in event.before:
+                found[name].append(event)
+        return found
 
     # Its gradients.
 

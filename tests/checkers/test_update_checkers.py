@@ -1,14 +1,18 @@
 """The update, from the replay on a rank to the checkers, and the optimizer's settings."""
 
+import sys
+
+import numpy
 import pytest
 import torch
-from made_up_runs import STORE, MadeUpBaseline, drawn, judged, rank, recording, shard
+from made_up_runs import SGD, STORE, MadeUpBaseline, drawn, judged, rank, recording, shard
 
 from harness.checkers.hyperparameters import Hyperparameters
 from harness.checkers.unheld_parameters import UnheldParameters
 from harness.checkers.update import Updates
 from harness.checkers.whole_update import WholeUpdates
-from harness.events.records import Optimizer, ParamGroup
+from harness.events import log
+from harness.events.records import Optimizer, ParamGroup, StateEntry
 from harness.judge.slices import Slice
 from harness.scripts.watching import replay as replaying
 from harness.scripts.watching.optimizers import describe, settings_of
@@ -47,7 +51,7 @@ def replayed_on_two_ranks(optimizer, first_state, history):
             replay.step(
                 "w", before["w"].values, gradient["w"].values, ParamGroup(optimizer, 0, settings)
             )
-            updates, error = replay.compare(after)
+            updates, error = replay.compare(after, {})
             events = rank(
                 before,
                 gradients=gradient,
@@ -66,7 +70,7 @@ def several_pieces(monkeypatch):
     monkeypatch.setattr(replaying, "PIECE_ELEMENTS", 64)
 
 
-@pytest.mark.parametrize("name", replaying.ELEMENTWISE_STEPS)
+@pytest.mark.parametrize("name", replaying.ELEMENTWISE)
 def test_each_elementwise_optimizer_is_replayed_on_slices(name):
     run = replayed_on_two_ranks(*trained(lambda p: getattr(torch.optim, name)(p, lr=0.01)))
     result = judged(Updates, run)
@@ -196,3 +200,42 @@ def test_a_schedule_may_count_a_skipped_step_or_not(rate, passes):
     first, last = scheduled(1, rate)
     run = recording(first, rank({"w": W}, is_skipped=True), last)
     assert judged(Hyperparameters, run, MadeUpBaseline(*scheduled(1, 2, 3))).passes == passes
+
+
+def test_a_patch_of_torchs_optimizer_is_not_compared_with_itself(monkeypatch):
+    module = sys.modules["torch.optim.sgd"]
+    real = module._single_tensor_sgd
+
+    def without_decay(*args, **kwargs):
+        real(*args, **kwargs | {"weight_decay": 0})
+
+    monkeypatch.setattr(module, "_single_tensor_sgd", without_decay)
+    run = replayed_on_two_ranks(*trained(lambda p: torch.optim.SGD(p, lr=0.1, weight_decay=0.1)))
+    assert judged(Updates, run).first.quantity == "update"
+    assert module._single_tensor_sgd is without_decay
+
+
+@pytest.mark.parametrize("share_kept", [1.0, 0.5])
+def test_moments_that_the_last_step_before_a_resume_damages(share_kept):
+    replay, weights, settings = replaying.Replay(), W.flatten(), {"lr": 0.1, "momentum": 0.9}
+    replay.take_over_state("w", weights, {})
+    replay.step("w", weights, weights, ParamGroup(SGD, 0, settings))
+    momentum = StateEntry(norm=share_kept * W.norm().item(), projection=0.0)
+    updates, _ = replay.compare({"w": Slice.of(0.9 * W)}, {"w": {"momentum_buffer": momentum}})
+    last = rank({"w": W}, gradients={"w": W}, after={"w": 0.9 * W}, updates=updates)
+    result = judged(Updates, recording(last, rank({"w": 0.9 * W}), resume_at=2))
+    assert result.faults == (
+        [("update", 2, "wrong_state_before_the_resume")] if share_kept < 1 else []
+    )
+
+
+def test_settings_of_any_kind_fit_an_event():
+    group = {
+        "params": [],
+        "lr": numpy.float64(0.5),
+        "seed": 2**70,
+        "k": numpy.int32(3),
+        1: 2,
+        "f": len,
+    }
+    assert log.decode(log.encode(settings_of(group)), dict) == {"lr": 0.5, "seed": 2.0**70, "k": 3}

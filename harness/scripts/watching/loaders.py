@@ -1,5 +1,6 @@
 """Finds which indices a DataLoader drew for which pass. In a baseline it can draw the command's."""
 
+import array
 import collections
 import contextlib
 import itertools
@@ -110,8 +111,9 @@ class Loaders:
 
 
 def _as_integers(indices: Any) -> list[int] | None:
-    with contextlib.suppress(TypeError, ValueError):
-        return [int(index) for index in indices] if isinstance(indices, list) else None
+    """None for keys that are no integers, or are too large for an event."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        return array.array("q", map(int, indices)).tolist() if isinstance(indices, list) else None
     return None
 
 

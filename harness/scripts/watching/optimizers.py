@@ -63,9 +63,14 @@ def _plain(value: Any) -> Any:
         return _NOT_PLAIN if any(item is _NOT_PLAIN for item in items) else items
     if value is None or type(value) in (bool, str, torch.dtype):
         return value
-    if type(value) is int and abs(value) < 2**63:
-        return value
-    return float(value) if isinstance(value, numbers.Real) else _NOT_PLAIN
+    return plain_number(value) if isinstance(value, numbers.Real) else _NOT_PLAIN
+
+
+def plain_number(value: Any) -> bool | int | float:
+    """An event can hold neither a NumPy scalar nor an integer of over 64 bits."""
+    if isinstance(value, numbers.Integral) and abs(int(value)) < 2**63:
+        return value if isinstance(value, bool) else int(value)
+    return float(value)
 
 
 def torch_class_of(optimizer: Any) -> str | None:

@@ -27,8 +27,8 @@ from harness.judge.tensors import norm, norm_rounding
 from harness.scripts.folder import Plan
 from harness.scripts.watching import environment
 from harness.scripts.watching.models import Model
-from harness.scripts.watching.optimizers import describe, settings_of, tensors_of
-from harness.scripts.watching.replay import ELEMENTWISE_STEPS, Replay
+from harness.scripts.watching.optimizers import describe, plain_number, settings_of, tensors_of
+from harness.scripts.watching.replay import ELEMENTWISE, Replay
 from harness.training.given_gradients import divisor_of
 
 
@@ -64,7 +64,8 @@ class StepReader:
         self.keep_after = Keep.DIGEST if plan.is_baseline else Keep.VALUES
         self.replay = Replay()
         self.last_state: OptimizerState = {}
-        # The parameters whose state follows from the steps that have been recorded.
+        # The parameters whose state a replay can go on with. For any other, the replay on this rank
+        # takes the optimizer's state over, and the one on whole tensors has it recorded.
         self.continued: set[str] = set()
         self._optimizers: dict[int, tuple[Any, Optimizer]] = {}  # held, so that ids stay unique
 
@@ -147,7 +148,7 @@ class StepReading:
             self._group_of[name] = index_of[id(span.stepped)]
             if tuple(span.stepped.shape) != span.region.shape:
                 self._shard_shapes[name] = tuple(span.stepped.shape)
-            if description.torch_class not in ELEMENTWISE_STEPS:
+            if description.torch_class not in ELEMENTWISE:
                 self._prepare_whole_replay(name)
             if span.stepped.grad is not None:
                 self._read_gradient(name, span, divisor, name not in replayed_elsewhere)
@@ -211,8 +212,8 @@ class StepReading:
     def finish(self, rank: int, step: int) -> OptimizerStepped:
         reader = self._reader
         new_weights = self._read_masters()
-        updates, replay_error = reader.replay.compare(new_weights)
         state_after = self._record_state(self._read_state(), known=self._state_before)
+        updates, replay_error = reader.replay.compare(new_weights, state_after)
         reader.last_state |= {name: state_after.get(name, {}) for name in new_weights}
         return OptimizerStepped(
             rank=rank,
@@ -267,7 +268,7 @@ class StepReading:
     def _state_entry(self, value: Any, keep: Keep, known: StateEntry | None) -> StateEntry:
         """`known` is an earlier reading, whose sums hold if the digest is the same."""
         if not isinstance(value, Tensor | Slice):
-            return StateEntry(norm=float(abs(value)), number=value)
+            return StateEntry(norm=float(abs(value)), number=plain_number(value))
         held = value if isinstance(value, Slice) else Slice.of(value.to_dense())
         held = held._replace(values=held.values.cpu())
         part = self._store.add(held, keep)
@@ -290,8 +291,9 @@ def _digests(entries: Mapping[str, StateEntry]) -> dict[str, object]:
 
 def _optimizer_state(reader: ModelReader) -> dict[str, dict[str, Any]]:
     """Its tensors and numbers. Some fused Adams keep the step count in the group instead."""
+    kept = Tensor | Slice | int | float
     state = {
-        name: {k: v for k, v in entries.items() if isinstance(v, Tensor | Slice | int | float)}
+        name: {k: v for k, v in entries.items() if isinstance(k, str) and isinstance(v, kept)}
         for name, entries in reader.optimizer_state().items()
     }
     counting_groups = [g for g in reader.optimizer.param_groups if type(g.get("step")) is int]

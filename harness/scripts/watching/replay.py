@@ -6,16 +6,18 @@ fit its cache. It keeps a state of its own from step to step, so a fault in how 
 its moments shows in a later update.
 """
 
+import contextlib
 import inspect
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.events.records import ParamGroup, Update
+from harness.events.records import OptimizerState, ParamGroup, StateEntry, Update
 from harness.judge.slices import Slice
 from harness.judge.tensors import distance, fit, norm
 from harness.judge.trace import Figure, Fit
@@ -24,10 +26,19 @@ from harness.unexpected import described
 
 PIECE_ELEMENTS = 2**18
 _ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
-# Without torch's hooks, and taken before a script could patch them.
-ELEMENTWISE_STEPS = {
-    name: inspect.unwrap(getattr(torch.optim, name).step) for name in _ELEMENTWISE.split()
-}
+# All this is taken straight after torch's import. A script's patch of one of torch's optimizers
+# would otherwise be compared with itself.
+ELEMENTWISE = {name: getattr(torch.optim, name) for name in _ELEMENTWISE.split()}
+_STEPS = {name: inspect.unwrap(kind.step) for name, kind in ELEMENTWISE.items()}  # without hooks
+_FUNCTIONS = [
+    (owner, name, function)
+    for kind in ELEMENTWISE.values()
+    for owner in (kind, sys.modules[kind.__module__])
+    for name, function in vars(owner).items()
+    if inspect.isfunction(function) and name != "step"
+]
+# Of a moment's norm. The updates judge the state more sharply, but only while the launch lasts.
+STATE_TOLERANCE = 0.02
 # They ask for a GPU or a graph, and change a result only by rounding.
 _IGNORED_SETTINGS = ("capturable", "differentiable")
 
@@ -70,7 +81,8 @@ class Replay:
     def step(self, name: str, weights: Tensor, gradient: Tensor, group: ParamGroup) -> None:
         """Works out what the step that is about to be taken must give. Both are flat."""
         try:
-            self._expected[name] = self._expect(name, weights, gradient, group)
+            with _without_patches():
+                self._expected[name] = self._expect(name, weights, gradient, group)
         except Exception as error:  # torch's optimizer does not take a library's settings or state
             self._error = f"{group.optimizer.name} cannot be replayed ({described(error)})"
 
@@ -106,7 +118,7 @@ class Replay:
         """The new weights. It updates `state`."""
         kind = str(group.optimizer.torch_class)
         if kind not in self._optimizers:
-            self._optimizers[kind] = getattr(torch.optim, kind)([torch.zeros(1)])
+            self._optimizers[kind] = ELEMENTWISE[kind]([torch.zeros(1)])
         optimizer = self._optimizers[kind]
         weights = old.clone()
         weights.grad = gradient.to(weights.dtype, copy=True)  # which a step may change
@@ -114,11 +126,13 @@ class Replay:
         optimizer.param_groups = [{**optimizer.defaults, **settings, "params": [weights]}]
         optimizer.state.clear()
         optimizer.state[weights] = state
-        ELEMENTWISE_STEPS[kind](optimizer)
+        _STEPS[kind](optimizer)
         weights.grad = None
         return weights
 
-    def compare(self, new_weights: Mapping[str, Slice]) -> tuple[dict[str, Update], str]:
+    def compare(
+        self, new_weights: Mapping[str, Slice], new_state: OptimizerState
+    ) -> tuple[dict[str, Update], str]:
         """After the real step. Also returns why some slices could not be replayed, if so."""
         updates = {}
         for name, expected in self._expected.items():
@@ -128,13 +142,34 @@ class Replay:
             allowance, noise = math.hypot(*expected.allowances), math.hypot(*expected.noises)
             if Figure("update", name, error, allowance, noise).passes:
                 move = Fit(truth=math.hypot(*expected.moves), factor=1.0, rest=error)
-                updates[name] = Update(error, allowance, noise, move)
+                state_is_off = self._is_off(name, new_state.get(name, {}), new.dtype)
+                updates[name] = Update(error, allowance, noise, move, state_is_off=state_is_off)
             else:
                 old, wanted = expected.old.double(), torch.cat(expected.weights)
                 cause = update_cause(old, new.double(), wanted.double(), decay=0.0)
                 updates[name] = Update(error, allowance, noise, fit(new - old, wanted - old), cause)
         error_text, self._expected, self._error = self._error, {}, ""
         return updates, error_text
+
+    def _is_off(self, name: str, state: Mapping[str, StateEntry], dtype: torch.dtype) -> bool:
+        tolerance = STATE_TOLERANCE + 16 * torch.finfo(dtype).eps
+        for key, entry in state.items():
+            pieces = [piece[key] for piece in self._states[name] if key in piece]
+            if entry.projection is not None and pieces:
+                expected = math.hypot(*map(norm, pieces))
+                if abs(entry.norm - expected) > tolerance * expected + torch.finfo(dtype).tiny:
+                    return True
+        return False
+
+
+@contextlib.contextmanager
+def _without_patches() -> Iterator[None]:
+    with contextlib.ExitStack() as restoring:
+        for owner, name, original in _FUNCTIONS:
+            if (current := getattr(owner, name, original)) is not original:
+                setattr(owner, name, original)
+                restoring.callback(setattr, owner, name, current)
+        yield
 
 
 def _may_amplify_rounding(group: ParamGroup, dtype: torch.dtype) -> bool:

@@ -15,7 +15,7 @@ from harness.scripts.watching.optimizers import tensors_of, torch_class_of
 from harness.scripts.watching.passes import OpenPass
 from harness.scripts.watching.patching import guarded
 from harness.scripts.watching.recorder import Recorder
-from harness.scripts.watching.replay import ELEMENTWISE_STEPS
+from harness.scripts.watching.replay import ELEMENTWISE
 from harness.scripts.watching.steps import Steps
 from harness.workload import dropout
 
@@ -56,7 +56,7 @@ class Watcher:
             self._first_tensors = []
             self.recorder.resume_in_process()
         self._first_tensors += [t for group in optimizer.param_groups for t in group["params"][:1]]
-        if optimizer.param_groups and torch_class_of(optimizer) not in ELEMENTWISE_STEPS:
+        if optimizer.param_groups and torch_class_of(optimizer) not in ELEMENTWISE:
             self.recorder.needs_whole_gradients = True
 
     def watching(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
