@@ -5,7 +5,6 @@ import zipfile
 
 import pytest
 import quick
-import scheduling
 from warm_python import serving
 
 from harness.ranks.gpus import find_gpus
@@ -19,7 +18,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.pluginmanager.register(scheduling)
+    if config.pluginmanager.has_plugin("xdist"):  # `make gpu-check` may run without it
+        import scheduling
+
+        config.pluginmanager.register(scheduling)
     if config.getoption("quick"):
         config.pluginmanager.register(quick.OnlyInThisProcess())
 
