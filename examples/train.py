@@ -36,4 +36,5 @@ for number, (inputs, labels) in enumerate(loader, 1):
         optimizer.zero_grad()
 print(f"the last loss: {loss.item():.3f}")
 if "RANK" in os.environ:
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -45,6 +45,7 @@ SCRIPTS = {
 
 
 class Cost(NamedTuple):
+    status: int
     seconds: float
     cpu_seconds: float
     memory: float  # the peak of the proportional set size, over all its processes
@@ -69,11 +70,10 @@ def cost_of(words: list[str], is_sampled: bool) -> Cost:
                 memory = max(memory, sum(member.memory_full_info().pss for member in family))
                 scratch = max(scratch, sum(p.lstat().st_size for p in Path(folder).rglob("*")))
             time.sleep(SECONDS_BETWEEN_SAMPLES)
-        if status := process.wait(TIMEOUT):
-            raise SystemExit(f"{shlex.join(words)} ended with status {status}")
+        status = process.wait(TIMEOUT)
         seconds, after = time.monotonic() - started, os.times()
     cpu_seconds = sum(after[2:4]) - sum(before[2:4])  # of the children
-    return Cost(seconds, cpu_seconds, memory, scratch)
+    return Cost(status, seconds, cpu_seconds, memory, scratch)
 
 
 def _costs_of(script: Script, is_sampled: bool) -> tuple[Cost, Cost]:
@@ -84,13 +84,18 @@ def _costs_of(script: Script, is_sampled: bool) -> tuple[Cost, Cost]:
         first, second = cost_of(command, is_sampled), cost_of(baseline, is_sampled)
         flags = ["--baseline", shlex.join([sys.executable, *baseline])]
         compare = ["-m", "harness", "compare", *flags, "--", sys.executable, *command]
+        # The commands' statuses are not tested, since gloo's threads sometimes abort at exit.
+        compared = cost_of(compare, is_sampled)
+        if compared.status:
+            raise SystemExit(f"{shlex.join(compare)} ended with status {compared.status}")
         alone = Cost(
+            status=first.status or second.status,
             seconds=first.seconds + second.seconds,
             cpu_seconds=first.cpu_seconds + second.cpu_seconds,
             memory=max(first.memory, second.memory),
             scratch=0,
         )
-        return alone, cost_of(compare, is_sampled)
+        return alone, compared
 
 
 def measure(names: Sequence[str]) -> None:

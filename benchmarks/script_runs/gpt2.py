@@ -23,6 +23,7 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
     if ranks > 1:
+        dist.barrier()
         dist.destroy_process_group()
 
 

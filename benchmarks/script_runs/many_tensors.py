@@ -28,6 +28,7 @@ def main(tensors: int) -> None:
         optimizer.step()
         optimizer.zero_grad()
     if ranks > 1:
+        dist.barrier()
         dist.destroy_process_group()
 
 
