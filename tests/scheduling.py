@@ -12,6 +12,7 @@ ON_ONE_WORKER = (
     ("tests/checks/", "tests/engines/"),
     ("tests/emulated/", "tests/like_a_gpu/"),
     ("tests/ranks/",),
+    ("tests/matrix/",),
 )
 SLOWEST_FIRST = (
     "tests/checks/",
@@ -21,6 +22,7 @@ SLOWEST_FIRST = (
     "tests/scripts/",
     "tests/cli/",
     "tests/test_",
+    "tests/matrix/",
     "tests/ranks/",
     "tests/plugin/",
 )

@@ -33,10 +33,14 @@ This table counts the same cases by [why the tier has them](matrix.md#why-a-case
 """
 
 
-def page() -> str:
+def full_tiers() -> dict[str, list[ChosenCase]]:
     models = {name: traits_of(name) for name in non_distributed_component_funcs.names()}
+    return {name: choose_cases(declarations_of(name), models, "full") for name in BUILT_IN}
+
+
+def page(tiers: Mapping[str, Sequence[ChosenCase]]) -> str:
+    """`tiers` has the full tier of each built-in engine."""
     bugs = read_ledgers(built_in_files())
-    tiers = {name: choose_cases(declarations_of(name), models, "full") for name in BUILT_IN}
     lines = [INTRODUCTION, *_purpose_table(tiers), ""]
     for name, chosen in tiers.items():
         engine_bugs = [bug for bug in bugs if name in bug.engines]
@@ -113,4 +117,4 @@ def _releases(bug: Bug) -> str:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(page(), encoding="utf-8")
+    Path(sys.argv[1]).write_text(page(full_tiers()), encoding="utf-8")

@@ -1,5 +1,10 @@
 """The order of the samples, what a verdict covers, and how checkers are run."""
 
+import re
+import sys
+import types
+from pathlib import Path
+
 import pytest
 from made_up_runs import MadeUpBaseline, drawn, forward, judged, parts, rank, recording
 
@@ -155,3 +160,13 @@ def test_steps_that_a_resume_takes_again_count_once():
     run = recording(*steps, resume_at=4)
     assert ([step.number for step in run.steps], run.abandoned) == ([1, 2, 3], 2)
     assert run.steps[1].resumes
+
+
+def test_the_contributors_page_has_a_checker_that_passes_its_test(monkeypatch):
+    text = (Path(__file__).parents[2] / "docs" / "contributing.md").read_text(encoding="utf-8")
+    source, test = re.findall(r"```py\n(# \S*finite_weights.py.*?)```", text, re.DOTALL)
+    module, names = types.ModuleType("harness.checkers.finite_weights"), {}
+    exec(source, vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(test, names)
+    names["test_an_inf_in_the_new_weights"]()

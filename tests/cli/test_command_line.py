@@ -6,10 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from manual import DOCS, code_block
+from manual import DOCS, code_block, code_blocks
 
 from harness import Divergence, check
-from harness.matrix.page import page
 from harness.ranks import settings
 
 needs_colossalai = pytest.mark.skipif(
@@ -138,7 +137,7 @@ def test_the_docs_check_takes_one_file_and_one_line(tmp_path):
     for package in ("harness", "components_to_test"):
         shutil.copytree(DOCS.parent / package, tmp_path / package)
     (tmp_path / "harness/checks/zero_loss.py").write_text(code_block("contributing.md", "python"))
-    table, line = tmp_path / "harness/case.py", code_block("contributing.md", "py")
+    table, line = tmp_path / "harness/case.py", code_blocks("contributing.md", "py")[-1]
     table.write_text(table.read_text().replace("CHECKS = {\n", "CHECKS = {\n" + line))
     words = "-m harness check simple_net --engine fsdp2 --check zero_loss --clip 1"
     command = [sys.executable, *words.split()]
@@ -160,7 +159,3 @@ def test_a_broken_adapter_fails_a_test_of_its_own(tmp_path):
     assert "dist tests: 4 failed" in done.stdout
     causes = ("must set name", "own settings: optimizer", "this case: never", "cannot be imported")
     assert [cause for cause in causes if cause not in done.stdout] == []
-
-
-def test_the_coverage_page_is_up_to_date():
-    assert page() == (DOCS / "coverage.md").read_text(encoding="utf-8"), "run: make docs"

@@ -2,25 +2,26 @@ import functools
 import itertools
 import random
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from components_to_test import TRIED_SINGLY
-from components_to_test.registry import non_distributed_component_funcs
 from harness.case import CHECKS, Case, spell
 from harness.cli.check import case_of, parse
-from harness.engines.catalog import engine_class, engine_names
+from harness.engines.catalog import BUILT_IN, engine_class, engine_names
 from harness.ledger.bugs import concerning
 from harness.matrix.arrays import SLOW_AXES
 from harness.matrix.cheapening import cost_of
 from harness.matrix.covering import cover, fewest
 from harness.matrix.isolated import SLOW_FEATURES
 from harness.matrix.mode import Avoid, modes_of
+from harness.matrix.page import page
 from harness.matrix.reasons import Purpose
 from harness.matrix.space import Space
-from harness.matrix.tiers import cases_of, choose_cases
+from harness.matrix.tiers import cases_of
 from harness.run.records import command_for
 from harness.workload.probing import traits_of
 
@@ -126,21 +127,6 @@ def test_each_row_names_the_goals_that_it_is_the_first_to_cover():
         assert new_goals == set(map(frozenset, new_pairs))
         rows.append(row)
     assert len(combinations_in(rows, 2)) == 9 + 6 + 6
-
-
-@pytest.fixture(scope="module")
-def models():
-    return {name: traits_of(name) for name in non_distributed_component_funcs.names()}
-
-
-@pytest.fixture(scope="module")
-def chosen_in(models):
-    return functools.cache(lambda name, tier: choose_cases(engine_class(name), models, tier))
-
-
-@pytest.fixture(scope="module")
-def cases_in(chosen_in):
-    return lambda name, tier: [case for case, _ in chosen_in(name, tier)]
 
 
 @pytest.mark.parametrize("name", engine_names())
@@ -312,3 +298,9 @@ def test_pytest_shows_the_reason_in_a_listing_and_with_a_failure(pytester):
     )
     failure = run()
     failure.stdout.fnmatch_lines(["*why the matrix has this case*", "repeat: just because"])
+
+
+def test_the_coverage_page_is_up_to_date(chosen_in):
+    written = page({name: chosen_in(name, "full") for name in BUILT_IN})
+    stored = Path(__file__).parents[2] / "docs" / "coverage.md"
+    assert written == stored.read_text(encoding="utf-8"), "run: make docs"

@@ -1,20 +1,15 @@
 import ast
 import dataclasses
-import functools
 from pathlib import Path
 
 import pytest
 
-from components_to_test.registry import non_distributed_component_funcs
 from harness.case import Case, UsageError
-from harness.engines.catalog import engine_class
 from harness.engines.trainers import TRAINERS
 from harness.judge.verdict import Finding, Verdict
 from harness.ledger.bugs import explain
 from harness.ledger.files import built_in_files, read_ledgers
-from harness.matrix.tiers import cases_of
 from harness.matrix.trainers import trainer_cases
-from harness.workload.probing import traits_of
 
 REPRODUCERS = Path(__file__).parents[2] / "suites" / "reproducers"
 LEDGER = """format = 1
@@ -157,12 +152,6 @@ def test_an_entry_tells_the_cuda_branch_from_nccl_itself(read):
 
     assert backends('device = "cuda"') == ["emulated", "nccl"]
     assert backends('backend = "nccl"') == ["nccl"]
-
-
-@pytest.fixture(scope="module")
-def cases_in():
-    models = {name: traits_of(name) for name in non_distributed_component_funcs.names()}
-    return functools.cache(lambda name, tier: cases_of(engine_class(name), models, tier))
 
 
 @pytest.mark.parametrize("path", sorted(REPRODUCERS.glob("*.py")), ids=lambda path: path.name)

@@ -27,7 +27,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def loop():
+def loop(warm_start):
     """Judges the hand-written loop, with one launch for each of `launches`."""
 
     def judge(*launches, both="--steps 3", baseline="", backend="gloo"):
@@ -49,7 +49,7 @@ def script(tmp_path):
 
 
 @pytest.fixture
-def switches(tmp_path):
+def switches(tmp_path, warm_start):
     """Judges `train_with_switches.py`. The command has the baseline's flags, and then its own."""
     shutil.copy(Path(__file__).with_name("train_with_switches.py"), tmp_path / "train.py")
 
