@@ -13,8 +13,9 @@ from harness.checkers.base import (
     Required,
     Result,
 )
+from harness.emulated.race import Race
 from harness.judge.decide import decide
-from harness.judge.trace import Trace
+from harness.judge.trace import Moment, Trace
 from harness.judge.verdict import CannotJudge, Finding, Verdict
 from harness.unexpected import described
 
@@ -101,9 +102,12 @@ def add_to_traces(results: Iterable[Result], traces: list[Trace]) -> None:
             traces[0].notes.append(result.text)
 
 
-def verdict_of(results: Sequence[Result], first_trace: Trace | None = None) -> Verdict:
-    """For a driver that has nothing to judge but these, and perhaps the races in a trace."""
-    traces = [first_trace or Trace(rank=0)]
+def verdict_of(
+    results: Sequence[Result], ranks: int = 1, races: Iterable[tuple[Moment, Race]] = ()
+) -> Verdict:
+    """For a driver that has nothing else to judge. A bias is laid to all `ranks`."""
+    traces = [Trace(rank) for rank in range(ranks)]
+    traces[0].races += races
     add_to_traces(results, traces)
     verdict = decide(traces)
     return dataclasses.replace(

@@ -14,7 +14,6 @@ from harness.emulated import races
 from harness.events.recording import Recording
 from harness.events.records import NO_MODULE, model_prefix
 from harness.events.steps import Ended, Step
-from harness.judge.trace import Trace
 from harness.judge.verdict import CannotJudge
 from harness.scripts.baseline import BaselineRuns, read_recording
 from harness.scripts.command import CommandRun
@@ -53,9 +52,11 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
     launcher.progress.end_line()
     results += map(Note, (*races.notes(comparison.backend), *launcher.notes))
 
-    trace = Trace(rank=0)
-    for number, race in command.folder.races():  # one after the last step counts as that step's
-        trace.races.append((run.steps[min(number, len(run.steps)) - 1].moment, race))
+    # A race after the last step counts as that step's.
+    found_races = [
+        (run.steps[min(number, len(run.steps)) - 1].moment, race)
+        for number, race in command.folder.races()
+    ]
     first, processes = run.steps[0].process, run.processes
     dtypes = {dtype for process in processes for dtype in process.dtypes}
     backend = "nccl" if any(process.uses_cuda for process in processes) else "gloo"
@@ -63,7 +64,7 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
     both = processes + (baseline.run.processes if baseline else [])
     return ScriptResult(
         comparison=comparison,
-        verdict=verdict_of(_with_short_names(results, run), trace),
+        verdict=verdict_of(_with_short_names(results, run), first.world_size, found_races),
         backend="emulated" if is_emulated else backend,
         versions={name: v for process in processes for name, v in process.versions.items()},
         stand_ins=tuple(dict.fromkeys(name for process in processes for name in process.stand_ins)),

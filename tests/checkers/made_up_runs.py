@@ -143,7 +143,7 @@ def judged(checker, run, baseline=None, more_events=(), **context):
     """Its findings as (quantity, step, kind of cause), and all else that it says."""
     events = [*run.events(), *more_events]
     results = run_checkers([checker], events, Context(run, baseline, **context))
-    verdict = verdict_of(results)
+    verdict = verdict_of(results, ranks=len(run.steps[0].ranks))
     doubts = [result.text for result in results if isinstance(result, Doubt)]
     assert not any(doubt.startswith("shardcheck failed") for doubt in doubts), doubts
     return SimpleNamespace(

@@ -106,6 +106,7 @@ def test_a_bias_below_the_noise():
     assert judged(Gradients, command(**noisy), baseline(**noisy)).passes
     result = judged(Gradients, command(times(1.02), **noisy), baseline(**noisy))
     assert result.faults == [("gradient", 1, "biased_by_a_factor")]
+    assert result.first.ranks == (0, 1)
 
 
 def test_a_baseline_that_does_not_repeat_itself():
