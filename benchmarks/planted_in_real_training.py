@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from harness.engines.protocol import Engine, Job
-from harness.engines.reader import local
 from harness.engines.torch.drivers.ddp import DDP
 from harness.engines.torch.drivers.fsdp2 import FSDP2
+from harness.judge.slices import local
 from harness.workload.objective import Batch
 
 

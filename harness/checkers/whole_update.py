@@ -26,16 +26,13 @@ from harness.checkers.update import (
     would_show_a_missing_step,
 )
 from harness.events.recording import Recording
-from harness.events.records import Optimizer, StateEntry
+from harness.events.records import INSIDE, NOT_REPLAYED, Optimizer, StateEntry
 from harness.events.steps import Step
 from harness.judge.tensors import all_finite
 from harness.judge.unsharded import UnshardedReplay, WholeStep
 
 # torch's optimizers step each tensor by itself, so they are replayed on a few at a time.
 ELEMENTS_AT_A_TIME = 2**23
-# They ask for a GPU or a graph, and change a result only by rounding.
-_IGNORED_SETTINGS = ("capturable", "differentiable")
-_QUANTIZED = "/"  # in the key of a tensor that is part of a quantized state
 
 
 class WholeUpdates(Checker):
@@ -204,7 +201,7 @@ class _RebuiltOptimizer:
         return {
             key: tuple(value) if isinstance(value, list) else value
             for key, value in settings.items()
-            if key not in _IGNORED_SETTINGS
+            if key not in NOT_REPLAYED
         }
 
     def _construct(self, tensors: Mapping[str, Tensor], groups: list[dict[str, Any]]) -> Any:
@@ -234,7 +231,7 @@ class _RebuiltOptimizer:
             key: _joined(step, [entries[key] for entries in by_rank], weights.device)
             for key in (by_rank[0] if by_rank else ())
         }
-        if any(_QUANTIZED in key for key in state):
+        if any(INSIDE in key for key in state):
             raise TypeError("it starts from a quantized state, which cannot be rebuilt")
         if self._model.torch_class and "step" in state:
             device = weights.device if self._settings(name).get("fused") else "cpu"

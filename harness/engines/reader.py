@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.emulated import races
-from harness.judge.slices import Region, Slice, plain
+from harness.events.records import INSIDE
+from harness.judge.slices import Region, Slice, local, plain
 
 Tensors = dict[str, Tensor]
 # For each parameter that this rank holds, its slice or else the whole tensor. Live ones will do.
@@ -21,7 +22,6 @@ Held = Mapping[str, Tensor | Slice]
 OptimizerState = dict[str, dict[str, Any]]
 # For each parameter, the places of the first and the last element of a rank's shard.
 ShardEnds = dict[str, tuple[int, int]]
-INSIDE = "/"  # in the key of a tensor that is part of a quantized state
 
 
 class Given(NamedTuple):
@@ -125,11 +125,6 @@ def gradients_in(spans: Iterable[Span], optimizer: torch.optim.Optimizer) -> dic
         for span in spans
         if id(span.stepped) in held and span.stepped.grad is not None
     }
-
-
-def local(tensor: Any) -> Tensor:
-    """This rank's part of a DTensor, and any other tensor as it is."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 @races.unwatched()

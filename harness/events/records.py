@@ -18,6 +18,9 @@ from harness.topology import Groups
 
 # A tensor that trains and belongs to no module is named like `optimizer1.tensor2`.
 NO_MODULE = "optimizer"
+INSIDE = "/"  # in the key of a tensor that is part of a quantized state
+# A replay leaves these settings out. They ask for a GPU or a graph, and change only the rounding.
+NOT_REPLAYED = ("capturable", "differentiable")
 
 
 def model_prefix(name: str) -> str:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from harness.events.records import Samples
 from harness.events.tensors import bytes_of
-from harness.judge.slices import plain
+from harness.judge.slices import local, plain
 
 MOST_ROWS = 4096
 PROJECTED_ELEMENTS = 2**18
@@ -44,7 +44,7 @@ def tensors_in(value: Any, name: str = "", depth: int = 4) -> Iterator[tuple[str
 def data_in(value: Any) -> NamedTensors:
     """The tensors that no trained layer has computed, on the CPU."""
     return [
-        (name, plain(getattr(tensor, "_local_tensor", tensor)).cpu())
+        (name, plain(local(tensor)).cpu())
         for name, tensor in tensors_in(value)
         if tensor.grad_fn is None and tensor.layout == torch.strided and not tensor.is_nested
         if tensor.ndim and tensor.numel() and not tensor.is_meta and not tensor.is_complex()

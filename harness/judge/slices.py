@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -94,6 +94,11 @@ class Slice(NamedTuple):
     def within(cls, region: Region, flat: Tensor, offset: int = 0) -> "Slice":
         """Its values begin at `offset` of a tensor that may hold others, or padding, too."""
         return cls(region, plain(flat).reshape(-1)[offset : offset + region.size])
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def plain(tensor: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor
 from harness.collectives.messages import from_all_ranks
 from harness.emulated import races
 from harness.engines.protocol import Engine
-from harness.engines.reader import local
 from harness.judge.masks import Draw, RankDraws, mask_figures, rate_figure
+from harness.judge.slices import local
 from harness.judge.tensors import checksum
 from harness.judge.trace import Moment
 from harness.judge.verdict import CannotJudge

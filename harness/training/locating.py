@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from harness.collectives.messages import from_all_ranks
 from harness.emulated import races
-from harness.engines.reader import local
 from harness.judge import activations
 from harness.judge.activations import Call
+from harness.judge.slices import local
 from harness.reference.expectation import Expectations
 from harness.training.engine_run import EngineRun
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from harness.emulated import races
-from harness.engines.reader import local
-from harness.judge.slices import plain
+from harness.judge.slices import local, plain
 
 ELEMENTS_READ = 4096
 

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.engines.reader import local
-from harness.judge.slices import Slice, plain
+from harness.judge.slices import Slice, local, plain
 from harness.scripts.watching.models import Model
 
 ELEMENTS_READ = 256

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from harness.emulated import races
 from harness.engines.layouts import Layout, Unreadable
-from harness.engines.reader import ModelReader, local
+from harness.engines.reader import ModelReader
 from harness.events.records import Parts, StepBegan
 from harness.events.tensors import Keep, TensorStore, digest_of
-from harness.judge.slices import Slice, plain
+from harness.judge.slices import Slice, local, plain
 from harness.judge.tensors import identical, is_packed
 from harness.scripts.folder import Forced, RunFolder
 from harness.scripts.forced_weights import NEVER_STEPPED, ForcedWeights

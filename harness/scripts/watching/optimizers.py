@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from harness.engines.layouts import is_instance
-from harness.engines.reader import local
 from harness.events.records import Optimizer
 from harness.events.tensors import Keep, TensorStore
+from harness.judge.slices import local
 
 # Compiled kernels for what torch's Adam or AdamW does, by the module that exports each.
 _COMPILED_ADAMS = {

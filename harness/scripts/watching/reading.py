@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from harness.engines.layouts import Layout, Unreadable
-from harness.engines.reader import Held, ModelReader, Span, local
+from harness.engines.reader import Held, ModelReader, Span
 from harness.engines.torch.readers.dtensors import region_of
 from harness.events.records import (
     Gradient,
@@ -22,7 +22,7 @@ from harness.events.records import (
 )
 from harness.events.sketch import projection_of
 from harness.events.tensors import Keep, TensorStore
-from harness.judge.slices import Slice, plain
+from harness.judge.slices import Slice, local, plain
 from harness.judge.tensors import norm, norm_rounding
 from harness.scripts.folder import Plan
 from harness.scripts.watching import environment
@@ -80,11 +80,6 @@ class StepReader:
             description = describe(optimizer, len(self._optimizers), names, self.store)
             self._optimizers[id(optimizer)] = optimizer, description
         return self._optimizers[id(optimizer)][1]
-
-    def begin(
-        self, layouts: Mapping[Model, Layout], held: set[int] | None, began: StepBegan | None
-    ) -> "StepReading":
-        return StepReading(self, layouts, held, began)
 
 
 class StepReading:

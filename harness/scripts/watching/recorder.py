@@ -199,7 +199,7 @@ class Recorder:
         self._layouts |= {layout.engine: layout for layout in layouts.values()}
         began = None if self.continues_step(optimizer) else self._begin_step(optimizer)
         self.count.begin_turn(optimizer)
-        reading = self._reader.begin(layouts, held, began)
+        reading = StepReading(self._reader, layouts, held, began)
         if self._forcing:
             reading.changed = self._forcing.changed_weights(layouts)
         return reading

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.events.records import OptimizerState, ParamGroup, StateEntry, Update
+from harness.events.records import NOT_REPLAYED, OptimizerState, ParamGroup, StateEntry, Update
 from harness.judge.slices import Slice
 from harness.judge.tensors import distance, fit, norm
 from harness.judge.trace import Figure, Fit
@@ -39,8 +39,6 @@ _FUNCTIONS = [
 ]
 # Of a moment's norm. The updates judge the state more sharply, but only while the launch lasts.
 STATE_TOLERANCE = 0.02
-# They ask for a GPU or a graph, and change a result only by rounding.
-_IGNORED_SETTINGS = ("capturable", "differentiable")
 
 _PieceState = dict[str, Any]
 
@@ -122,7 +120,7 @@ class Replay:
         optimizer = self._optimizers[kind]
         weights = old.clone()
         weights.grad = gradient.to(weights.dtype, copy=True)  # which a step may change
-        settings = {k: v for k, v in group.settings.items() if k not in _IGNORED_SETTINGS}
+        settings = {k: v for k, v in group.settings.items() if k not in NOT_REPLAYED}
         optimizer.param_groups = [{**optimizer.defaults, **settings, "params": [weights]}]
         optimizer.state.clear()
         optimizer.state[weights] = state

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from harness.engines.megatron.readers import links_of
-from harness.engines.reader import local
+from harness.judge.slices import local
 
 _SETTER = "_set_main_param_and_optimizer_states"
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.engines.reader import ModelReader, ShardEnds, Span, local
-from harness.judge.slices import Region, Slice
+from harness.engines.reader import ModelReader, ShardEnds, Span
+from harness.judge.slices import Region, Slice, local
 
 
 def region_of(tensor: Any) -> Region:
