@@ -33,7 +33,7 @@ def pytest_runtest_makereport(
     report = yield
     noted = []
     if is_loaded(item.config):
-        from harness.ranks import notes
+        from harness import notes
 
         noted = notes.take()
     if is_dist(item):

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from harness import ranks
+from harness.emulated import stand_ins
 
 pytest_plugins = ["harness.plugin"]
 
@@ -36,6 +37,4 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    from harness.engines import standins
-
-    item.user_properties += [("shardcheck.stand_in", name) for name in standins.installed()]
+    item.user_properties += [("shardcheck.stand_in", name) for name in stand_ins.in_use()]

@@ -1,6 +1,7 @@
 """`python -m harness.emulated COMMAND...` runs a command whose Pythons all have emulated GPUs.
 
-If they find a race between streams, it prints that at the end and exits 1.
+It names what ran in place of CUDA's own code. If they find a race between streams, it prints that
+at the end and exits 1.
 """
 
 import os
@@ -10,7 +11,7 @@ import sys
 
 from harness import emulated
 from harness.building import BuildError
-from harness.emulated import races
+from harness.emulated import races, stand_ins
 from harness.emulated.race import described
 from harness.status import Status
 from harness.termination import die_with_parent
@@ -25,11 +26,13 @@ def main(command: list[str]) -> int:
     try:
         emulated.build()
         print("shardcheck: on emulated GPUs (no GPU is used)", file=sys.stderr, flush=True)
-        with races.collected() as found:
+        with races.collected() as found, stand_ins.collected() as names:
             status = _run(command)
     except (BuildError, OSError) as error:
         print(f"shardcheck: cannot run {command[0]}: {error}", file=sys.stderr)
         return Status.CANNOT_JUDGE
+    if names:
+        print(f"shardcheck: stand-ins for {'; '.join(names)}", file=sys.stderr)
     if not found:
         return status
     count = f"{len(found)} races" if len(found) > 1 else "1 race"

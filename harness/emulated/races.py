@@ -6,13 +6,12 @@ All of it may be called in any process, with or without emulated GPUs and torch.
 import contextlib
 import inspect
 import os
-import secrets
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.emulated import logs
 from harness.emulated.race import Race, RacesFound, described, merged
 
 SWITCH = "SHARDCHECK_RACES"
@@ -71,40 +70,27 @@ def log_to(path: Path) -> None:
 
 
 def log(race: Race) -> None:
-    if path := os.environ.get(LOG):
-        with open(path, "a", encoding="utf-8", opener=_privately) as file:
-            file.write(race.to_json() + "\n")
-    else:
+    if not logs.append(LOG, race.to_json()):
         print(f"shardcheck: {race}", file=sys.stderr, flush=True)
 
 
-def _privately(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
-
-
 def read_log(path: Path) -> list[Race]:
-    lines = path.read_text("utf-8").splitlines() if path.exists() else []
-    return merged(map(Race.from_json, lines))
+    return merged(map(Race.from_json, logs.lines(path)))
 
 
 @contextlib.contextmanager
 def collected() -> Iterator[list[Race]]:
     """Fills the list, at its end, with the new races of this process and its children."""
     found: list[Race] = []
-    path = Path(tempfile.gettempdir(), f"shardcheck-races-{secrets.token_hex(16)}")
-    outer = os.environ.get(LOG)
-    log_to(path)
-    try:
-        yield found
-    except Exception:
-        if earlier := read_log(path):  # one of which may be its cause
-            print(f"shardcheck: before the error, {described(earlier)}", file=sys.stderr)
-        raise
-    finally:
-        os.environ.pop(LOG, None)
-        os.environ.update({LOG: outer} if outer else {})
-        found += read_log(path)
-        path.unlink(missing_ok=True)
+    with logs.opened(LOG) as path:
+        try:
+            yield found
+        except Exception:
+            if earlier := read_log(path):  # one of which may be its cause
+                print(f"shardcheck: before the error, {described(earlier)}", file=sys.stderr)
+            raise
+        finally:
+            found += read_log(path)
 
 
 @contextlib.contextmanager

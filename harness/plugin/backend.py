@@ -9,7 +9,7 @@ import pytest
 from harness import emulated, ranks
 from pytest_shardcheck.marker import is_dist
 
-_NO_KERNEL = re.compile(rf"\S+ {emulated.NO_KERNEL}")
+_NO_KERNEL = re.compile(rf"\S+ {emulated.NO_KERNEL}.*")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from harness import ranks
+from harness import notes, ranks
 from harness.case import Case
 from harness.judge.verdict import CannotJudge, Divergence
 from harness.masking import masked
@@ -17,7 +17,6 @@ from harness.plugin.cases import ledger_of, matrix_case
 from harness.plugin.races import RACES
 from harness.plugin.repeating import command_of, releases_imported_by
 from harness.plugin.stored_run import StoredRun
-from harness.ranks import notes
 from harness.ranks.calls import call_listeners
 from harness.ranks.diagnosis import rank_faults
 from harness.results import assertions

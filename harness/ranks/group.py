@@ -4,7 +4,8 @@ import selectors
 import time
 from collections.abc import Callable, Sequence
 
-from harness.ranks import diagnosis, flight_recorder, notes
+from harness import notes
+from harness.ranks import diagnosis, flight_recorder
 from harness.ranks.config import TIME_TO_DEBUG, settings
 from harness.ranks.forkserver import START_TIMEOUT, Forkserver
 from harness.ranks.nodes import Nodes, nodes

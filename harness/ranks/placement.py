@@ -10,7 +10,7 @@ from importlib import metadata
 
 from packaging.version import Version
 
-from harness.ranks import notes
+from harness import notes
 from harness.ranks.devices import device_variables, leasable_devices
 from harness.ranks.errors import NodesParted
 from harness.ranks.leases import lease

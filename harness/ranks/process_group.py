@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from harness import emulated
-from harness.ranks import notes
+from harness import emulated, notes
 from harness.ranks.config import TIME_TO_DEBUG, settings
 from harness.ranks.devices import choose_backend, device_variables, resolve_backend
 from harness.ranks.loopback import stores_on_loopback

@@ -12,7 +12,7 @@ import threading
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from harness import emulated
+from harness import emulated, notes
 from harness.emulated import races
 from harness.ranks import (
     debugging,
@@ -21,7 +21,6 @@ from harness.ranks import (
     flight_recorder,
     leaks,
     line_coverage,
-    notes,
     preloading,
     rank_state,
     rank_warnings,

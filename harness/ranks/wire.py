@@ -9,9 +9,9 @@ from multiprocessing.connection import Connection
 from typing import Any, Literal
 
 from harness.emulated.race import Race
+from harness.notes import Note
 from harness.ranks.config import Settings
 from harness.ranks.flight_recorder import FlightRecord
-from harness.ranks.notes import Note
 from harness.ranks.pickling import Parcel
 from harness.ranks.rank_warnings import RankWarning
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from harness import notes
 from harness.causes import Cause
 from harness.judge.verdict import Measure
-from harness.ranks import notes
 from harness.results.record import Record
 from harness.results.symptoms import Symptom, cause_from_json, cause_to_json
 

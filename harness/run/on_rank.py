@@ -14,8 +14,7 @@ import torch
 from components_to_test.registry import ComponentsFunction
 from harness.case import CHECKS, OWN, Case
 from harness.collectives.messages import on_any_rank
-from harness.emulated import races
-from harness.engines import standins
+from harness.emulated import races, stand_ins
 from harness.engines.protocol import Engine
 from harness.judge.trace import Trace
 from harness.judge.verdict import Finding
@@ -107,7 +106,7 @@ def run_check(env: DistEnv, request: CheckRequest) -> RankResult:
     }
     context.trace.notes += [note for note, holds in notes.items() if holds]
     context.trace.notes += engine.config_notes(case) if case.engine_config else ()
-    return RankResult(context.trace, standins.installed(), shares_a_gpu(env.rank))
+    return RankResult(context.trace, stand_ins.in_use(), shares_a_gpu(env.rank))
 
 
 def _run(check: Callable[[RankContext], None], context: RankContext) -> None:

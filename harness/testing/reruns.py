@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 from unittest import SkipTest
 
-from harness.ranks import NotEnoughDevices, notes
+from harness import notes
+from harness.ranks import NotEnoughDevices
 from harness.ranks.diagnosis import rank_faults
 
 __tracebackhide__ = True

@@ -6,9 +6,8 @@ import torch
 
 from benchmarks.assertion.__main__ import FAILS, PASSES, outcomes
 from benchmarks.assertion.trial import Trial
-from harness import CannotJudge, Divergence, assert_agrees, loose_close
+from harness import CannotJudge, Divergence, assert_agrees, loose_close, notes
 from harness.case import UsageError
-from harness.ranks import notes
 from harness.results.assertions import Assertion, with_assertions
 from harness.results.record import Record, Standing
 

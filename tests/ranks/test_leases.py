@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import spawn
-from harness.ranks import RanksError, leases, notes, run_on_ranks, settings
+from harness import notes, spawn
+from harness.ranks import RanksError, leases, run_on_ranks, settings
 from harness.ranks.leases import lease
 
 DEVICES = ["a", "b", "c", "d"]

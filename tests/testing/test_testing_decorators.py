@@ -4,7 +4,8 @@ import pytest
 from torch.multiprocessing import ProcessRaisedException
 
 import harness
-from harness.ranks import NotEnoughDevices, notes
+from harness import notes
+from harness.ranks import NotEnoughDevices
 
 
 def failing(*errors):

@@ -10,14 +10,7 @@ from collections.abc import Callable, Collection
 import torch
 
 from harness import emulated
-from harness.ranks import notes
-
-_installed: list[str] = []
-
-
-def installed() -> tuple[str, ...]:
-    """The stand-ins that are on in this process."""
-    return tuple(_installed)
+from harness.emulated import stand_ins
 
 
 def backend_of(device: torch.device) -> str:
@@ -35,10 +28,9 @@ def stand_in(
     def decorate(patch: Callable[[], None]) -> Callable[[torch.device], None]:
         @functools.wraps(patch)
         def install(device: torch.device) -> None:
-            if backend_of(device) in on and name not in _installed and needed():
+            if backend_of(device) in on and name not in stand_ins.in_use() and needed():
                 patch()
-                _installed.append(name)
-                notes.add("stand_in", name)
+                stand_ins.note(name)
 
         return install
 

@@ -58,11 +58,6 @@ def trainer() -> str:
     return next((name for module, name in _TRAINERS.items() if module in callers), "")
 
 
-def stand_ins() -> tuple[str, ...]:
-    module = sys.modules.get("harness.engines.standins")
-    return module.installed() if module else ()
-
-
 def uses_tf32(roots: list[nn.Module]) -> bool:
     """On a real GPU, convolutions do unless they are told not to."""
     if "harness.emulated.device" in sys.modules or not torch.cuda.is_initialized():

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from harness.emulated import races
+from harness.emulated import races, stand_ins
 from harness.engines.layouts import Layout, modules_in
 from harness.events.log import LogWriter, Stopped
 from harness.events.records import Noticed, Parts, Process, StepBegan
@@ -296,7 +296,7 @@ class Recorder:
             had_dropout=bool(self.dropout_rates),
             compiles_functions=self.compiles_functions,
             has_process_group=dist.is_initialized(),
-            stand_ins=environment.stand_ins(),
+            stand_ins=stand_ins.in_use(),
             python_path=[os.path.abspath(entry) for entry in sys.path],
             seeds=self._seeds if self.count.step == 1 else {},
         )
