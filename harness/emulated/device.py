@@ -2,12 +2,13 @@
 
 import warnings
 
-from harness.emulated import composites, cuda_api, nccl, race_reports, tasks
+from harness.emulated import composites, cuda_api, inductor, nccl, race_reports, tasks
 from harness.emulated.library import native
 from harness.startup.imports import import_after
 
 native.switch_on()
 cuda_api.install()
+inductor.install()
 race_reports.install()
 tasks.install()
 with warnings.catch_warnings():

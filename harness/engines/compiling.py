@@ -9,17 +9,6 @@ from torch import nn
 
 from harness.case import Case
 from harness.engines import wrap_units
-from harness.engines.standins import backend_of, stand_in
-
-
-@stand_in("aot_eager in place of Inductor, whose GPU kernels need Triton", on=("emulated",))
-def _without_inductor() -> None:
-    """`settings` makes the change."""
-
-
-def settings(device: torch.device) -> dict[str, Any]:
-    _without_inductor(device)
-    return {"backend": "aot_eager" if backend_of(device) == "emulated" else "inductor"}
 
 
 def bucket_megabytes(case: Case, size: int) -> float:
@@ -27,13 +16,13 @@ def bucket_megabytes(case: Case, size: int) -> float:
     return max(size / 2**20, 0 if case.compile == "off" else 1)
 
 
-def prepare(model: nn.Module, around: str, device: torch.device) -> None:
+def prepare(model: nn.Module, around: str) -> None:
     """Compiles the blocks. The whole model is the driver's to compile, once it is wrapped."""
     for module in wrap_units.blocks(model) if around == "blocks" else [model]:
         if type(module).__module__.startswith("torch."):  # at whose code no tracing begins
             module.forward = functools.partial(_called, module.forward)
         if around == "blocks":
-            module.compile(**settings(device))
+            module.compile()
 
 
 def _called(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -74,7 +74,7 @@ def _build_model(context: RankContext, seed: int, spare: list[nn.Module]) -> nn.
         model = spare.pop() if spare else context.model.build(seed, case.recompute, case.dropout)
         model = model.to(device)
     if case.compile != "off":
-        compiling.prepare(model, case.compile, device)
+        compiling.prepare(model, case.compile)
     return model
 
 

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from harness.case import Case, Options
-from harness.engines import compiling
 from harness.engines.deepspeed.declarations import engine as declared
 from harness.engines.deepspeed.drivers import checkpoints, optimizers
 from harness.engines.deepspeed.drivers.config import build_config
@@ -122,7 +121,7 @@ class DeepSpeed(declared.DeepSpeed, Engine):
                 model=model, config=config, **self._optimizer_arguments(local)
             )
         if job.case.compile == "model":
-            self.engine.compile(**compiling.settings(job.env.device))
+            self.engine.compile(backend="inductor")
         if isinstance(schedule := job.optimizer.schedule, ConfiguredSchedule):
             self.scheduler = CountedScheduler(self.scheduler, schedule.head_start)
         self.use_layout(layout_of(self.engine, scaler=self._configure_grad_scaler(), plain=local))

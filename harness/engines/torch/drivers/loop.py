@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.engines import compiling
 from harness.engines.layouts import layout_of
 from harness.engines.protocol import Engine, Job, evaluating
 from harness.engines.reader import number_of
@@ -44,7 +43,7 @@ class TorchLoop(Engine):
         self.optimizer = optimizer
         self._called: Any = self.model
         if self.job.case.compile == "model":
-            self._called = torch.compile(self.model, **compiling.settings(self.job.env.device))
+            self._called = torch.compile(self.model)
         self.use_layout(layout_of(self.model, optimizer, scaler=self.scaler, pipeline=pipeline))
         self.scheduler = self.job.optimizer.scheduler(optimizer)
 

@@ -1,0 +1,66 @@
+"""Runs what torch.compile would hand to Inductor, which cannot generate code for these devices.
+
+Dynamo and AOTAutograd run as they do on a GPU. They decide where graphs break, when hooks run and
+gradients arrive, which collectives are traced, and what the backward pass recomputes. Only the last
+step is left out: their graphs of ATen operators run as they are, as with the `aot_eager` backend.
+So Inductor's own passes, such as its fusions and its reordering of collectives, do not run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from harness.emulated import stand_ins
+from harness.emulated.refusals import cannot_run
+from harness.startup.imports import import_after
+
+
+def _compile_fx(graph: Any, example_inputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    """Every way to Inductor ends here: its default backend, any mode, and direct calls."""
+    from torch._dynamo.backends.debugging import aot_eager
+    from torch._inductor import compile_fx, config
+    from torch._inductor.virtualized import V
+
+    if V.aot_compilation:
+        raise cannot_run("AOTInductor", "Use torch.compile, or run this on a real GPU")
+    stand_ins.note("torch.compile's Inductor, by aot_eager")
+    options = kwargs.get("config_patches") or {}
+    if options.get("triton.cudagraphs", config.triton.cudagraphs):
+        _note_no_cuda_graphs()
+    if not compile_fx.graph_returns_tuple(graph):
+        return compile_fx.make_graph_return_tuple(graph, example_inputs, aot_eager)
+    return aot_eager(graph, list(example_inputs))
+
+
+def _note_no_cuda_graphs() -> None:
+    stand_ins.note("torch.compile's CUDA graphs, by ordinary launches")
+
+
+def _without_cuda_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _note_no_cuda_graphs()
+    return lambda inputs: function(inputs)
+
+
+def replace_compiler(compile_fx: Any) -> None:
+    compile_fx.compile_fx = _compile_fx
+
+
+def start_no_workers(async_compile: Any) -> None:
+    """Where Triton is installed, Inductor would start a process for each core, to sit idle."""
+    async_compile.maybe_warm_pool = lambda: None
+
+
+def replace_cuda_graphs(cudagraph_trees: Any) -> None:
+    """For the `cudagraphs` backend, which captures without Inductor."""
+    cudagraph_trees.cudagraphify_impl = _without_cuda_graph
+
+
+def install() -> None:
+    # `torch.compiler.cudagraph_mark_step_begin` and `reset` import these from a CUDA build.
+    bindings = vars(torch._C)
+    bindings.setdefault("_cuda_CUDAAllocator_AllocatorState", type("AllocatorState", (), {}))
+    bindings["_set_cached_tensors_enabled"] = lambda enabled: None
+    import_after("torch._inductor.compile_fx", __name__, "replace_compiler")
+    import_after("torch._inductor.async_compile", __name__, "start_no_workers")
+    import_after("torch._inductor.cudagraph_trees", __name__, "replace_cuda_graphs")
