@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 from harness.building import built, compile_against_torch
+from harness.emulated import toolkit
+from harness.emulated.gpu import DEVICES
 from harness.startup import python_path
 from harness.startup.imports import EMULATED as SWITCH
 from harness.startup.imports import switch_on
@@ -26,7 +28,6 @@ __all__ = [
 
 #: The end of the error of an op that only CUDA has. native/kernels.h raises it.
 NO_KERNEL = "is a compiled CUDA kernel, which emulated GPUs cannot run"
-DEVICES = 8
 
 _TITLE = "the emulated GPUs"
 _NEEDS = "g++ 11 or later, and a recent torch (2.11 is known to do: pip install --upgrade torch)"
@@ -47,7 +48,12 @@ def build() -> Path:
 
 def variables(devices: int = DEVICES) -> dict[str, str]:
     visible = ",".join(map(str, range(devices)))
-    return {SWITCH: "1", "PYTHONPATH": python_path(), "CUDA_VISIBLE_DEVICES": visible}
+    return {
+        SWITCH: "1",
+        "PYTHONPATH": python_path(),
+        "CUDA_VISIBLE_DEVICES": visible,
+        **toolkit.variables(),
+    }
 
 
 def is_on() -> bool:

@@ -1,26 +1,36 @@
-"""Answers `torch.cuda` from the emulated devices, where it would call into CUDA's runtime."""
+"""Answers `torch.cuda`'s calls on devices, streams, events, generators and storages.
 
+probes.py, memory_api.py, profilers.py and data_parallel.py answer the others.
+"""
+
+import ctypes
 import os
 import time
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from harness.emulated import memory_api, stand_ins
+from harness.emulated.bindings import bind, bind_in_modules, nothing, refusal
 from harness.emulated.library import native, ops
+from harness.emulated.refusals import cannot_run
 from harness.emulated.tracing import untraced
 
-MEMORY_BYTES = 80 * 2**30
 MOST_DEVICES = 127
 CUDA = 1  # in torch's numbering of device types
+# By their bindings, the calls that hand out CUDA's own objects or compile for it.
+_REFUSED = {
+    "_cuda_getCurrentBlasHandle": "cuBLAS",
+    "_cuda_getCurrentSolverHandle": "cuSOLVER",
+    "_cuda_jiterator_compile_and_launch_kernel": "torch.cuda.jiterator",
+    "_gds_register_buffer": "torch.cuda.gds",
+    "_gds_register_handle": "torch.cuda.gds",
+}
 
 _was_used = False
+_sync_debug_mode = 0
 _early_seeds = torch._utils._LazySeedTracker()
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    return None
 
 
 def _use() -> None:
@@ -30,7 +40,7 @@ def _use() -> None:
 
 def _is_initialized() -> bool:
     """A device mesh picks each rank's device only while CUDA is still unused."""
-    return _was_used or any(map(native.peak_bytes, range(native.count_devices())))
+    return _was_used or any(map(memory_api.was_used, range(native.count_devices())))
 
 
 def _lazy_call(call: Callable[[], None], seed: bool = False, seed_all: bool = False) -> None:
@@ -108,6 +118,12 @@ class Event(torch.Event):
     def wait(self, stream: Any = None) -> None:
         super().wait(stream or torch.cuda.current_stream())
 
+    @property
+    def cuda_event(self) -> int:
+        return self.event_id
+
+    ipc_handle = from_ipc_handle = staticmethod(refusal("cudaIpcEventHandle"))
+
 
 class Stream(torch.Stream):
     def __new__(cls, device: Any = None, priority: int = 0, **known: int) -> "Stream":
@@ -131,6 +147,38 @@ class Stream(torch.Stream):
     def priority_range() -> tuple[int, int]:
         return 0, -1
 
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.cuda_stream)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.cuda_stream
+
+
+class ExternalStream(Stream):
+    def __new__(cls, stream_ptr: int, device: Any = None, **_: Any) -> Any:
+        return super().__new__(cls, stream_id=_stream_id(stream_ptr), device_index=_index(device))
+
+    def __init__(self, stream_ptr: int, device: Any = None, **_: Any) -> None:
+        super().__init__(device)
+
+
+def _stream_id(handle: int) -> int:
+    """A stream's `cuda_stream` is its small id. An address comes from CUDA's own runtime."""
+    if abs(handle) >= 2**16:
+        raise cannot_run("cudaStreamCreate", "Make the stream with torch.cuda.Stream")
+    return handle
+
+
+def _set_sync_debug_mode(mode: int) -> None:
+    """A test that sets "error" asserts that nothing synchronizes, and would pass unchecked."""
+    global _sync_debug_mode
+    if mode == 2:
+        raise cannot_run('set_sync_debug_mode("error")', "Run this on a real GPU")
+    if mode == 1:
+        stand_ins.note("torch.cuda's warnings on synchronization, by none")
+    _sync_debug_mode = mode
+
 
 def _exchange_device(index: int) -> int:
     if index < 0:
@@ -147,35 +195,11 @@ def _synchronize() -> None:
     ops.synchronize(native.get_device())
 
 
-def _properties(index: int) -> SimpleNamespace:
-    return SimpleNamespace(
-        name="emulated GPU",
-        uuid=f"emulated-{index}",
-        total_memory=MEMORY_BYTES,
-        major=8,
-        minor=0,
-        multi_processor_count=108,
-        max_threads_per_multi_processor=2048,
-        warp_size=32,
-    )
-
-
-def _memory_statistics(index: int) -> dict[str, Any]:
-    use = {"all": {"current": native.bytes_in_use(index), "peak": native.peak_bytes(index)}}
-    kinds = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
-    return dict.fromkeys(kinds, use) | {"num_alloc_retries": 0, "num_ooms": 0}
-
-
-def _free_and_total_bytes(index: int) -> tuple[int, int]:
-    return MEMORY_BYTES - native.bytes_in_use(index), MEMORY_BYTES
-
-
 def _bindings() -> dict[str, Any]:
     """Those of `torch._C` that only a CUDA build has, or that would reach past the device."""
-    idle = ["init", "sleep", "ipc_collect", "resetAccumulatedMemoryStats"]
-    idle += ["clearCublasWorkspaces", "setMemoryFraction"]
+    idle = ["init", "sleep", "ipc_collect", "clearCublasWorkspaces"]
     return {
-        **{f"_cuda_{name}": _nothing for name in idle},
+        **{f"_cuda_{name}": nothing for name in idle},
         "_cuda_getDeviceCount": native.count_devices,
         "_cuda_getDevice": native.get_device,
         "_cuda_setDevice": _exchange_device,
@@ -184,24 +208,15 @@ def _bindings() -> dict[str, Any]:
         "_cuda_getCurrentStream": lambda index: (native.get_stream(index), index, CUDA),
         "_cuda_getDefaultStream": lambda index: (0, index, CUDA),
         "_cuda_getCurrentRawStream": native.get_stream,
+        "_cuda_getStreamFromExternal": lambda handle, index: (_stream_id(handle), index, CUDA),
         "_cuda_setStream": _set_stream,
-        "_cuda_memoryStats": _memory_statistics,
-        "_cuda_resetPeakMemoryStats": native.reset_peak,
-        "_cuda_getAllocatorBackend": lambda: "native",
-        "_cuda_canDeviceAccessPeer": lambda one, other: one != other,
+        "_cuda_hasPrimaryContext": lambda index: _is_initialized() and index == native.get_device(),
+        "_cuda_set_sync_debug_mode": _set_sync_debug_mode,
+        "_cuda_get_sync_debug_mode": lambda: _sync_debug_mode,
         "_accelerator_synchronizeDevice": ops.synchronize,
-        "_accelerator_isAllocatorInitialized": lambda: True,
         "_accelerator_emptyCache": _synchronize,
-        "_accelerator_getDeviceStats": _memory_statistics,
-        "_accelerator_getMemoryInfo": _free_and_total_bytes,
-        "_accelerator_resetPeakStats": native.reset_peak,
-        "_accelerator_resetAccumulatedStats": _nothing,
+        **{name: refusal(what) for name, what in _REFUSED.items()},
     }
-
-
-def _own(function: Any) -> Any:
-    """torch's compiler keys a table by these, so each must be a hashable object of its own."""
-    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def _set_stream(stream_id: int, device_index: int, device_type: int) -> None:
@@ -221,14 +236,10 @@ def _names_of_cuda() -> dict[str, Any]:
         # torch.compile refuses one function under both names.
         "_maybe_exchange_device": lambda index: _exchange_device(index),
         "_cuda_isCurrentStreamCapturing": lambda: False,
-        "_cudart": SimpleNamespace(cudaMemGetInfo=_free_and_total_bytes),
-        "_nvtx": SimpleNamespace(
-            **dict.fromkeys(
-                ("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _nothing
-            )
-        ),
         "device_count": lambda: native.count_devices(),
         "Stream": Stream,
+        "ExternalStream": ExternalStream,
+        "_compile_kernel": refusal("NVRTC"),
         "Event": Event,
     }
 
@@ -280,12 +291,10 @@ def _tensor_types() -> dict[str, type]:
 
 def install() -> None:
     cuda: Any = torch.cuda
-    vars(torch._C).update({name: _own(function) for name, function in _bindings().items()})
-    vars(torch._C).update(_has_cuda=True, _has_cudnn=False)
-    vars(torch.backends.cudnn.m).update(is_acceptable=lambda tensor: False)  # type: ignore[attr-defined]
-    names = _names_of_cuda()
-    for module in (cuda, cuda.streams, cuda.random, cuda.memory, cuda.graphs, cuda.nvtx):
-        vars(module).update({name: names[name] for name in names.keys() & vars(module).keys()})
-    vars(cuda).update(_tensor_types(), _get_device_properties=_properties)
+    bind(_bindings())
+    bind_in_modules(_names_of_cuda())
+    vars(cuda).update(_tensor_types())
+    if hasattr(cuda, "GreenContext"):
+        cuda.GreenContext.create = staticmethod(refusal("torch.cuda.GreenContext"))
     cuda.default_generators = _DefaultGenerators()
     _serve_storages()

@@ -2,12 +2,27 @@
 
 import warnings
 
-from harness.emulated import composites, cuda_api, inductor, nccl, race_reports, tasks
+from harness.emulated import (
+    composites,
+    cuda_api,
+    data_parallel,
+    inductor,
+    memory_api,
+    nccl,
+    probes,
+    profilers,
+    race_reports,
+    tasks,
+)
 from harness.emulated.library import native
 from harness.startup.imports import import_after
 
 native.switch_on()
 cuda_api.install()
+probes.install()
+memory_api.install()
+profilers.install()
+data_parallel.install()
 inductor.install()
 race_reports.install()
 tasks.install()
@@ -19,3 +34,6 @@ with warnings.catch_warnings():
 # Whoever loads a library's kernels gets these, in a test of the user's own too.
 import_after("colossalai.kernel.kernel_loader", "harness.engines.colossalai.standins.kernels")
 import_after("deepspeed.ops.op_builder.builder", "harness.engines.deepspeed.standins.kernels")
+import_after("torch.utils.cpp_extension", "harness.emulated.extensions", "install")
+import_after("bitsandbytes.cuda_specs", "harness.engines.standins.bitsandbytes_kernels", "hide_gpu")
+import_after("bitsandbytes._ops", "harness.engines.standins.bitsandbytes_kernels", "skip_cuda")

@@ -79,7 +79,6 @@ def caller() -> Place:
     return place
 
 
-native.bytes_in_use.restype = native.peak_bytes.restype = ctypes.c_int64
 native.watches.restype = native.watch_thread.restype = native.watch_process.restype = ctypes.c_bool
 native.origin_of_stream.restype = ctypes.POINTER(Place)
 native.end_task.argtypes = [ctypes.c_int64]

@@ -15,7 +15,6 @@ from harness.emulated.communicator import Group, Request
 from harness.emulated.tracing import untraced
 
 TIMEOUT = timedelta(minutes=10)
-VERSION = (2, 27, 0)
 
 _CLASS_NAMES = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
 _library = torch.library.Library("c10d", "IMPL")
@@ -146,7 +145,6 @@ def install() -> None:
     for module in (dist.distributed_c10d, dist.constants):
         vars(module).update(_NCCL_AVAILABLE=True, default_pg_nccl_timeout=TIMEOUT)
     vars(bindings).update(_dump_nccl_trace=_flight_record)
-    vars(torch.cuda.nccl).update(version=lambda: VERSION)
     _extend_groups()
     for name, collective in collectives.KERNELS.items():
         _library.impl(name, _kernel(name, collective), "CUDA")

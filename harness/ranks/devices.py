@@ -16,7 +16,7 @@ EMULATED_GPUS = "emulated GPUs (no GPU was used)"
 def gpu_names() -> tuple[str, ...]:
     """The GPUs that ranks get."""
     if settings.backend == "emulated":
-        return ("emulated GPU",) * emulated.DEVICES
+        return (emulated.gpu.NAME,) * emulated.DEVICES
     return () if settings.backend == "gloo" else tuple(find_gpus().usable.values())
 
 

@@ -74,6 +74,7 @@ def _sign_of_a_gpu() -> str | None:
                 return f"an NVIDIA card at {card.name}"
     if tool := shutil.which("nvidia-smi"):
         with suppress(OSError, subprocess.SubprocessError):
-            if subprocess.check_output([tool, "-L"], timeout=60).startswith(b"GPU "):
+            real = os.environ | {emulated.SWITCH: ""}  # emulated GPUs have an nvidia-smi too
+            if subprocess.check_output([tool, "-L"], env=real, timeout=60).startswith(b"GPU "):
                 return "nvidia-smi lists one"
     return None

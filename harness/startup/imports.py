@@ -27,6 +27,7 @@ def switch_on() -> None:
     """What the environment asks for. Once torch has it, it keeps it."""
     if os.environ.get(EMULATED):
         import_after("torch", "harness.emulated.device")
+        import_after("pynvml", "harness.emulated.nvml", "install")
     if os.environ.get(WATCHED):
         _enforce_variables()
         watching = "harness.scripts.watching"

@@ -27,7 +27,7 @@ def on_ranks(function: Callable[..., bool], world_size: int, *arguments: Any) ->
     """Whether `function(rank, world_size, shared_folder, *arguments)` is true on any rank."""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     # Forking saves each rank its imports, but CUDA does not survive it.
-    has_cuda = torch.version.cuda and torch.cuda.is_available()
+    has_cuda = hasattr(torch._C, "_cuda_isInBadFork") and torch.cuda.is_available()
     context: Any = multiprocessing.get_context("spawn" if has_cuda else "fork")
     ranks = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

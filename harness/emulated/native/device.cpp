@@ -129,9 +129,7 @@ void set_device(int index) { current_device = index; }
 int new_stream() { return Runtime().getNewStream(kCUDA, 0).id(); }
 int get_stream(int index) { return current_streams[index]; }
 void set_stream(int index, int stream) { current_streams[index] = stream; }
-int64_t bytes_in_use(int index) { return usage[index].bytes; }
-int64_t peak_bytes(int index) { return usage[index].peak; }
-void reset_peak(int index) { usage[index].peak = usage[index].bytes.load(); }
+Usage* memory_usage(int index) { return &usage_of(index); }
 void end_task(int64_t task) { forget_task(task); }
 void caller(Place* place) { *place = Call::here("").place; }
 const Place* origin_of_stream(int id) {

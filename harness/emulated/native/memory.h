@@ -7,10 +7,26 @@
 
 namespace emulated {
 
-struct Usage {
-  std::atomic<int64_t> bytes{0}, peak{0};
+// These two are as in memory_api.py, and change under `state_lock`.
+struct Statistic {
+  int64_t current, peak, allocated, freed;
+
+  void add(int64_t change) {
+    peak = std::max(peak, current += change);
+    (change > 0 ? allocated : freed) += std::abs(change);
+  }
 };
-inline std::array<Usage, MOST_DEVICES> usage;
+struct Usage {
+  enum Pool { ALL, SMALL, LARGE };
+  Statistic bytes[3], blocks[3];  // by pool
+
+  void add(int64_t size, int sign) {
+    for (Pool pool : {ALL, size <= 1 << 20 ? SMALL : LARGE})
+      bytes[pool].add(sign * size), blocks[pool].add(sign);
+  }
+};
+inline std::array<Usage, 1 + MOST_DEVICES> usage;
+inline Usage& usage_of(int index) { return usage[1 + index]; }  // pinned memory's index is -1
 
 // A copy from pinned memory to a device that the host has not waited for.
 struct Upload {
@@ -46,9 +62,9 @@ inline void free_block(void* context) {
     std::lock_guard held(state_lock);
     blocks.erase(int64_t(block->memory->get()));
     pinned_in_use.erase(block.get());
+    usage_of(block->device.index()).add(block->bytes, -1);
   }
   if (block->device.is_cpu()) return note_pinned_free(*block);
-  usage[block->device.index()].bytes -= block->bytes;
   if (notes_accesses()) note_free(block->history);
 }
 
@@ -58,9 +74,8 @@ inline DataPtr as_block(DataPtr host, int64_t bytes, Device device, Call allocat
   auto* block = new Block{std::make_shared<DataPtr>(std::move(host)), bytes, device};
   std::lock_guard held(state_lock);
   blocks[int64_t(block->memory->get())] = block;
+  usage_of(device.index()).add(bytes, 1);
   if (device.is_cuda()) {
-    Usage& used = usage[device.index()];
-    used.peak = std::max(used.peak.load(), used.bytes += bytes);
     block->history.allocation = {{current_stream(device.index())}, allocation};
     if (notes_accesses()) note_allocation(block->history);
   }
