@@ -3,6 +3,7 @@
 import warnings
 
 from harness.emulated import (
+    apex,
     composites,
     cuda_api,
     data_parallel,
@@ -24,6 +25,7 @@ memory_api.install()
 profilers.install()
 data_parallel.install()
 inductor.install()
+apex.install()
 race_reports.install()
 tasks.install()
 with warnings.catch_warnings():
