@@ -62,11 +62,13 @@ docs: $(ENVIRONMENT)
 
 venv: .venv/installed
 
+# Triton gets a folder of its own, since the engines import other code where they find it.
 .venv/installed: pyproject.toml ci/constraints.txt ci/colossalai-imports.txt
 	python3 -m venv .venv
 	DS_BUILD_OPS=0 $(PIP_INSTALL) --no-warn-conflicts --requirement ci/colossalai-imports.txt \
 		--editable '.[models,deepspeed,lightning,megatron,dev]'
 	$(PIP_INSTALL) --no-deps colossalai
+	$(PIP_INSTALL) --no-deps --upgrade --target .venv/triton triton
 	.venv/bin/python -m harness.engines.standins.colossalai_cpu_adam
 	.venv/bin/python -m harness.emulated true
 	touch $@

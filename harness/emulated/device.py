@@ -14,6 +14,7 @@ from harness.emulated import (
     profilers,
     race_reports,
     tasks,
+    triton_kernels,
 )
 from harness.emulated.library import native
 from harness.startup.imports import import_after
@@ -26,6 +27,7 @@ profilers.install()
 data_parallel.install()
 inductor.install()
 apex.install()
+triton_kernels.install()
 race_reports.install()
 tasks.install()
 with warnings.catch_warnings():

@@ -40,6 +40,8 @@ _FRAME_RULES = {
     "/standins.py": True,
     "/deepspeed/comm/": True,
     "/deepspeed/utils/nvtx.py": True,
+    "/triton/runtime/": True,
+    "/triton/language/": True,
     "/contextlib.py": True,
     "<frozen ": True,
 }
