@@ -37,7 +37,8 @@ with warnings.catch_warnings():
 
 # Whoever loads a library's kernels gets these, in a test of the user's own too.
 import_after("colossalai.kernel.kernel_loader", "harness.engines.colossalai.standins.kernels")
-import_after("deepspeed.ops.op_builder.builder", "harness.engines.deepspeed.standins.kernels")
+for _builders in ("deepspeed.ops.op_builder.builder", "op_builder.builder"):
+    import_after(_builders, "harness.engines.deepspeed.standins.kernels", "install")
 import_after("torch.utils.cpp_extension", "harness.emulated.extensions", "install")
 import_after("bitsandbytes.cuda_specs", "harness.engines.standins.bitsandbytes_kernels", "hide_gpu")
 import_after("bitsandbytes._ops", "harness.engines.standins.bitsandbytes_kernels", "skip_cuda")

@@ -84,19 +84,6 @@ def test_lamb():
 
     FusedLAMB([torch.ones(1, device="cuda", requires_grad=True)])
 """
-DEEPSPEED_BUILDERS = """
-import deepspeed.ops.op_builder as builders
-
-class AsksNvcc(builders.FusedAdamBuilder):
-    def is_compatible(self, verbose=False):
-        return builders.builder.installed_cuda_version() >= (11, 0)
-
-class AsksNothing(builders.CPUAdamBuilder):
-    def is_compatible(self, verbose=False):
-        return True
-
-print("compatible:", AsksNvcc().is_compatible(), AsksNothing().is_compatible())
-"""
 ENDS_AFTER_BACKWARD = """
 import os, sys, time, torch
 
@@ -161,13 +148,6 @@ def test_a_cuda_kernel_has_a_named_stand_in_or_is_a_skip(tmp_path):
     output = run_tests(tmp_path, HYBRID_ADAM)
     assert "dist tests: 1 passed, 1 skipped" in output, output
     assert "ColossalAI's fused CUDA Adam kernel, by its CPU kernel" in output
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
-def test_deepspeed_rules_out_a_cuda_kernel_without_asking_nvcc(tmp_path):
-    """Older releases ask builders like these as they are imported."""
-    output = run(tmp_path, "-m", "harness.emulated", sys.executable, "-c", DEEPSPEED_BUILDERS)
-    assert "compatible: False True" in output, output
 
 
 def test_a_script_that_ends_right_after_a_backward_pass_exits_cleanly(tmp_path):

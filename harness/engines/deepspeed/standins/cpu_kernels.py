@@ -7,13 +7,11 @@ import functools
 import platform
 import shutil
 import sysconfig
-from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from harness.building import (
     BuildError,
@@ -27,10 +25,12 @@ from harness.emulated import races
 from harness.engines.cuda_toolkit import cuda_tools
 from harness.engines.standins import backend_of, stand_in
 
+LOADER = "the loader of DeepSpeed's CPU optimizer kernels"
 SOURCES = {
     "fused_adam": ("cpu/adam/fused_adam.cpp", "adam/cpu_adam_impl.cpp"),
     "cpu_adam": ("adam/cpu_adam.cpp", "adam/cpu_adam_impl.cpp"),
     "cpu_adagrad": ("adagrad/cpu_adagrad.cpp",),
+    "cpu_lion": ("lion/cpu_lion.cpp", "lion/cpu_lion_impl.cpp"),
 }
 # The rest of this header would only slow the build.
 HEADERS = {
@@ -60,45 +60,23 @@ def build(name: str) -> Path:
 
 
 @functools.cache
-def _kernel(name: str) -> ModuleType:
+def kernel(name: str) -> ModuleType:
     return races.watch_kernels(imported(build(name)))
 
 
-@stand_in("the loader of DeepSpeed's CPU optimizer kernels", on=["gloo", "emulated", "nccl"])
+@stand_in(LOADER, on=["gloo", "nccl"])
 def _install_loader() -> None:
+    """On emulated GPUs, kernels.py does this for every script."""
     from deepspeed.ops.op_builder.builder import OpBuilder
 
     load = OpBuilder.load
 
     def load_from_our_cache(builder: Any, *args: Any, **kwargs: Any) -> Any:
         if builder.name in SOURCES and not any(s.endswith(".cu") for s in builder.sources()):
-            return _kernel(builder.name)
+            return kernel(builder.name)
         return load(builder, *args, **kwargs)
 
     OpBuilder.load = load_from_our_cache
-
-
-def _adam_on_the_host(
-    chunk_size: int, overflow: Tensor, lists: Sequence[Sequence[Tensor]], *settings: Any
-) -> None:
-    """The CUDA kernel too computes in fp32, whatever it reads and writes."""
-    if not all(tensor.is_cuda for tensors in lists for tensor in tensors):
-        raise RuntimeError("expected input to be on cuda")
-    gradients, *state = lists
-    with races.as_one_kernel("multi_tensor_adam", gradients, [t for own in state for t in own]):
-        copies = [[t.detach().to("cpu", torch.float32).contiguous() for t in own] for own in lists]
-        _kernel("fused_adam").multi_tensor_adam(chunk_size, overflow.cpu(), copies, *settings)
-        for tensors, stepped in zip(state, copies[1:], strict=True):
-            for tensor, values in zip(tensors, stepped, strict=True):
-                tensor.data.copy_(values)
-
-
-@stand_in("DeepSpeed's fused CUDA Adam kernel, by its CPU kernel", on=["emulated"])
-def _install_for_cuda() -> None:
-    from deepspeed.ops.adam import fused_adam
-
-    kernel = SimpleNamespace(multi_tensor_adam=_adam_on_the_host)
-    fused_adam.FusedAdamBuilder = lambda: SimpleNamespace(load=lambda: kernel)
 
 
 def lacking(name: str, backend: str) -> str | None:
@@ -113,10 +91,14 @@ def lacking(name: str, backend: str) -> str | None:
 def prepare(name: str, backend: str) -> None:
     if reason := lacking(name, backend):
         raise BuildError(f"DeepSpeed's {name} kernel cannot be built: {reason}")
-    if (name, backend) != ("fused_adam", "nccl"):
+    if not _is_for_cuda(name, backend):
         build(name)
 
 
 def install(name: str, device: torch.device) -> None:
-    is_for_cuda = name == "fused_adam" and backend_of(device) != "gloo"
-    (_install_for_cuda if is_for_cuda else _install_loader)(device)
+    if not _is_for_cuda(name, backend_of(device)):
+        _install_loader(device)
+
+
+def _is_for_cuda(name: str, backend: str) -> bool:
+    return name == "fused_adam" and backend != "gloo"

@@ -1,34 +1,60 @@
-"""Importing this has DeepSpeed's builders say that a kernel needs a real GPU, before they try."""
+"""Has DeepSpeed's op builders give what emulated GPUs can run, and rule out the rest at once.
+
+Its fused optimizers have stand-ins, its CPU optimizers come from our cache, and it builds its other
+host code by itself.
+"""
 
 from typing import Any
 
-from deepspeed.ops.op_builder.builder import OpBuilder
+from harness.emulated import races, stand_ins
+from harness.emulated.refusals import cannot_run
+from harness.engines.deepspeed.standins import cpu_kernels, fused_kernels
 
-from harness.emulated import NO_KERNEL, races
+# These have only C++ sources, which link against CUDA's libraries.
+_LINKED_TO_CUDA = ("dc", "gds")
+_ADVICE = "Turn off the DeepSpeed feature that needs it, or run this on a real GPU"
 
-_load = OpBuilder.load
 
-
-def _needs_gpu(builder: Any) -> bool:
+def _is_for_cuda(builder: Any) -> bool:
+    if builder.name in _LINKED_TO_CUDA:
+        return True
     return any(source.endswith(".cu") for source in builder.sources())
 
 
-def _load_unless_cuda(builder: Any, *args: Any, **kwargs: Any) -> Any:
-    if _needs_gpu(builder):
-        raise NotImplementedError(f"{builder.name} {NO_KERNEL}")
-    return races.watch_kernels(_load(builder, *args, **kwargs))
-
-
-def _rule_out_cuda(builder_class: Any) -> None:
-    """Importing DeepSpeed asks every builder, and a CUDA kernel's would go on to ask nvcc."""
+def _answer_for_cuda(builder_class: Any) -> None:
+    """DeepSpeed's tests skip by this answer, and older releases ask as they are imported."""
     is_compatible = builder_class.is_compatible
 
-    def is_compatible_unless_cuda(builder: Any, *args: Any, **kwargs: Any) -> bool:
-        return not _needs_gpu(builder) and is_compatible(builder, *args, **kwargs)
+    def is_compatible_here(builder: Any, *args: Any, **kwargs: Any) -> bool:
+        if _is_for_cuda(builder):
+            return builder.name in fused_kernels.MODULES
+        return is_compatible(builder, *args, **kwargs)
 
-    builder_class.is_compatible = is_compatible_unless_cuda
+    builder_class.is_compatible = is_compatible_here
 
 
-OpBuilder.load = _load_unless_cuda
-# The kernels' builders are defined after this, and each has an `is_compatible` of its own.
-OpBuilder.__init_subclass__ = classmethod(_rule_out_cuda)
+def install(builders: Any) -> None:
+    """`builders` is op_builder/builder.py, which a checkout imports under a second name too."""
+    if not hasattr(builders, "CUDAOpBuilder"):  # another library's `op_builder`
+        return
+    load = builders.OpBuilder.load
+
+    def load_what_runs(builder: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_for_cuda(builder):
+            if builder.name not in fused_kernels.MODULES:
+                raise cannot_run(builder.name, _ADVICE)
+            optimizer, module = fused_kernels.MODULES[builder.name]
+            stand_ins.note(f"DeepSpeed's fused CUDA {optimizer} kernel, by torch's ops")
+            return module
+        if builder.name in cpu_kernels.SOURCES:
+            stand_ins.note(cpu_kernels.LOADER)
+            return cpu_kernels.kernel(builder.name)
+        return races.watch_kernels(load(builder, *args, **kwargs))
+
+    builders.OpBuilder.load = load_what_runs
+    # The kernels' builders are defined after this, and each has an `is_compatible` of its own.
+    builders.OpBuilder.__init_subclass__ = classmethod(_answer_for_cuda)
+    if hasattr(builders, "TorchCPUOpBuilder"):
+        # Older releases link their host code, such as async I/O, to CUDA wherever they see a GPU.
+        always = property(lambda builder: True, lambda builder, value: None)
+        builders.TorchCPUOpBuilder.build_for_cpu = always
