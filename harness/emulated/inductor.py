@@ -7,11 +7,13 @@ So Inductor's own passes, such as its fusions and its reordering of collectives,
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dispatch_mode
 
-from harness.emulated import stand_ins
+from harness.emulated import flex_attention, stand_ins
 from harness.emulated.refusals import cannot_run
 from harness.startup.imports import import_after
 
@@ -25,12 +27,44 @@ def _compile_fx(graph: Any, example_inputs: Sequence[Any], *args: Any, **kwargs:
     if V.aot_compilation:
         raise cannot_run("AOTInductor", "Use torch.compile, or run this on a real GPU")
     stand_ins.note("torch.compile's Inductor, by aot_eager")
-    options = kwargs.get("config_patches") or {}
-    if options.get("triton.cudagraphs", config.triton.cudagraphs):
-        _note_no_cuda_graphs()
+    with config.patch(kwargs.get("config_patches") or {}):
+        if config.triton.cudagraphs:
+            _note_no_cuda_graphs()
+        compiler = partial(_compile_graph, is_one_operator=config.wrap_inductor_compiled_regions)
+    backend = partial(aot_eager, fw_compiler=compiler, bw_compiler=compiler)
     if not compile_fx.graph_returns_tuple(graph):
-        return compile_fx.make_graph_return_tuple(graph, example_inputs, aot_eager)
-    return aot_eager(graph, list(example_inputs))
+        return compile_fx.make_graph_return_tuple(graph, example_inputs, backend)
+    return backend(graph, list(example_inputs))
+
+
+def _compile_graph(graph: Any, example_inputs: Any, is_one_operator: bool) -> Any:
+    """A dispatch mode, such as that of selective recomputation, cannot see into generated code.
+
+    With `is_one_operator` it sees the whole graph as one operator, whose results it may keep.
+    """
+    from torch._dynamo.backends.debugging import boxed_nop
+    from torch._higher_order_ops import wrap
+
+    flex_attention.replace_in(graph)
+    run_operators = boxed_nop(graph, example_inputs)
+
+    def run_unseen(inputs: list[Any]) -> Any:
+        with _disable_current_modes():
+            return run_operators(inputs)
+
+    operator: Any = run_unseen
+    if hasattr(wrap, "InductorCompiledCallable"):  # an older torch takes the function itself
+        operator = wrap.InductorCompiledCallable(run_unseen)
+
+    def run(inputs: list[Any]) -> Any:
+        if not is_in_torch_dispatch_mode(include_infra_modes=False):
+            return run_operators(inputs)
+        if is_one_operator:
+            return wrap.inductor_compiled_code(operator, inputs)
+        return run_unseen(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
 
 
 def _note_no_cuda_graphs() -> None:

@@ -44,3 +44,18 @@ def test_the_compiler_refuses_what_it_cannot_trace_or_does_not_know():
         torch.compile(lambda x: print(x), fullgraph=True)(torch.ones(1, device="cuda"))
     with pytest.raises(RuntimeError, match="Unexpected optimization option"):
         torch.compile(doubled, options={"no_such_option": True})
+
+
+def test_a_region_of_a_graph_is_compiled():
+    from torch._dynamo.backends.common import aot_autograd
+    from torch.fx.passes.regional_inductor import regional_inductor
+
+    def function(values):
+        with torch.fx.traceback.annotate({"compile_with_inductor": 0}):
+            squares = values * values
+        return squares.sum()
+
+    backend = aot_autograd(fw_compiler=regional_inductor, bw_compiler=regional_inductor)
+    values = torch.full((2,), 3.0, device="cuda", requires_grad=True)
+    torch.compile(function, backend=backend)(values).backward()
+    assert values.grad.tolist() == [6, 6]
