@@ -79,8 +79,9 @@ def _backward(needs_gradient: Sequence[bool], *arguments: Any) -> Any:
         buffer.detach().requires_grad_() if is_needed else buffer
         for buffer, is_needed in zip(score_buffers, needs_gradient, strict=True)
     )
+    arguments = (*first, block_mask, scale, options, score_buffers, mask_buffers)
     with _WithoutUploads(), torch.no_grad():
-        return sdpa_dense_backward(*first, block_mask, scale, options, score_buffers, mask_buffers)
+        return sdpa_dense_backward(*arguments)
 
 
 def _check(node: Any) -> None:
