@@ -37,6 +37,7 @@ with warnings.catch_warnings():
 
 # Whoever loads a library's kernels gets these, in a test of the user's own too.
 import_after("colossalai.kernel.kernel_loader", "harness.engines.colossalai.standins.kernels")
+import_after("colossalai.utils.safetensors", "harness.engines.colossalai.standins.async_writer")
 for _builders in ("deepspeed.ops.op_builder.builder", "op_builder.builder"):
     import_after(_builders, "harness.engines.deepspeed.standins.kernels", "install")
 import_after("torch.utils.cpp_extension", "harness.emulated.extensions", "install")

@@ -79,10 +79,10 @@ def test_adam():
     torch.testing.assert_close(*weights)
 
 @pytest.mark.dist(world_size=1)
-def test_lamb():
-    from colossalai.nn.optimizer import FusedLAMB
+def test_inference_kernels():
+    from colossalai.kernel.kernel_loader import InferenceOpsLoader
 
-    FusedLAMB([torch.ones(1, device="cuda", requires_grad=True)])
+    InferenceOpsLoader().load()
 """
 ENDS_AFTER_BACKWARD = """
 import os, sys, time, torch
@@ -147,7 +147,7 @@ def test_their_own_dist_tests(tmp_path):
 def test_a_cuda_kernel_has_a_named_stand_in_or_is_a_skip(tmp_path):
     output = run_tests(tmp_path, HYBRID_ADAM)
     assert "dist tests: 1 passed, 1 skipped" in output, output
-    assert "ColossalAI's fused CUDA Adam kernel, by its CPU kernel" in output
+    assert "ColossalAI's fused optimizer kernels, by torch's ops" in output
 
 
 def test_a_script_that_ends_right_after_a_backward_pass_exits_cleanly(tmp_path):

@@ -53,7 +53,7 @@ def checked(name: str, noop_flag: Tensor, lists: TensorLists, dtypes: Dtypes) ->
 
     device = lists[0][0].device
     if device.type != "cuda":
-        raise RuntimeError(f"{name} expected its tensors on cuda, and got one on {device}")
+        raise RuntimeError(f"{name} expected input to be on cuda, and got one on {device}")
     if noop_flag.dtype != torch.int32:
         raise RuntimeError(f"{name} expected an int32 flag, and got {noop_flag.dtype}")
 

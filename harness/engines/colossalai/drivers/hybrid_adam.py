@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from harness.engines import colossalai_cuda_adam
-from harness.engines.colossalai.standins import fused_adam
+from harness.engines.colossalai.standins import fused_kernels
 from harness.engines.protocol import Job
 from harness.engines.standins import backend_of, colossalai_cpu_adam
 
@@ -22,7 +22,7 @@ def prepare_hybrid_adam(backend: str) -> None:
 
 def install_kernels(device: torch.device) -> None:
     colossalai_cpu_adam.install(device)
-    fused_adam.install(device)
+    fused_kernels.install_optimizers(device)
     if backend_of(device) == "nccl":
         colossalai_cuda_adam.install()
 
