@@ -26,7 +26,7 @@ __all__ = [
     "variables",
 ]
 
-#: The end of the error of an op that only CUDA has. native/kernels.h raises it.
+#: In the error of an op that only CUDA has. refusals.py words the rest.
 NO_KERNEL = "is a compiled CUDA kernel, which emulated GPUs cannot run"
 
 _TITLE = "the emulated GPUs"

@@ -4,12 +4,12 @@ import warnings
 
 from harness.emulated import (
     apex,
-    composites,
     cuda_api,
     data_parallel,
     inductor,
     memory_api,
     nccl,
+    operators,
     probes,
     profilers,
     race_reports,
@@ -32,7 +32,7 @@ race_reports.install()
 tasks.install()
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # that kernels are overridden
-    composites.install()
+    operators.install()
     nccl.install()
 
 # Whoever loads a library's kernels gets these, in a test of the user's own too.

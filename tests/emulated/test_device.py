@@ -8,7 +8,6 @@ pytestmark = pytest.mark.dist(world_size=1)
 REFUSED = {
     "freed storage": (lambda t: (t.untyped_storage().resize_(0), t + 1), "illegal memory access"),
     "a ninth GPU": (lambda t: t.to("cuda:8"), "invalid device ordinal"),
-    "a kernel of CUDA's alone": (lambda t: torch.batch_norm_stats(t[None], 0.1), "cannot run"),
 }
 
 

@@ -35,7 +35,7 @@ def test_that_forgets_the_device():
 
 @pytest.mark.dist(world_size=1)
 def test_that_needs_a_real_kernel():
-    torch.batch_norm_stats(torch.ones(2, 2).cuda(), 0.1)
+    torch._cslt_compress(torch.ones(2, 2).cuda())
 """
 MODEL = """
 import os, torch
@@ -137,7 +137,7 @@ def test_their_own_dist_tests(tmp_path):
     for words in (
         "dist tests: 1 passed, 1 failed, 1 skipped",
         "No backend type associated with device type cpu",
-        f"aten::batch_norm_stats {emulated.NO_KERNEL}",
+        f"aten::_cslt_compress {emulated.NO_KERNEL}",
         "ranks: emulated GPUs (no GPU was used)",
     ):
         assert words in output, output

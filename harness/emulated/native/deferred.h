@@ -1,15 +1,8 @@
 // Kernels that are called before their inputs have arrived, and so have to run later.
 #pragma once
-#include "tensors.h"
+#include "host_kernels.h"
 
 namespace emulated {
-using c10::OperatorHandle;
-
-inline std::vector<Tensor> tensors_in(ArrayRef<IValue> values) {
-  std::vector<Tensor> all;
-  for (const IValue& value : values) for_tensors(value, [&](const Tensor& t) { all.push_back(t); });
-  return all;
-}
 
 // The op's results, without their values: a trial on zeros shows their shapes. If it has none, the
 // op cannot run on zeros, or would resize an argument.
@@ -23,8 +16,8 @@ inline Maybe<Stack> unfilled_results(const OperatorHandle& op, Stack stack, Devi
     });
   }
   try {
-    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
-  } catch (const c10::Error&) {
+    run_on_host(op, &stack);
+  } catch (const std::exception&) {
     return {};
   }
   for (auto& [blank, t] : zeros)
@@ -46,7 +39,7 @@ inline std::function<void()> kernel_for_later(
   std::vector<Tensor> outputs = tensors_in(results);
   std::ranges::transform(outputs, outputs.begin(), on_host);
   return [op, stack = std::move(arguments), outputs]() mutable {
-    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
+    run_on_host(op, &stack);
     const std::vector<Tensor> values = tensors_in(stack);
     for (size_t i = 0; i < outputs.size(); ++i)
       if (!outputs[i].is_set_to(values[i])) outputs[i].copy_(values[i]);

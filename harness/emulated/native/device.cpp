@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
+#include "attention.h"
 #include "copies.h"
 #include "kernels.h"
 #include "work.h"
@@ -16,6 +17,9 @@ CppFunction boxed() {
   return CppFunction::makeFromBoxedFunction<kernel>();
 }
 
+constexpr Key kKeysOfOtherTensors[] = {
+    Key::SparseCUDA, Key::SparseCsrCUDA, Key::NestedTensorCUDA, Key::QuantizedCUDA};
+
 void replace_kernel(const OperatorHandle& op) {
   const auto& schema = op.schema();
   auto has = [&](Key key) { return op.hasKernelForDispatchKey(key); };
@@ -24,7 +28,11 @@ void replace_kernel(const OperatorHandle& op) {
     auto* library = new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
     library->impl(toString(schema.operator_name()).c_str(), std::move(kernel));
   };
-  if (has(Key::CPU)) {
+  for (Key key : kKeysOfOtherTensors)
+    if (has(key)) serve(key, CppFunction::makeFromBoxedFunction<no_such_tensors>());
+  if (python_kernel_of(schema)) {
+    serve(Key::CUDA, boxed<through_host>());
+  } else if (has(Key::CPU)) {
     serve(Key::CUDA, only_lays_out(schema) ? boxed<as_for_cpu>() : boxed<through_host>());
   } else if (has(Key::CUDA)) {
     bool is_composite = op.hasComputedKernelForDispatchKey(Key::CPU);
@@ -42,6 +50,9 @@ void replace_kernels() {
   // For the ops that a CPU build has no kernel of, and those of libraries yet to be loaded.
   (new torch::Library(torch::Library::IMPL, "_", Key::CUDA, __FILE__, __LINE__))
       ->fallback(boxed<if_the_cpu_can>());
+  for (Key key : kKeysOfOtherTensors)
+    (new torch::Library(torch::Library::IMPL, "_", key, __FILE__, __LINE__))
+        ->fallback(CppFunction::makeFromBoxedFunction<no_such_tensors>());
 
   auto& aten = *new torch::Library(torch::Library::IMPL, "aten", Key::CUDA, __FILE__, __LINE__);
   aten.impl("empty.memory_format", emulated::empty);
@@ -85,6 +96,7 @@ TORCH_LIBRARY(emulated, library) {
   // tasks.py has the kernels of these two.
   library.def("wait_for(int[] tasks, int patience, float seconds) -> bool");
   library.def("run_later(str op, int[] task_and_earlier) -> ()");
+  library.def("refuse(str kernel) -> ()");  // by operators/unserved.py
   // These may throw, which a plain function below cannot.
   library.def("synchronize", [](int64_t device) { Runtime().synchronizeDevice(device); });
   library.def("resize_storage", [](int64_t storage, int64_t bytes) {
@@ -119,6 +131,7 @@ void switch_on() {
   c10::WarningUtils::WarningHandlerGuard to_overridden_kernels(&deaf);
   replace_runtime();
   replace_kernels();
+  replace_attention_choice();
   auto timer = [](Device) -> std::unique_ptr<c10d::Timer> { return std::make_unique<NoTimer>(); };
   c10d::TimerRegistry()->Register(kCUDA, timer, c10::REGISTRY_PREFERRED);
 }

@@ -18,9 +18,21 @@ inline bool really_writes(
   const c10::Argument& argument = schema.arguments()[position];
   if (argument.name().starts_with("running_") && schema.name() == "aten::native_batch_norm")
     return argument_named("training", schema, values).toBool();
+  if (argument.name().starts_with("running_") &&
+      schema.name().starts_with("aten::batch_norm_gather_stats"))
+    return true;
   if (argument.name() == "grads" && schema.name().starts_with("aten::_fused_"))  // to unscale them
     return !argument_named("grad_scale", schema, values).isNone();
   return is_written(argument);
+}
+
+// Attention is tagged as random, but only its forward pass draws, and only with dropout.
+inline bool draws_numbers(const c10::OperatorHandle& op, ArrayRef<IValue> values) {
+  if (!op.hasTag(Tag::nondeterministic_seeded)) return false;
+  const IValue& dropout = argument_named("dropout_p", op.schema(), values);
+  if (!dropout.isDouble()) return true;
+  const std::string& name = op.schema().name();
+  return dropout.toDouble() > 0 && !name.ends_with("_backward") && !name.ends_with("_choice");
 }
 
 // A mask is turned into indices, whose number the host must know. Indices and values from the CPU

@@ -59,9 +59,9 @@ inline void run_now(const OperatorHandle& op, Stack* stack, Device device) {
   }
   {
     Maybe<DrawsForDevice> draws;
-    if (op.hasTag(Tag::nondeterministic_seeded))
+    if (draws_numbers(op, torch::jit::last(*stack, count)))
       draws.emplace(generator.value_or(default_generator(device.index())));
-    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+    run_on_host(op, stack);
   }
   for (auto& [t, host] : twins) {
     if (t.sizes() == host.sizes() && t.storage().data() == host.storage().data()) continue;
@@ -97,7 +97,7 @@ inline void through_host(const OperatorHandle& op, Stack* stack) {
   }
   // The random numbers come from the CPU's one generator, which only this thread may borrow.
   const bool host_needs_it = makes_host_wait(op, arguments);
-  const bool can_be_later = !host_needs_it && !op.hasTag(Tag::nondeterministic_seeded);
+  const bool can_be_later = !host_needs_it && !draws_numbers(op, arguments);
   Maybe<Stack> unfilled;
   if (!launch.wait_for_memory(can_be_later ? Patience::OF_A_KERNEL : Patience::TO_THE_END)) {
     unfilled = unfilled_results(op, arguments.vec(), device);
@@ -148,9 +148,10 @@ inline void fill_from_tensor(const OperatorHandle& op, Stack* stack) {
   filled.fill_(torch::jit::pop(*stack).toTensor().item());
 }
 
-inline void cannot_run(const OperatorHandle& op, Stack*) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      false, op.schema().name(), " is a compiled CUDA kernel, which emulated GPUs cannot run");
+inline void cannot_run(const OperatorHandle& op, Stack*) { refuse(op.schema().name()); }
+
+inline void no_such_tensors(const OperatorHandle& op, DispatchKeySet keys, Stack*) {
+  refuse(op.schema().name() + "[" + toString(keys.highestPriorityTypeId()) + "]");
 }
 
 inline void if_the_cpu_can(const OperatorHandle& op, Stack* stack) {

@@ -1,6 +1,7 @@
 // Making and resizing tensors on a device, and seeing them as the CPU's.
 #pragma once
 #include <ATen/Context.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/native/TensorFactories.h>
 
 #include "runtime.h"
@@ -142,7 +143,9 @@ inline Tensor from_host(const Tensor& host) {
     Storage moved(Storage::use_byte_size_t(), bytes, std::move(memory), &device_memory, true);
     return laid_out_as(host, std::move(moved), DispatchKey::CUDA);
   }
-  Tensor t = emulated::empty(host.sizes(), host.scalar_type(), {}, {}, {}, {});
+  const Tensor laid_out = has_internal_overlap(host) == MemOverlap::Yes ? host.contiguous() : host;
+  Tensor t = emulated::empty_strided(
+      laid_out.sizes(), laid_out.strides(), host.scalar_type(), {}, {}, {});
   on_host(t).copy_(host);
   return t;
 }

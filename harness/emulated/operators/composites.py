@@ -1,6 +1,5 @@
-"""What torch computes on a GPU with fused kernels that the CPU lacks, from torch's plain ops."""
+"""Fused CUDA kernels that are put together from plain ops on the device, with their gradients."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
@@ -9,22 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **keywords: Any,
-) -> Tensor:
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
-    with torch.autocast("cuda", enabled=False):
-        return torch.ops.aten._scaled_dot_product_attention_math(
-            query, key, value, attn_mask, dropout_p, is_causal, **keywords
-        )[0]
+from harness.emulated.operators.kernels import find_operator
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -43,9 +27,10 @@ def _lstm_cell(
 def _gru_cell(
     inputs: Tensor, hidden: Tensor, state: Tensor, input_bias: Any = None, hidden_bias: Any = None
 ) -> tuple[Tensor, Tensor]:
-    ours, its = _biased(inputs, input_bias).chunk(3, 1), _biased(hidden, hidden_bias).chunk(3, 1)
-    reset, keep = (ours[0] + its[0]).sigmoid(), (ours[1] + its[1]).sigmoid()
-    candidate = (ours[2] + reset * its[2]).tanh()
+    of_input = _biased(inputs, input_bias).chunk(3, dim=1)
+    of_state = _biased(hidden, hidden_bias).chunk(3, dim=1)
+    reset, keep = (of_input[0] + of_state[0]).sigmoid(), (of_input[1] + of_state[1]).sigmoid()
+    candidate = (of_input[2] + reset * of_state[2]).tanh()
     return candidate + keep * (state - candidate), keep
 
 
@@ -63,20 +48,22 @@ def _fused_adam(step: Callable[..., None], *lists: list[Tensor], **settings: Any
             stored.copy_(computed)
 
 
-_KERNELS: dict[str, Any] = {
-    "scaled_dot_product_attention": _attention,
+KERNELS: dict[str, Any] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
     "_use_cudnn_ctc_loss": lambda *_: False,
     "_use_cudnn_ctc_loss.Tensor": lambda *_: False,
+    "_use_miopen_ctc_loss": lambda *_: False,
+    "_use_miopen_ctc_loss.Tensor": lambda *_: False,
 }
 _library = torch.library.Library("aten", "IMPL")
 
 
 def install() -> None:
-    for name, kernel in _KERNELS.items():
-        for key in ("AutogradCUDA", "CUDA"):
-            _library.impl(name, kernel, key)
+    for name, kernel in KERNELS.items():
+        if find_operator(name):
+            _library.impl(name, kernel, "AutogradCUDA")
+            _library.impl(name, kernel, "CUDA")
     # Autograd's key leaves CUDA's kernel in place for the wrapper to call.
     for adam in (torch.ops.aten._fused_adam_, torch.ops.aten._fused_adamw_):
         for overload in (adam.default, adam.tensor_lr):
