@@ -43,3 +43,4 @@ for _builders in ("deepspeed.ops.op_builder.builder", "op_builder.builder"):
 import_after("torch.utils.cpp_extension", "harness.emulated.extensions", "install")
 import_after("bitsandbytes.cuda_specs", "harness.engines.standins.bitsandbytes_kernels", "hide_gpu")
 import_after("bitsandbytes._ops", "harness.engines.standins.bitsandbytes_kernels", "skip_cuda")
+import_after("transformers.modeling_utils", "harness.emulated.hub_kernels", "explain_refusal")

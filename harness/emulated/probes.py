@@ -3,6 +3,7 @@
 The answers come from gpu.py, and are the same in CPU and CUDA builds of torch.
 """
 
+import logging
 import os
 import sys
 from typing import Any
@@ -66,6 +67,10 @@ def _describe_cudnn() -> None:
 def install() -> None:
     gpu.capability()  # a wrong value is an error now, and not in some library's guarded probe
     torch.version.cuda = gpu.cuda_version()
+    # Told of CUDA, torch expects the Triton that comes with a CUDA build.
+    logging.getLogger("torch.utils.flop_counter").addFilter(
+        lambda record: "triton not found" not in record.getMessage()
+    )
     os.environ[toolkit.PYTHON] = sys.executable  # so that nvcc's version is this torch's
     vars(torch._C).update(
         _has_cuda=True, _has_cusparselt=False, _CudaDeviceProperties=gpu.Properties

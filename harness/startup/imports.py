@@ -28,6 +28,7 @@ def switch_on() -> None:
     if os.environ.get(EMULATED):
         import_after("torch", "harness.emulated.device")
         import_after("pynvml", "harness.emulated.nvml", "install")
+        import_after("kernels", "harness.emulated.hub_kernels", "fetch_nothing")
     if os.environ.get(WATCHED):
         _enforce_variables()
         watching = "harness.scripts.watching"
