@@ -22,6 +22,8 @@ class DistMarker:
 
 
 MARKER = pytest.StashKey[DistMarker]()
+#: The world sizes of a test that was written for another launcher, as far as it tells them.
+ADOPTED_SIZES = pytest.StashKey[list[int]]()
 
 
 def is_dist(item: pytest.Item) -> bool:

@@ -11,6 +11,7 @@ pytest_plugins = [
     "harness.plugin.settings",
     "harness.plugin.many_nodes",
     "harness.plugin.running",
+    "harness.adopt.plugin",
     "harness.plugin.cases",
     "harness.plugin.races",
     "harness.plugin.results",

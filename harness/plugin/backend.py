@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Generator
 
 import pytest
 
@@ -24,15 +23,15 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         _require_backend(session.config)
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_call() -> Generator[None, None, None]:
-    __tracebackhide__ = True
-    try:
-        yield
-    except Exception as error:
-        if lacking := _NO_KERNEL.search(str(error)):
-            raise pytest.skip.Exception(lacking[0], _use_item_location=True) from None
-        raise
+def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> None:
+    """Skips a test that needs a kernel which only a GPU has. A TestCase's error shows only here."""
+    if call.when == "teardown" or not (call.excinfo and call.excinfo.errisinstance(Exception)):
+        return
+    if lacking := _NO_KERNEL.search(call.excinfo.exconly()):
+        try:
+            raise pytest.skip.Exception(lacking[0], _use_item_location=True)
+        except pytest.skip.Exception:
+            call.excinfo = pytest.ExceptionInfo.from_current()
 
 
 def emulate_if_asked(config: pytest.Config, backend: str | None) -> None:

@@ -26,7 +26,12 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
-    yield from _under_marker(item)
+    try:
+        yield from _under_marker(item)
+    except Exception as error:
+        if is_dist(item):
+            _raise_as_xfail_expects(item, error)
+        raise
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,9 +48,6 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         raise _skip(skip.msg or "") from None
     except ranks.CannotPickle:
         _name_unpicklable_part(body)
-        raise
-    except Exception as error:
-        _raise_as_xfail_expects(pyfuncitem, error)
         raise
     return True
 

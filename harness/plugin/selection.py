@@ -7,7 +7,7 @@ import pytest
 from harness import ranks
 from harness.case import Case, UsageError
 from harness.plugin.cases import matrix_case
-from pytest_shardcheck.marker import MarkerError, is_dist, parameters, read_marker
+from pytest_shardcheck.marker import ADOPTED_SIZES, MarkerError, is_dist, parameters, read_marker
 from pytest_shardcheck.tally import DESELECTED
 
 
@@ -51,7 +51,9 @@ def _lacks_its_gpu(item: pytest.Item) -> bool:
 
 
 def _sizes(item: pytest.Item) -> list[int]:
-    """From the marker, a ``case`` parameter or a ``world_size`` parameter, if any tells."""
+    """From its class, the marker, a ``case`` parameter or a ``world_size`` parameter."""
+    if ADOPTED_SIZES in item.stash:
+        return item.stash[ADOPTED_SIZES]
     try:
         marked = read_marker(item).world_size
     except MarkerError:

@@ -22,10 +22,18 @@ from harness.ranks.errors import (
 )
 
 if TYPE_CHECKING:
-    from harness.ranks.calls import prestart, run_on_ranks, shut_down, spawn
+    from harness.ranks.calls import (
+        prestart,
+        run_on_bare_ranks,
+        run_on_ranks,
+        shut_down,
+        spawn,
+        stop_pool,
+    )
     from harness.ranks.devices import describe_devices, resolve_backend
     from harness.ranks.ports import free_port
     from harness.ranks.process_group import DistEnv, launch
+    from harness.ranks.source_modules import source_of
 
 __all__ = [
     "BackendUnavailable",
@@ -44,17 +52,21 @@ __all__ = [
     "launch",
     "prestart",
     "resolve_backend",
+    "run_on_bare_ranks",
     "run_on_ranks",
     "settings",
     "shut_down",
+    "source_of",
     "spawn",
+    "stop_pool",
 ]
 
 _NAMES_BY_MODULE = {
-    "calls": ["prestart", "run_on_ranks", "shut_down", "spawn"],
+    "calls": ["prestart", "run_on_bare_ranks", "run_on_ranks", "shut_down", "spawn", "stop_pool"],
     "devices": ["describe_devices", "resolve_backend"],
     "ports": ["free_port"],
     "process_group": ["DistEnv", "launch"],
+    "source_modules": ["source_of"],
 }
 
 

@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from harness.emulated import races
@@ -10,11 +11,12 @@ from harness.emulated.race import merged
 from harness.ranks import diagnosis, pickling, plain_data, rank_main
 from harness.ranks.config import settings
 from harness.ranks.devices import resolve_backend
-from harness.ranks.errors import CannotPickle, RanksError
+from harness.ranks.errors import CannotPickle, NotEnoughDevices, RanksError
 from harness.ranks.group import RankGroup
 from harness.ranks.nodes import nodes
 from harness.ranks.placement import placed
 from harness.ranks.pools import GroupKey, Pools
+from harness.ranks.source_modules import Preload, SourceModule
 from harness.ranks.wire import Reply
 
 __tracebackhide__ = True
@@ -94,7 +96,52 @@ def spawn(func: Callable[..., T], nprocs: int = 1, **kwargs: Any) -> list[T]:
     return _values(returned)
 
 
-def prestart(preload: Sequence[str] = ()) -> None:
+def run_on_bare_ranks(
+    func: Callable[..., T],
+    *args: Any,
+    world_size: int,
+    preload: Preload = (),
+    pool: str | None = None,
+) -> list[T]:
+    """Call ``func(rank, port, *args)`` in what stands for another launcher's processes.
+
+    They have no process group and no ``RANK`` or ``MASTER_PORT``, and they see every device. With
+    a ``pool``, they serve its next call in the state that this one leaves, until `stop_pool`.
+    Their races are logged for the running test, since a caller's own code may catch errors.
+    """
+    _check_request(func, world_size)
+    if nodes.count > 1:
+        raise NotEnoughDevices("this test's own launcher runs on one node only")
+    backend = resolve_backend()
+    key = GroupKey(pool or "", preload, world_size, backend, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    with placed(world_size, backend, _pools.warm_on(key)) as placement:
+        key = key._replace(leased=placement.devices)
+        group = _pools.take(key) if pool else None
+        if group is None:
+            group = RankGroup()
+            server = _pools.server(preload, backend)
+            group.start(server, replace(placement, is_bare=True), joined=False)
+        try:
+            replies = group.call(_pack(func, (group.port, *args), {}), settings.timeout)
+        except CannotPickle:
+            group.kill()
+            raise
+        returned = group.returned()
+        if pool and not settings.fresh and all(reply.reusable for reply in replies):
+            _pools.give_back(key, group)
+        else:
+            group.stop(settings.timeout)
+    for race in merged(race for reply in replies for race in reply.races):
+        races.log(race)
+    return _values(returned)
+
+
+def stop_pool(pool: str) -> None:
+    """End the idle ranks of this pool."""
+    _pools.stop(pool)
+
+
+def prestart(preload: Sequence[str | SourceModule] = ()) -> None:
     """Begin the imports for ranks with this ``preload``, without waiting for them."""
     _pools.server(_module_names(preload), resolve_backend())
 
@@ -149,7 +196,7 @@ def _check_request(func: object, world_size: int) -> None:
         listener()
 
 
-def _module_names(preload: Sequence[str]) -> tuple[str, ...]:
+def _module_names(preload: Sequence[str | SourceModule]) -> Preload:
     return (preload,) if isinstance(preload, str) else tuple(preload)
 
 

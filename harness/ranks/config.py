@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness.ranks.source_modules import Preload
 
 BACKENDS = ("auto", "nccl", "gloo", "emulated")
 BACKEND_HELP = (
@@ -29,7 +32,7 @@ class Settings:
     #: The rank whose debugger gets the terminal. No call times out then.
     debug_rank: int | None = None
     #: What the ranks of ``spawn`` have imported.
-    spawn_preload: tuple[str, ...] = ()
+    spawn_preload: "Preload" = ()
 
     @contextmanager
     def overridden(self, **changes: Any) -> Iterator[None]:

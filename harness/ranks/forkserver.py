@@ -15,6 +15,7 @@ from harness.ranks import server, wire
 from harness.ranks.devices import device_variables
 from harness.ranks.errors import PreloadFailed, RankDied
 from harness.ranks.rank_state import current_context
+from harness.ranks.source_modules import Preload
 
 #: Generous, since a cold import of an engine on a network disk takes minutes.
 START_TIMEOUT = 600.0
@@ -33,10 +34,10 @@ SERVER_VARIABLES = {
 class Forkserver:
     """Starts at once and imports in the background; the first ``fork`` waits for that."""
 
-    def __init__(self, preload: Sequence[str], backend: str) -> None:
+    def __init__(self, preload: Preload, backend: str) -> None:
         self.backend = backend
         self._variables = SERVER_VARIABLES | device_variables(backend)
-        self.stages = self._stages_for(list(preload))
+        self.stages = self._stages_for(preload)
         self._control, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
         self._ready = False
@@ -77,10 +78,10 @@ class Forkserver:
         self._kill()
         self._log.close()
 
-    def _stages_for(self, preload: list[str]) -> list[list[str]]:
-        common = ["torch", "torch._dynamo"]  # every optimizer imports the second
+    def _stages_for(self, preload: Preload) -> list[Preload]:
+        common: Preload = ("torch", "torch._dynamo")  # every optimizer imports the second
         if "pytest" in sys.modules:
-            common.append("pytest")
+            common += ("pytest",)
         return [common, preload] if preload else [common]
 
     def _start(self, control_fd: int) -> None:
@@ -125,7 +126,7 @@ class Forkserver:
 class Branch(Forkserver):
     """A fork of another server, which has only the `further` modules left to import."""
 
-    def __init__(self, origin: Forkserver, further: Sequence[str]) -> None:
+    def __init__(self, origin: Forkserver, further: Preload) -> None:
         self._origin = origin
         super().__init__(further, origin.backend)
 
@@ -137,7 +138,7 @@ class Branch(Forkserver):
         self._origin.wait_until_ready()  # or its failed import would read as a bare death
         super().wait_until_ready()
 
-    def _stages_for(self, preload: list[str]) -> list[list[str]]:
+    def _stages_for(self, preload: Preload) -> list[Preload]:
         return [*self._origin.stages, preload]
 
     def _start(self, control_fd: int) -> None:

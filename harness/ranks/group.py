@@ -51,7 +51,7 @@ class RankGroup:
         self._on_gpus = placement.backend != "gloo"
         common = placement.world_size, self.port, placement.backend if joined else None
         starts = [
-            Start(context, rank, *common, placement.variables(rank, self.port))
+            Start(context, rank, *common, placement.variables(rank, self.port), placement.is_bare)
             for rank in placement.ranks
         ]
         self._exchange(starts, "starting", START_TIMEOUT)

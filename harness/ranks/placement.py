@@ -30,19 +30,11 @@ class Placement:
     ranks: range  # this node's
     devices: tuple[str, ...] = ()  # one for each of them, as CUDA_VISIBLE_DEVICES names it
     shares_devices: bool = False
+    is_bare: bool = False  # see `run_on_bare_ranks`
 
     def variables(self, rank: int, port: int) -> dict[str, str]:
         local_rank = self.ranks.index(rank)
-        variables = {
-            "RANK": str(rank),
-            "LOCAL_RANK": str(local_rank),
-            "WORLD_SIZE": str(self.world_size),
-            "LOCAL_WORLD_SIZE": str(len(self.ranks)),
-            "MASTER_ADDR": nodes.first_address,
-            "MASTER_PORT": str(port),
-            "OMP_NUM_THREADS": "1",
-            **device_variables(self.backend, len(self.ranks)),
-        }
+        variables = {"OMP_NUM_THREADS": "1", **device_variables(self.backend, len(self.ranks))}
         if nodes.first_address == LOOPBACK:
             variables |= LOOPBACK_VARIABLES
         if nodes.count > 1:
@@ -51,6 +43,16 @@ class Placement:
             variables["NCCL_HOSTID"] = f"shardcheck-node-{nodes.index}"
         if self.backend == "nccl" and _RECORDER_SIZE not in os.environ and _records_if_asked():
             variables[_RECORDER_SIZE] = "2000"
+        if self.is_bare:
+            return variables | self._all_devices()
+        variables |= {
+            "RANK": str(rank),
+            "LOCAL_RANK": str(local_rank),
+            "WORLD_SIZE": str(self.world_size),
+            "LOCAL_WORLD_SIZE": str(len(self.ranks)),
+            "MASTER_ADDR": nodes.first_address,
+            "MASTER_PORT": str(port),
+        }
         if self.shares_devices:
             # Engines take LOCAL_RANK for the number of their GPU.
             variables |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", **sharing_variables(rank)}
@@ -58,6 +60,13 @@ class Placement:
         elif self.devices:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.devices)
         return variables
+
+    def _all_devices(self) -> dict[str, str]:
+        """The leased ones first. Tests skip, or size their meshes, by how many there are."""
+        if not self.devices:
+            return {}
+        names = dict.fromkeys([*self.devices, *leasable_devices(self.backend).values()])
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names)}
 
 
 @functools.cache

@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 from harness.ranks.forkserver import Branch, Forkserver
 from harness.ranks.group import RankGroup
+from harness.ranks.source_modules import Preload, SourceModule
 
 #: Idle groups cost memory, on a GPU too, and a new one costs a fork and a rendezvous.
 MAX_WARM_GROUPS = 4
+#: Of the servers that hold a test's file. A suite has hundreds, and runs one after the other.
+MAX_FILE_SERVERS = 3
 
 
 class GroupKey(NamedTuple):
     pool: str
-    preload: tuple[str, ...]
+    preload: Preload
     world_size: int
     backend: str
     #: CUDA reads this once, so warm ranks cannot follow a change.
@@ -28,16 +31,23 @@ class Pools:
         # A fork of this process must neither use nor stop what belongs to the original.
         os.register_at_fork(after_in_child=self._forget)
 
-    def server(self, preload: tuple[str, ...], backend: str) -> Forkserver:
+    def server(self, preload: Preload, backend: str) -> Forkserver:
         """One for each backend, since libraries look for their devices as they are imported."""
+        if _ends_in_a_file(preload):
+            self.server(preload[:-1], backend)  # which all files share
         with self._lock:
             for lost in [key for key, server in self._servers.items() if server.lost]:
                 self._servers.pop(lost).close()
             if (preload, backend) not in self._servers:
                 self._servers[preload, backend] = self._new_server(preload, backend)
+                of_files = [key for key in self._servers if _ends_in_a_file(key[0])]
+                for oldest in of_files[:-MAX_FILE_SERVERS]:
+                    self._servers.pop(oldest).close()
             return self._servers[preload, backend]
 
-    def _new_server(self, preload: tuple[str, ...], backend: str) -> Forkserver:
+    def _new_server(self, preload: Preload, backend: str) -> Forkserver:
+        if _ends_in_a_file(preload):
+            return Branch(self._servers[preload[:-1], backend], preload[-1:])
         for shared in range(len(preload) - 1, 0, -1):
             if origin := self._servers.get((preload[:shared], backend)):
                 return Branch(origin, preload[shared:])
@@ -67,6 +77,12 @@ class Pools:
         for each in surplus:
             _retire(each)
 
+    def stop(self, pool: str) -> None:
+        with self._lock:
+            groups = [self._idle.pop(key) for key in list(self._idle) if key.pool == pool]
+        for group in groups:
+            _retire(group)
+
     def close(self) -> None:
         groups, servers = self._idle, self._servers
         self._forget()
@@ -79,8 +95,12 @@ class Pools:
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._servers: dict[tuple[tuple[str, ...], str], Forkserver] = {}
+        self._servers: dict[tuple[Preload, str], Forkserver] = {}
         self._idle: dict[GroupKey, RankGroup] = {}
+
+
+def _ends_in_a_file(preload: Preload) -> bool:
+    return bool(preload) and isinstance(preload[-1], SourceModule)
 
 
 def _retire(group: RankGroup) -> None:

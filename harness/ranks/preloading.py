@@ -9,19 +9,23 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from harness import emulated
+from harness.ranks import source_modules
 from harness.ranks.errors import PreloadFailed
 from harness.ranks.rank_state import import_effects
+from harness.ranks.source_modules import SourceModule
 
 
-def import_all(modules: Iterable[str]) -> None:
-    with import_effects.recording():
-        for name in modules:
-            try:
-                importlib.import_module(name)
-            except (Exception, SystemExit):
-                raise PreloadFailed(
-                    f"could not preload {name!r}:\n{traceback.format_exc()}"
-                ) from None
+def import_all(modules: Iterable[str | SourceModule]) -> None:
+    for module in modules:
+        try:
+            with import_effects.recording():
+                if isinstance(module, str):
+                    importlib.import_module(module)
+                else:
+                    source_modules.load(SourceModule(*module))  # JSON has made a list of it
+        except (Exception, SystemExit):
+            name = module if isinstance(module, str) else module[0]
+            raise PreloadFailed(f"could not preload {name!r}:\n{traceback.format_exc()}") from None
 
 
 def fork_is_safe() -> bool:

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NoReturn
 
 from harness import emulated, notes
@@ -29,7 +29,8 @@ from harness.ranks import (
 from harness.ranks.errors import PreloadFailed
 from harness.ranks.loopback import stores_on_loopback
 from harness.ranks.process_group import launch
-from harness.ranks.wire import Call, Reply, Start
+from harness.ranks.source_modules import Preload
+from harness.ranks.wire import Call, Context, Reply, Start
 
 DUMP_SIGNAL = signal.SIGUSR2
 #: Whether this process is a rank.
@@ -38,7 +39,7 @@ on_a_rank = False
 _libc = ctypes.CDLL(None)
 
 
-def main(channel_fd: int, stdout: int, stderr: int, dumps: int, imports: list[str]) -> NoReturn:
+def main(channel_fd: int, stdout: int, stderr: int, dumps: int, imports: Preload) -> NoReturn:
     global on_a_rank
     on_a_rank = True
     _redirect_output(stdout, stderr)
@@ -65,10 +66,12 @@ def main(channel_fd: int, stdout: int, stderr: int, dumps: int, imports: list[st
             os._exit(1)
 
     try:
-        rank = _Rank(wire.receive(channel), imports)
+        start = wire.receive(channel)
+        rank = _BareRank(start, imports) if start.is_bare else _Rank(start, imports)
         answer(Reply())
         while isinstance(message := wire.receive(channel), Call):
-            with rank_warnings.recorded(warned):
+            # Other launchers' processes only print their warnings, whatever pytest's filters say.
+            with nullcontext() if start.is_bare else rank_warnings.recorded(warned):
                 reply = rank.run(message)
             answer(reply)
         rank.tear_down()
@@ -81,7 +84,7 @@ def main(channel_fd: int, stdout: int, stderr: int, dumps: int, imports: list[st
 
 
 class _Rank:
-    def __init__(self, start: Start, imports: list[str]) -> None:
+    def __init__(self, start: Start, imports: Preload) -> None:
         self._start = start
         self._variables = start.variables
         rank_state.inherit(start.context, self._variables)
@@ -101,14 +104,12 @@ class _Rank:
     def run(self, call: Call) -> Reply:
         import torch
 
-        rank_state.inherit(call.context, self._variables)
+        self._inherit(call.context)
         earlier = self._operations()
         races.start_afresh()
         with line_coverage.measured(call.context.coverage), races.collected() as found:
             function, args, kwargs = call.work.open()
-            # After the imports above, which run once and may draw numbers. Seeds differ by rank,
-            # so that a missing broadcast shows.
-            rank_state.seed_generators(self._start.rank)
+            self._seed()  # after the imports above, which run once and may draw numbers
             with debugging.debugger(self._start.rank, call.context.parent), stores_on_loopback():
                 value = function(self._dist_env or self._start.rank, *args, **kwargs)
             if torch.cuda.is_initialized():
@@ -123,13 +124,23 @@ class _Rank:
         except Exception as error:
             problem = f"returned a {type(value).__name__} that cannot be pickled: {error}"
             return Reply(fault=faults.fault("unpicklable", problem))
-        if strays := leaks.stray_processes():
+        if strays := self._stray_processes():
             problem = "left a process running, which was killed: " + "; ".join(strays)
             return Reply(fault=faults.fault("misbehaved", problem))
-        reusable = self._dist_env is not None and self._reset()
+        reusable = self._reset()
         count = self._operations()
         operations = None if count is None or earlier is None else count - earlier
         return Reply(pickled, reusable=reusable, races=found, operations=operations)
+
+    def _inherit(self, context: Context) -> None:
+        rank_state.inherit(context, self._variables)
+
+    def _seed(self) -> None:
+        """Seeds differ by rank, so that a missing broadcast shows."""
+        rank_state.seed_generators(self._start.rank)
+
+    def _stray_processes(self) -> list[str]:
+        return leaks.stray_processes()
 
     def _operations(self) -> int | None:
         """On NCCL, a collective that nobody joins hangs the call at its end."""
@@ -153,6 +164,8 @@ class _Rank:
         """Get ready for another call, and say whether that worked."""
         import torch.distributed as dist
 
+        if self._dist_env is None:
+            return False
         try:
             self._flags.restore()
         except RuntimeError:  # torch will not read its old TF32 switches once the new were set
@@ -163,6 +176,26 @@ class _Rank:
         # The first call pays for imports and caches, which are not a leak.
         self._first_footprint = self._first_footprint or footprint
         return dist.group.WORLD is self._world and not footprint.outgrew(self._first_footprint)
+
+
+class _BareRank(_Rank):
+    """As a process of another launcher: its state carries over from one call to the next."""
+
+    _is_seeded = False
+
+    def _inherit(self, context: Context) -> None:
+        pass
+
+    def _seed(self) -> None:
+        if not self._is_seeded:
+            rank_state.seed_as_a_new_process(self._start.rank)
+            self._is_seeded = True
+
+    def _stray_processes(self) -> list[str]:
+        return []  # they end with the rank
+
+    def _reset(self) -> bool:
+        return not emulated.has_aborted_a_group()
 
 
 def _redirect_output(stdout: int, stderr: int) -> None:

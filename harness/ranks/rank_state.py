@@ -24,16 +24,25 @@ class ImportEffects:
     def __init__(self) -> None:
         self.environment: dict[str, str] = {}
         self.path: list[str] = []
+        #: If an import has seeded torch, the state of Python's generator, which a fork loses.
+        self.seeded_random_state: tuple[Any, ...] | None = None
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        environment, path = dict(os.environ), list(sys.path)
+        environment, path, seed = dict(os.environ), list(sys.path), _torch_seed()
         yield
+        if seed is not None and _torch_seed() != seed:
+            self.seeded_random_state = random.getstate()
         self.environment.update(os.environ.items() - environment.items())
         self.path += [entry for entry in sys.path if entry not in path]
 
 
 import_effects = ImportEffects()
+
+
+def _torch_seed() -> int | None:
+    torch = sys.modules.get("torch")
+    return torch.initial_seed() if torch else None
 
 
 def current_context() -> Context:
@@ -66,6 +75,14 @@ def seed_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.backends.cuda.is_built():  # this does not start CUDA, which the call may do later
         torch.cuda.manual_seed_all(seed)
+
+
+def seed_as_a_new_process(rank: int) -> None:
+    """Each process has other numbers, unless the modules that it imports set a seed."""
+    if import_effects.seeded_random_state is None:
+        seed_generators(rank)
+    else:
+        random.setstate(import_effects.seeded_random_state)
 
 
 class TorchFlags:

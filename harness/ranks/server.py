@@ -22,6 +22,7 @@ from typing import NoReturn
 
 from harness.ranks import descendants, preloading, rank_main, rank_state, wire
 from harness.ranks.errors import PreloadFailed
+from harness.ranks.source_modules import Preload
 from harness.termination import die_with_parent
 from harness.unexpected import described
 
@@ -31,7 +32,7 @@ RANK, BRANCH = b"r", b"b"
 _DESCRIPTORS_PER_RANK = 5
 
 
-def plan_variable(control_fd: int, parent: int, stages: list[list[str]], early: int) -> dict:
+def plan_variable(control_fd: int, parent: int, stages: list[Preload], early: int) -> dict:
     """The environment entry that has a server import the first ``early`` of ``stages``."""
     # The last entry finds this package even if the parent found it through a relative path.
     path = [*map(str, sys.path), os.path.abspath(os.path.join(__file__, "..", "..", ".."))]
@@ -39,7 +40,7 @@ def plan_variable(control_fd: int, parent: int, stages: list[list[str]], early: 
     return {"SHARDCHECK_FORKSERVER": json.dumps({**plan, "path": path})}
 
 
-def main(control_fd: int, parent: int, stages: list[list[str]], early: int) -> NoReturn:
+def main(control_fd: int, parent: int, stages: list[Preload], early: int) -> NoReturn:
     faulthandler.enable()
     control = socket.socket(fileno=control_fd)
     control.set_inheritable(False)
@@ -60,7 +61,7 @@ def main(control_fd: int, parent: int, stages: list[list[str]], early: int) -> N
     inspect.stack()  # its first call indexes every module's file, which each rank would repeat
     gc.freeze()  # or the ranks' collector would copy every shared page
     gc.enable()
-    server = _Server(control, parent, [name for stage in stages[early:] for name in stage])
+    server = _Server(control, parent, tuple(name for stage in stages[early:] for name in stage))
     try:
         wire.send(control, "")
         server.serve()
@@ -71,13 +72,15 @@ def main(control_fd: int, parent: int, stages: list[list[str]], early: int) -> N
         os._exit(0)
 
 
-def _branch(control_fd: int, log: int) -> NoReturn:
+def _branch(control_fd: int, log: int, late_imports: Preload) -> NoReturn:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
     control = socket.socket(fileno=control_fd)
     context, variables, stages = wire.receive(control)
     rank_state.inherit(context, variables)
+    if late_imports:  # which would spoil this server's forks as they would have its origin's
+        main(control.detach(), os.getppid(), [(*late_imports, *stages[-1])], early=0)
     main(control.detach(), os.getppid(), stages, early=len(stages))
 
 
@@ -104,7 +107,7 @@ def _exiting_if_orphaned(parent: int) -> Iterator[None]:
 
 
 class _Server:
-    def __init__(self, control: socket.socket, parent: int, late_imports: list[str]) -> None:
+    def __init__(self, control: socket.socket, parent: int, late_imports: Preload) -> None:
         self._control = control
         self._parent = parent
         self._late_imports = late_imports
@@ -149,7 +152,7 @@ class _Server:
                 lifeline.close()
                 self._shed_server_state()
                 if request == BRANCH:
-                    _branch(*fds[1:])
+                    _branch(fds[1], fds[2], self._late_imports)
                 rank_main.main(fds[1], fds[2], fds[3], fds[4], self._late_imports)
             except BaseException as error:
                 print(f"shardcheck failed on a rank: {described(error)}", file=sys.stderr)

@@ -8,20 +8,23 @@ import ast
 import importlib
 import importlib.util
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 #: A script's name on a rank, as in multiprocessing, so that its ``__main__`` guard stays shut.
 MAIN_ON_RANKS = "__mp_main__"
 
 
-@dataclass(frozen=True)
-class SourceModule:
+class SourceModule(NamedTuple):
     name: str
     file: str
     package: str | None
     rewrite_asserts: bool
+
+
+#: The modules that a forkserver imports, by name. The last may be a test's file.
+Preload = tuple[str | SourceModule, ...]
 
 
 def locate(name: str) -> SourceModule | None:
@@ -32,6 +35,11 @@ def locate(name: str) -> SourceModule | None:
         return None
     rewritten = type(attributes.get("__loader__")).__name__ == "AssertionRewritingHook"
     return SourceModule(name, file, attributes.get("__package__"), rewritten)
+
+
+def source_of(name: str) -> SourceModule | str:
+    """How a `Preload` names this test module."""
+    return locate(name) or name
 
 
 def load(source: SourceModule) -> None:

@@ -40,6 +40,7 @@ class Start:
     #: None leaves the process group to the function that is called.
     backend: str | None
     variables: dict[str, str]
+    is_bare: bool
 
 
 @dataclass

@@ -1,0 +1,56 @@
+"""Hands each collected test to the adapter that knows its kind, if `--dist-backend` is given."""
+
+from contextlib import suppress
+
+import pytest
+
+from harness import ranks
+from harness.adopt import deepspeed_tests, torch_tests
+from harness.adopt.adapter import Adapter
+from pytest_shardcheck.asking import runs_tests
+from pytest_shardcheck.marker import ADOPTED_SIZES, is_dist
+
+ADAPTERS: tuple[Adapter, ...] = (
+    deepspeed_tests.DistributedTests(),
+    torch_tests.MultiProcessTests(),
+    torch_tests.ContinuousTests(),
+    torch_tests.MultiThreadedTests(),
+)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("dist_backend"):
+        config.pluginmanager.register(Adoption(config), "shardcheck-adoption")
+
+
+class Adoption:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._patches = pytest.MonkeyPatch()
+        self._has_started_imports = False
+        config.add_cleanup(self._patches.undo)
+
+    def pytest_pycollect_makeitem(
+        self, collector: pytest.Collector, name: str, obj: object
+    ) -> None:
+        deepspeed_tests.register_if_fixture(collector, name, obj)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        """Before -m selects, so that `-m dist` takes these tests too."""
+        if not isinstance(item, pytest.Function):
+            return
+        for adapter in ADAPTERS:
+            if adapter.recognizes(item):
+                self._adopt(item, adapter)
+                return
+
+    def _adopt(self, item: pytest.Function, adapter: Adapter) -> None:
+        adapter.install(item, self._patches)
+        item.stash[ADOPTED_SIZES] = adapter.world_sizes(item)
+        if not is_dist(item):
+            timeout = self._config.getoption("dist_timeout") or adapter.timeout(item)
+            item.add_marker(pytest.mark.dist(timeout=timeout))
+        if not self._has_started_imports and runs_tests(self._config):
+            self._has_started_imports = True
+            with suppress(ranks.BackendUnavailable):  # the end of the collection reports it
+                ranks.prestart(adapter.libraries(item))  # while pytest imports the other files
