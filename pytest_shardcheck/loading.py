@@ -50,6 +50,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         from harness.plugin.backend import emulate_if_asked
 
         emulate_if_asked(early_config, flags.dist_backend)
+        if flags.dist_torchrun:
+            from harness.adopt.torchrun_tests import start_early
+
+            start_early(early_config)
 
 
 @pytest.hookimpl(tryfirst=True)

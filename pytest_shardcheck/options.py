@@ -70,6 +70,11 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--dist-timeout": _value(
         "SECONDS", _seconds, "for each test or spawn; a marker's own wins (default: 300)"
     ),
+    "--dist-torchrun": _value(
+        "N",
+        _world_size,
+        "run each test on N ranks, as `torchrun --nproc-per-node N -m pytest` does",
+    ),
     "--dist-fresh": _switch("start new ranks for every test"),
     "--dist-require": _switch("fail the run if a dist test is skipped, or if ranks share a GPU"),
     "--dist-share-gpus": _switch("under --dist-require, accept ranks that share a GPU"),

@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from harness import ranks
-from harness.adopt import deepspeed_tests, torch_tests
+from harness.adopt import deepspeed_tests, torch_tests, torchrun_tests
 from harness.adopt.adapter import Adapter
 from pytest_shardcheck.asking import runs_tests
 from pytest_shardcheck.marker import ADOPTED_SIZES, is_dist
@@ -15,11 +15,12 @@ ADAPTERS: tuple[Adapter, ...] = (
     torch_tests.MultiProcessTests(),
     torch_tests.ContinuousTests(),
     torch_tests.MultiThreadedTests(),
+    torchrun_tests.TorchrunTests(),  # last, since it takes any test
 )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("dist_backend"):
+    if config.getoption("dist_backend") or config.getoption("dist_torchrun"):
         config.pluginmanager.register(Adoption(config), "shardcheck-adoption")
 
 

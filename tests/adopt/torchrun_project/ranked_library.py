@@ -1,0 +1,3 @@
+import os
+
+RANK = int(os.environ.get("RANK", "0"))
