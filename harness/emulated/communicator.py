@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.emulated import nccl_releases, race_reports, tasks, transport
+from harness.emulated import graphs, nccl_releases, race_reports, races, tasks, transport
 from harness.emulated.deadlocks import Meeting
 from harness.emulated.library import caller, native, ops
 from harness.emulated.operations import Operation
@@ -101,7 +101,13 @@ class Group:
         if native.watches():  # shardcheck's own calls must order nothing
             stream.wait_stream(current)
             stream.wait_event(communicator.last_call)
-        ids = self._submit_all(request.operations, communicator, stream)
+        if graphs.is_capturing():
+            ids = []
+            _note(request.operations, stream)
+            operations = [operation.on_host() for operation in request.operations]
+            graphs.capture(functools.partial(self._replay, operations, communicator))
+        else:
+            ids = self._submit_all(request.operations, communicator, stream)
         communicator.last_call.record(stream)
 
         kept = request.kept if stream != current else []
@@ -116,6 +122,13 @@ class Group:
         elif blocks and not request.is_async:
             dist.Work.unbox(work).wait()
         return work
+
+    def _replay(self, operations: Sequence[Operation], communicator: Communicator) -> None:
+        """A graph's branches may run side by side, so later work waits only for the memory."""
+        current = torch.accelerator.current_stream()
+        _note(operations, current)
+        with races.unwatched():
+            self._submit_all(operations, communicator, current)
 
     def _communicator(
         self, device: torch.device, peer: int | None, first: Operation
@@ -202,6 +215,15 @@ class Group:
         counted = channel + operation.name if peer == self.rank else channel
         self._issued[counted] += 1
         return Meeting(channel, self._issued[counted] - 1, ranks)
+
+
+def _note(operations: Sequence[Operation], stream: torch.Stream) -> None:
+    """Tells race detection of them, and runs nothing."""
+    for operation in operations:
+        reads = [part for part in operation.inputs if part is not None]
+        writes = [part for part in operation.outputs if part is not None]
+        task, *_ = ops.add_task(operation.name, stream, reads, writes)
+        native.end_task(task)
 
 
 def _card(device: torch.device) -> str:

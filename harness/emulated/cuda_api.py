@@ -235,7 +235,6 @@ def _names_of_cuda() -> dict[str, Any]:
         "_exchange_device": _exchange_device,
         # torch.compile refuses one function under both names.
         "_maybe_exchange_device": lambda index: _exchange_device(index),
-        "_cuda_isCurrentStreamCapturing": lambda: False,
         "device_count": lambda: native.count_devices(),
         "Stream": Stream,
         "ExternalStream": ExternalStream,

@@ -6,6 +6,7 @@ from harness.emulated import (
     apex,
     cuda_api,
     data_parallel,
+    graphs,
     inductor,
     memory_api,
     nccl,
@@ -25,6 +26,7 @@ probes.install()
 memory_api.install()
 profilers.install()
 data_parallel.install()
+graphs.install()
 inductor.install()
 apex.install()
 triton_kernels.install()

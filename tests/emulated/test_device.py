@@ -1,7 +1,11 @@
 """What only emulated GPUs can be asked. tests/like_a_gpu/test_cuda.py holds for real ones too."""
 
+import ctypes
+
 import pytest
 import torch
+
+from harness.emulated import races
 
 pytestmark = pytest.mark.dist(world_size=1)
 
@@ -28,3 +32,14 @@ def test_streams_can_be_told_apart():
     with torch.cuda.stream(side):
         assert torch.cuda.current_stream() == side != torch.cuda.default_stream()
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+@pytest.mark.dist(world_size=2)
+def test_a_stand_in_finds_the_result_of_a_collective_in_memory():
+    values = torch.ones(1, device="cuda")
+    torch.distributed.all_reduce(values)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        torch.distributed.all_reduce(values)
+    graph.replay()  # which leaves it running
+    with races.as_one_kernel("peek", reads=[values], writes=[]):
+        assert ctypes.c_float.from_address(values.data_ptr()).value == 4

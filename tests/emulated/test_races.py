@@ -50,6 +50,28 @@ def a_read_after_a_write(is_fixed):
     tensor.sum()
 
 
+@races_as("add_ writes", "sum reads", "wait_stream")
+def a_replay_that_does_not_wait_for_its_input(is_fixed):
+    tensor, graph = ones(4), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        tensor.sum()
+    written_on(stream := side_stream(), tensor)
+    if is_fixed:
+        torch.cuda.current_stream().wait_stream(stream)
+    graph.replay()
+
+
+@races_as("add_ writes", "sum reads", "wait_stream")
+def two_branches_of_a_graph(is_fixed):
+    tensor = ones(4)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        written_on(stream := side_stream(), tensor)
+        if is_fixed:
+            torch.cuda.current_stream().wait_stream(stream)
+        tensor.sum()
+        torch.cuda.current_stream().wait_stream(stream)
+
+
 @races_as("sum reads", "zero_ writes", "wait_stream")
 def a_write_after_a_read(is_fixed):
     tensor, stream = ones(4), side_stream()

@@ -209,6 +209,15 @@ def test_kernels_in_operators_and_in_compiled_code():
         assert torch.equal(run(x), (2 * x + 1) * 3)
 
 
+def test_a_kernel_in_a_cuda_graph():
+    x, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        scale[(1,)](x + 1, x, 2.0, 8, BLOCK=8)
+    graph.replay()
+    graph.replay()
+    assert x.tolist() == [10] * 8
+
+
 @triton.jit
 def fill_column(matrix, column):
     tl.store(matrix + tl.arange(0, 4) * 4 + column, 1.0)

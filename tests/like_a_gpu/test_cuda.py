@@ -264,3 +264,10 @@ def test_a_saved_tensor_returns_to_its_gpu():
     torch.save(torch.arange(3, device=last), file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert (loaded.device, loaded.tolist()) == (last, [0, 1, 2])
+
+
+def test_the_gradient_of_a_complex_product():
+    """As in rotary embeddings. It copies a conjugate view."""
+    values = torch.tensor([1 + 2j], device="cuda", requires_grad=True)
+    (values * torch.tensor([3 + 4j], device="cuda")).real.sum().backward()
+    assert values.grad.tolist() == [3 - 4j]

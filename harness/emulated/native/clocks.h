@@ -66,6 +66,14 @@ inline bool is_before(Stamp stamp, StreamKey stream) {
   return host_clock.covers(stamp) || clock_of(stream).covers(stamp);
 }
 
+// A CUDA graph's capture begins with this stamp. A stream joins it by waiting for work after that.
+inline std::optional<Stamp> capture_start;
+
+inline bool is_capturing(StreamKey stream) {
+  std::lock_guard held(state_lock);
+  return capture_start && clock_of(stream).covers(*capture_start);
+}
+
 inline int64_t launches = 0;
 inline Stamp next_stamp(StreamKey stream) {
   return {stream, clock_of(stream).times[stream] = ++launches};

@@ -1,6 +1,6 @@
 // Copies between the host and the devices, with CUDA's rules on who waits for whom.
 #pragma once
-#include "tensors.h"
+#include "graphs.h"
 
 namespace emulated {
 
@@ -20,6 +20,14 @@ inline void make_wait(StreamKey waiting, StreamKey awaited) {
 // Returns whether it has run already.
 inline bool launch_copy(Launch& launch, const Tensor& to, const Tensor& from, bool host_needs_it) {
   const Tensor target = on_host(to), source = on_host(from);
+  if (is_capturing(launch.stream())) {
+    if (host_needs_it) require_not_captured(outstanding(launch.stream()));
+    TORCH_CHECK(
+        from.is_cuda() || is_pinned(from),
+        "Cannot copy from the CPU during CUDA graph capture unless the tensor is pinned.");
+    capture(launch, [target, source] { target.copy_(source); });
+    return false;
+  }
   const bool can_run =
       launch.wait_for_memory(host_needs_it ? Patience::TO_THE_END : Patience::OF_A_KERNEL);
   if (can_run) target.copy_(source);
@@ -68,11 +76,16 @@ inline void copy_to_host(const Tensor& to, const Tensor& from, bool non_blocking
   if (!is_direct) host_uses(to, "copy_", true);
 }
 
+// `is_set_to` would first resolve a conjugate view, by a copy.
+inline bool is_same_view(const Tensor& a, const Tensor& b) {
+  return a.is_alias_of(b) && a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
+         a.strides() == b.strides() && a.dtype() == b.dtype() && a.is_conj() == b.is_conj() &&
+         a.is_neg() == b.is_neg();
+}
+
 inline Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
   // CUDA does nothing then, and does not wait either.
-  if (!to.numel() ||
-      (to.device() == from.device() && to.dtype() == from.dtype() && to.is_set_to(from) &&
-       to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg()))
+  if (!to.numel() || is_same_view(to, from))
     on_host(to).copy_(on_host(from));
   else if (to.is_cuda() && from.is_cuda())
     copy_on_devices(to, from);

@@ -106,8 +106,15 @@ TORCH_LIBRARY(emulated, library) {
     return noted_launch(op, stream, reads, writes).as_task();
   });
   library.def("note_kernel", [](std::string op, TensorList reads, TensorList writes) {
-    noted_launch(op, current_stream(current_device), reads, writes);
+    // The caller goes on to use the memory, perhaps through its address.
+    noted_launch(op, current_stream(current_device), reads, writes)
+        .wait_for_memory(Patience::TO_THE_END);
   });
+  library.def("replay_python(int graph, int index) -> ()");  // by graphs.py
+  library.def("begin_capture", begin_capture);
+  library.def("end_capture", end_capture);
+  library.def("capture_python", capture_python);
+  library.def("replay", replay);
   library.def("run_kernel", run_kernel);
   library.def("new_work", new_work);
   library.def("host_used", [](Tensor t, std::string op) { host_uses(t, op, false, true); });
@@ -143,6 +150,8 @@ int new_stream() { return Runtime().getNewStream(kCUDA, 0).id(); }
 int get_stream(int index) { return current_streams[index]; }
 void set_stream(int index, int stream) { current_streams[index] = stream; }
 Usage* memory_usage(int index) { return &usage_of(index); }
+int is_current_stream_capturing() { return is_capturing(current_stream(current_device)); }
+void forget_graph(int id) { graphs.erase(id); }
 void end_task(int64_t task) { forget_task(task); }
 void caller(Place* place) { *place = Call::here("").place; }
 const Place* origin_of_stream(int id) {

@@ -4,6 +4,7 @@
 
 #include "deferred.h"
 #include "effects.h"
+#include "graphs.h"
 
 namespace emulated {
 
@@ -80,6 +81,67 @@ inline void run_now(const OperatorHandle& op, Stack* stack, Device device) {
   }
 }
 
+// Runs the op on tensors of this number in place of its arguments, which do not hold their values
+// yet. That checks the arguments, sizes an `out`, and gives the results their shapes.
+inline Stack results_of_trial(const OperatorHandle& op, Stack trial, Device device, int number) {
+  std::vector<std::pair<Tensor, Tensor>> blanks;  // each with the argument that it stands for
+  for (IValue& value : trial) {
+    change_tensors(value, [&](const Tensor& t) {
+      if (t.is_cpu()) return t;
+      Tensor memory = at::zeros(t.numel() ? bytes_spanned(t) : 0, kByte);
+      if (number && t.numel()) memory.view(t.scalar_type()).fill_(number);
+      Tensor blank = laid_out_as(t, from_host(memory).storage(), DispatchKey::CUDA);
+      return blanks.emplace_back(blank, t).first;
+    });
+  }
+  run_now(op, &trial, device);
+  for (auto& [blank, t] : blanks) {
+    if (blank.sizes() == t.sizes()) continue;
+    t.unsafeGetTensorImpl()->set_sizes_and_strides(blank.sizes(), blank.strides());
+    grow_to_fit(t);
+  }
+  for (IValue& value : trial) {
+    change_tensors(value, [&](const Tensor& result) {
+      for (auto& [blank, t] : blanks)
+        if (blank.is_same(result)) return t;
+      return result;
+    });
+  }
+  return trial;
+}
+
+// It takes the arguments from the stack, and leaves results there that a replay will fill.
+inline void capture_kernel(const OperatorHandle& op, Stack* stack, Device device, Launch& launch) {
+  Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+  if (makes_host_wait(op, arguments)) require_not_captured(outstanding(launch.stream()));
+  const IValue& given = argument_named("generator", op.schema(), arguments);
+  const Generator generator =
+      given.isGenerator() ? given.toGenerator() : default_generator(device.index());
+  const bool draws = draws_numbers(op, arguments) && generator.device().is_cuda();
+  const Graph::Node node = draws ? node_that_draws(generator) : Graph::Node();
+  Stack results;
+  try {
+    results = results_of_trial(op, arguments, device, 0);
+  } catch (const c10::Error&) {  // as of a division by zero
+    if (node.draws) node.draws->generator.set_offset(node.draws->first_offset + node.offset);
+    results = results_of_trial(op, arguments, device, 1);
+  }
+  for (const Tensor& t : tensors_in(results)) launch.add(t, true);
+  for (IValue& value : arguments) {
+    if (value.isDevice()) value = Device(kCPU);
+    if (value.isGenerator()) value = IValue();
+  }
+  std::function<void()> kernel = kernel_for_later(op, arguments, results);
+  if (node.draws) {
+    kernel = [kernel, generator = node.draws->generator] {
+      DrawsForDevice draws(generator);
+      kernel();
+    };
+  }
+  capture(launch, std::move(kernel), node);
+  stack->insert(stack->end(), results.begin(), results.end());
+}
+
 inline void through_host(const OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const size_t count = schema.arguments().size();
@@ -95,6 +157,7 @@ inline void through_host(const OperatorHandle& op, Stack* stack) {
       if (t.is_cuda()) launch.add(t, writes);
     });
   }
+  if (is_capturing(launch.stream())) return capture_kernel(op, stack, device, launch);
   // The random numbers come from the CPU's one generator, which only this thread may borrow.
   const bool host_needs_it = makes_host_wait(op, arguments);
   const bool can_be_later = !host_needs_it && !draws_numbers(op, arguments);

@@ -70,6 +70,7 @@ struct Runtime : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
     static std::array<Questions, 1 + PROGRAM_STREAMS + CALLBACK_STREAMS> questions;
     return has_finished(outstanding(asked), questions[asked.id()]);
   }
+  bool isStreamCapturing(const Stream& asked) const { return is_capturing(asked); }
   void synchronizeStream(const Stream& awaited) const { host_waits(outstanding(awaited)); }
   void synchronizeDevice(const DeviceIndex index) const {
     host_waits(outstanding_on_device(index < 0 ? current_device : index));
@@ -103,32 +104,40 @@ struct Runtime : c10::impl::NoOpDeviceGuardImpl<kCUDA> {
 
 // A seed and an offset, as CUDA's generator is: DTensor and checkpoints read and write the two.
 struct SeedAndOffset : c10::GeneratorImpl {
-  uint64_t state[2] = {c10::default_rng_seed_val, 0};
+  struct State {
+    uint64_t seed = c10::default_rng_seed_val, offset = 0;
+  };
+  std::shared_ptr<State> state;  // which the `graphsafe` calls share between generators
 
-  explicit SeedAndOffset(DeviceIndex index)
-      : GeneratorImpl({kCUDA, index}, DispatchKeySet(DispatchKey::CUDA)) {}
-  void set_current_seed(uint64_t seed) override { state[0] = seed, state[1] = 0; }
-  uint64_t current_seed() const override { return state[0]; }
-  void set_offset(uint64_t offset) override { state[1] = offset; }
-  uint64_t get_offset() const override { return state[1]; }
+  explicit SeedAndOffset(DeviceIndex index, std::shared_ptr<State> state = std::make_shared<State>())
+      : GeneratorImpl({kCUDA, index}, DispatchKeySet(DispatchKey::CUDA)), state(state) {}
+  void set_current_seed(uint64_t seed) override { *state = {seed, 0}; }
+  uint64_t current_seed() const override { return state->seed; }
+  void set_offset(uint64_t offset) override { state->offset = offset; }
+  uint64_t get_offset() const override { return state->offset; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(true));
-    return state[0];
+    return state->seed;
   }
   void set_state(const TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
-    TORCH_CHECK(bytes.numel() == sizeof state, "RNG state is wrong size");
-    memcpy(state, bytes.data(), sizeof state);
+    TORCH_CHECK(bytes.numel() == sizeof(State), "RNG state is wrong size");
+    memcpy(static_cast<void*>(state.get()), bytes.data(), sizeof(State));
   }
   c10::intrusive_ptr<TensorImpl> get_state() const override {
-    auto bytes = at::detail::empty_cpu({sizeof state}, kByte);
-    memcpy(bytes.data_ptr(), state, sizeof state);
+    auto bytes = at::detail::empty_cpu({sizeof(State)}, kByte);
+    memcpy(bytes.data_ptr(), state.get(), sizeof(State));
     return bytes.getIntrusivePtr();
   }
+  void graphsafe_set_state(const c10::intrusive_ptr<GeneratorImpl>& other) override {
+    TORCH_CHECK(other->device().is_cuda(), "Expected a CUDA Generator");
+    state = static_cast<SeedAndOffset&>(*other).state;
+  }
+  c10::intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override {
+    return c10::make_intrusive<SeedAndOffset>(device().index(), state);
+  }
   GeneratorImpl* clone_impl() const override {
-    auto* twin = new SeedAndOffset(device().index());
-    memcpy(twin->state, state, sizeof state);
-    return twin;
+    return new SeedAndOffset(device().index(), std::make_shared<State>(*state));
   }
 };
 

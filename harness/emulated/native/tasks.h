@@ -47,7 +47,15 @@ inline std::vector<int64_t> tasks_within(const Clock& clock) {
   return found;
 }
 
+inline void require_not_captured(const Clock& awaited) {
+  std::lock_guard held(state_lock);
+  TORCH_CHECK(
+      !capture_start || !awaited.covers(*capture_start),
+      "CUDA error: operation not permitted when stream is capturing");
+}
+
 inline void host_waits(Clock awaited, double seconds = 0) {
+  require_not_captured(awaited);
   wait_for(tasks_within(awaited), Patience::TO_THE_END, seconds);
   if (is_watched()) note_host_wait(awaited);
 }
@@ -67,6 +75,7 @@ struct Questions {
 // A slow GPU says no, and code must be right then too. So work that nobody has waited for is
 // unfinished for as long as the program can go on with that answer.
 inline bool has_finished(Clock awaited, Questions& questions) {
+  require_not_captured(awaited);
   if (!wait_for(tasks_within(awaited), Patience::NONE)) return false;
   if (notes_accesses()) {
     std::lock_guard held(state_lock);
@@ -110,6 +119,12 @@ class Launch {
 
   StreamKey stream() const { return on; }
   const Access& noted() const { return access; }
+
+  Launch on_stream(StreamKey stream) const {
+    Launch same(op, stream);
+    same.uses = uses;
+    return same;
+  }
 
   void add(Footprint bytes, bool writes, c10::StorageImpl* storage) {
     uses.push_back({std::move(bytes), writes, storage});

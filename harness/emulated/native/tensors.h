@@ -91,6 +91,9 @@ inline void resize_storage(c10::StorageImpl& storage, size_t bytes) {
   DataPtr fresh = device_memory.allocate(bytes);
   if (size_t kept = std::min(bytes, storage.nbytes())) {
     Launch launch("resize_", storage.device().index());
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !is_capturing(launch.stream()),
+        "emulated GPUs cannot capture the resizing of a storage that is not empty");
     launch.add({int64_t(storage.data()), int64_t(kept)}, false, &storage);
     launch.add({int64_t(fresh.get()), int64_t(kept)}, true, &storage);
     launch.wait_for_memory(Patience::TO_THE_END);

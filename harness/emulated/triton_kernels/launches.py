@@ -3,18 +3,19 @@
 import math
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton._C.libtriton import ir
 from triton.backends.nvidia import driver
 from triton.runtime.autotuner import Autotuner
 
-from harness.emulated import races, stand_ins, tasks
+from harness.emulated import graphs, races, stand_ins
 from harness.emulated.library import native, ops
 from harness.emulated.refusals import cannot_run
 from harness.emulated.tracing import untraced
@@ -70,8 +71,6 @@ class InterpretedKernel:
 
     @untraced
     def _launch(self, grid: Sequence[int], stream: int | None, values: Sequence[Any]) -> None:
-        from harness.emulated.triton_kernels import language
-
         if not all(0 <= size <= most for size, most in zip(grid, LARGEST_GRID, strict=True)):
             raise RuntimeError("Triton Error [CUDA]: invalid argument")
         stand_ins.note("Triton's kernels, by its interpreter")
@@ -79,11 +78,24 @@ class InterpretedKernel:
         stream = native.get_stream(device) if stream is None else stream
         on_stream = torch.cuda.Stream(stream_id=stream, device_index=device)
         # A compiled kernel goes past torch's modes too.
-        with _lock, on_stream, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            accesses = Accesses(_tensors_in(values))
-            _wait_for_collectives(self.name, accesses.allocations())
+        with on_stream, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            tensors = _tensors_in(values)
+            if not graphs.is_capturing():
+                self._interpret(grid, values, tensors)
+                return
+            ops.note_kernel(self.name, [], [])  # only a run shows what it uses
+            values, tensors = tree_map_only(Tensor, ops.on_host, (values, tensors))
+            graphs.capture(partial(self._interpret, grid, values, tensors))
+
+    def _interpret(self, grid: Sequence[int], values: Sequence[Any], tensors: list[Tensor]) -> None:
+        from harness.emulated.triton_kernels import language
+
+        accesses = Accesses(tensors)
+        with races.unwatched():  # so this only waits for the collectives that still use them
+            ops.note_kernel(self.name, [], accesses.allocations())
+        with _lock:
             language.run(self.src, grid, values, accesses, debug=bool(self.metadata.debug))
-            ops.note_kernel(self.name, accesses.reads(), accesses.writes())
+        ops.note_kernel(self.name, accesses.reads(), accesses.writes())
 
 
 def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
@@ -102,14 +114,6 @@ def _tensors_in(values: Sequence[Any]) -> list[Tensor]:
                 )
             tensors.append(tensor)
     return tensors
-
-
-def _wait_for_collectives(name: str, memory: Sequence[Tensor]) -> None:
-    """They run in the background. This wait orders nothing, and so hides no race."""
-    with races.unwatched():
-        task, *earlier = ops.add_task(name, torch.accelerator.current_stream(), [], memory)
-        native.end_task(task)
-        tasks.wait_for(earlier)
 
 
 class _DriverUtilities:
