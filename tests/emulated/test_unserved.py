@@ -46,6 +46,7 @@ REFUSED = {
     "an operator": (lambda values: torch._cslt_compress(values), "aten::_cslt_compress", "dense"),
     "an argument": (flash_from_a_cache, r"forward\[seqused_k\]", "Leave out `seqused_k`"),
     "a dtype": (lambda values: torch.fft.rfft(values.half()), r"_fft_r2c\[Half\]", "in float32"),
+    "a sparse result": (lambda values: values.to_sparse(), r"to_sparse\[SparseCUDA\]", "dense"),
     "a kind of tensor": (sparse_gradient, r"\[SparseCUDA\]", "sparse=False"),
 }
 

@@ -217,3 +217,14 @@ def test_a_histogram_of_integers_and_rounding_in_fp16():
     counts = torch.histc(torch.tensor([0, 1, 1, 3], device="cuda"), bins=4, min=0, max=4)
     assert (counts.dtype, counts.tolist()) == (torch.int64, [1, 2, 0, 1])
     assert torch.tensor(1234.0, device="cuda").half().round(decimals=-2).item() == 1200
+
+
+@one_rank
+def test_a_rotary_embedding_by_complex_numbers():
+    """Its backward pass copies conjugated views."""
+
+    def rotated(pairs, angles):
+        turns = torch.polar(torch.ones_like(angles), angles)
+        return torch.view_as_real(torch.view_as_complex(pairs) * turns)
+
+    assert_near_with_gradients(rotated, rotated, [drawn(5, 4, 2), drawn(5, 4)])

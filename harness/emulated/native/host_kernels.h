@@ -87,15 +87,22 @@ inline void refuse(const std::string& kernel) {
   run_python_kernel(op, &stack);
 }
 
+// Whether the CPU's kernel failed for want of a dtype that CUDA's has, by torch's table of ops.
+inline bool is_only_for_cuda(const std::string& op, ScalarType dtype, const c10::Error& error) {
+  if (op.starts_with("_fft_")) return dtype == kHalf || dtype == kComplexHalf;
+  if (op == "nansum") return c10::isComplexType(dtype);
+  if (!strstr(error.what(), "not implemented for")) return false;
+  return dtype == kComplexHalf || (dtype == kBool && (op == "abs" || op == "trace"));
+}
+
 struct HostKernel {
   Maybe<OperatorHandle> in_python;
-  bool computes_in_fp32, counts_integers, is_fft;
+  bool computes_in_fp32, counts_integers;
 
   explicit HostKernel(const c10::FunctionSchema& schema) : in_python(python_kernel_of(schema)) {
     const std::string& name = demands_of(schema).name;
     computes_in_fp32 = kComputedInFp32.contains(name);
     counts_integers = name == "histc";
-    is_fft = name.starts_with("_fft_");
   }
 };
 
@@ -118,8 +125,7 @@ inline void run_on_host(const OperatorHandle& op, Stack* stack) {
   try {
     op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
   } catch (const c10::Error& error) {
-    const bool lacks_dtype = dtype == kComplexHalf && strstr(error.what(), "not implemented for");
-    if (lacks_dtype || (kernel.is_fft && (dtype == kHalf || dtype == kComplexHalf)))
+    if (is_only_for_cuda(demands_of(schema).name, dtype, error))
       refuse(schema.name() + "[" + toString(dtype) + "]");
     throw;
   }

@@ -42,6 +42,8 @@ UNSERVED = {
     "*[[]NestedTensorCUDA]": "Use nested tensors with layout=torch.jagged, or a real GPU",
     "*[[]QuantizedCUDA]": _FOR_INFERENCE,
     "*Half]": "Compute it in float32 or complex64, or use a real GPU",
+    "*[[]Bool]": "Convert the tensor to integers, or use a real GPU",
+    "nansum[[]Complex*": "Sum the real and imaginary parts apart, or use a real GPU",
 }
 
 
