@@ -1,5 +1,6 @@
 """Gives torch a `ProcessGroupNCCL`, so that it makes its `nccl` groups as it does on a GPU."""
 
+import os
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
@@ -34,7 +35,20 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
             self._timeout = TIMEOUT
 
     def __init__(self, store: Any, rank: int, size: int, options: Any = None, *_: Any) -> None:
-        super().__init__(store, rank, size, getattr(options, "_timeout", options) or TIMEOUT)
+        """All groups share their gloo devices, as each has a thread that wakes every 10 ms.
+
+        An idle NCCL group costs next to nothing, so programs make hundreds and never end them.
+        """
+        timeout = getattr(options, "_timeout", options) or TIMEOUT
+        self._device_key = os.getpid(), os.environ.get("GLOO_SOCKET_IFNAME")
+        alike = (other for other in _backends.values() if other._device_key == self._device_key)
+        if (earlier := next(alike, None)) is not None:
+            shared = type(earlier.options)()
+            shared._devices, shared._threads = earlier.options._devices, earlier.options._threads
+            shared._timeout = timeout
+            super().__init__(store, rank, size, shared)
+        else:
+            super().__init__(store, rank, size, timeout)
         self._global_ranks = getattr(options, "global_ranks_in_group", [])
 
     def name(self) -> str:

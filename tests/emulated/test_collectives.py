@@ -1,5 +1,7 @@
 """The `nccl` groups of emulated GPUs."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -40,3 +42,20 @@ def test_two_ranks_on_one_gpu_are_refused():
 
 def test_a_mesh_over_a_group_that_is_bound_to_its_gpu():
     assert spawn(split_a_bound_group, 4) == [1, 1, 5, 5]
+
+
+@pytest.mark.dist(world_size=2)
+def test_further_groups_start_no_thread_that_polls(dist_env):
+    def polling_threads():
+        names = [file.read_text() for file in Path("/proc/self/task").glob("*/comm")]
+        return names.count("gloo_tcp_loop\n")
+
+    before = polling_threads()
+    groups = [dist.new_group() for _ in range(5)]
+    assert 0 < polling_threads() <= before
+    dist.destroy_process_group(groups.pop(0))
+    total = torch.ones(1, device="cuda")
+    for group in groups:
+        dist.all_reduce(total, group=group)
+        dist.destroy_process_group(group)
+    assert total.item() == 16
