@@ -148,6 +148,10 @@ class Stream(torch.Stream):
         return 0, -1
 
     @property
+    def native_handle(self) -> int:
+        return self.cuda_stream
+
+    @property
     def _as_parameter_(self) -> ctypes.c_void_p:
         return ctypes.c_void_p(self.cuda_stream)
 
@@ -203,6 +207,8 @@ def _bindings() -> dict[str, Any]:
         "_cuda_getDeviceCount": native.count_devices,
         "_cuda_getDevice": native.get_device,
         "_cuda_setDevice": _exchange_device,
+        "_cuda_exchangeDevice": _exchange_device,
+        "_cuda_maybeExchangeDevice": _exchange_device,
         "_cuda_synchronize": _synchronize,
         "_cuda_emptyCache": _synchronize,  # as CUDA does when it frees memory
         "_cuda_getCurrentStream": lambda index: (native.get_stream(index), index, CUDA),
@@ -288,11 +294,30 @@ def _tensor_types() -> dict[str, type]:
     }
 
 
+def _serve_default_tensor_type(types: dict[str, Any]) -> None:
+    """To make one of these the default is to make CUDA the default device, and set a dtype."""
+    set_type = torch.set_default_tensor_type
+    by_name = {tensor_type.__name__: tensor_type for tensor_type in types.values()}
+    is_on_cuda = False
+
+    def set_default_tensor_type(tensor_type: Any, /) -> None:
+        nonlocal is_on_cuda
+        tensor_type = by_name.get(tensor_type, tensor_type)
+        was_on_cuda, is_on_cuda = is_on_cuda, isinstance(tensor_type, _TensorType)
+        set_type(tensor_type.on_cpu if is_on_cuda else tensor_type)
+        if is_on_cuda or was_on_cuda:
+            torch.set_default_device("cuda" if is_on_cuda else None)
+
+    torch.set_default_tensor_type = set_default_tensor_type
+
+
 def install() -> None:
     cuda: Any = torch.cuda
     bind(_bindings())
     bind_in_modules(_names_of_cuda())
-    vars(cuda).update(_tensor_types())
+    tensor_types = _tensor_types()
+    vars(cuda).update(tensor_types)
+    _serve_default_tensor_type(tensor_types)
     if hasattr(cuda, "GreenContext"):
         cuda.GreenContext.create = staticmethod(refusal("torch.cuda.GreenContext"))
     cuda.default_generators = _DefaultGenerators()

@@ -200,6 +200,7 @@ def install() -> None:
             caching + "raw_alloc": _allocate,
             caching + "raw_delete": _free,
             "_cuda_customAllocator": refusal("CUDAPluggableAllocator"),
+            "_cuda_getAllocator": refusal("CUDAPluggableAllocator"),
             "_cuda_changeCurrentAllocator": refusal("CUDAPluggableAllocator"),
             "_accelerator_isAllocatorInitialized": lambda: True,
             "_accelerator_getDeviceStats": _statistics,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from harness.emulated import gpu, toolkit
-from harness.emulated.bindings import bind, refusal, setting
+from harness.emulated.bindings import bind, nothing, refusal, setting
 
 # TunableOp times cuBLAS's kernels to choose among them. These calls only set it up.
 _TUNING_SETTINGS = [
@@ -35,6 +35,11 @@ def _arch_flags() -> str:
     return " ".join(f"sm_{capability.replace('.', '')}" for capability in gpu.CAPABILITIES)
 
 
+def _nccl_version_number() -> int:
+    major, minor, patch = gpu.NCCL_VERSION
+    return major << 32 | minor << 16 | patch
+
+
 def _supported_dtypes(index: int) -> dict[str, Any]:
     dtypes = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
     return {"supported_dtypes": dtypes}
@@ -56,12 +61,24 @@ def _describe_cudnn() -> None:
     module.version = lambda: 10000 * major + 100 * minor + patch
     module.is_acceptable = lambda tensor: False
     vars(torch._C).update(_has_cudnn=True)
+    type(torch.backends.cudnn).benchmark_limit = 10  # type: ignore[attr-defined]
     bind(setting("_cuda_get_cudnn_benchmark_limit", "_cuda_set_cudnn_benchmark_limit", 10))
     bind(
         setting(
             "_cuda_get_conv_benchmark_empty_cache", "_cudnn_set_conv_benchmark_empty_cache", True
         )
     )
+
+
+def _accept_library_settings() -> None:
+    """Those that choose among cuBLAS's, cuSOLVER's and cuFFT's kernels, or size their caches."""
+    bind(setting("_cuda_getCublasWorkspaceSize", "_cuda_setCublasWorkspaceSize", 2**23))
+    bind(setting("_cuda_getCublasLtWorkspaceSize", "_cuda_setCublasLtWorkspaceSize", 2**20))
+    for kind in ("blas", "linalg"):
+        getter, setter = f"_get_{kind}_preferred_backend", f"_set_{kind}_preferred_backend"
+        bind(setting(getter, setter, default=getattr(torch._C, getter)()))
+    plans: Any = torch.backends.cuda.cuFFTPlanCache
+    plans.size, plans.max_size, plans.clear = 0, 4096, nothing
 
 
 def install() -> None:
@@ -82,16 +99,16 @@ def install() -> None:
         _raw_device_count_nvml=lambda: gpu.count(),
         _raw_device_uuid_nvml=lambda: [gpu.uuid_name(number) for number in range(gpu.count())],
     )
-    vars(torch.cuda.nccl).update(version=lambda: gpu.NCCL_VERSION)
     bind(
         {
+            "_nccl_version": _nccl_version_number,
+            "_nccl_version_suffix": lambda: b"",
             "_cuda_getArchFlags": _arch_flags,
             "_cuda_getCompiledVersion": gpu.cuda_version_number,
             "_cuda_canDeviceAccessPeer": lambda one, other: one != other,
             "_accelerator_getDeviceCapability": _supported_dtypes,
-            **setting("_cuda_getCublasWorkspaceSize", "_cuda_setCublasWorkspaceSize", 2**23),
-            **setting("_cuda_getCublasLtWorkspaceSize", "_cuda_setCublasLtWorkspaceSize", 2**20),
             **_tuning(),
         }
     )
     _describe_cudnn()
+    _accept_library_settings()

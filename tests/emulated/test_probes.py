@@ -87,7 +87,7 @@ def test_each_call_without_arguments_answers_or_says_that_it_cannot_run():
     for module in modules:
         for name in module.__all__:
             function = getattr(module, name, None)
-            if not inspect.isfunction(function) or function.__module__ == "torch.cuda.graphs":
+            if not inspect.isfunction(function):
                 continue
             try:
                 inspect.signature(function).bind()
@@ -135,6 +135,21 @@ def test_memory_statistics_count_bytes_and_blocks_by_pool(tmp_path):
 
 
 @on_a_gpu
+@pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")
+def test_settings_that_a_cpu_build_refuses_are_taken():
+    assert torch.backends.cuda.preferred_blas_library("cublaslt").name == "Cublaslt"
+    assert torch.backends.cuda.preferred_linalg_library("cusolver").name == "Cusolver"
+    torch.backends.cuda.cufft_plan_cache.max_size = 8
+    assert torch.backends.cuda.cufft_plan_cache[0].max_size == 8
+    for tensor_type in (torch.cuda.HalfTensor, "torch.cuda.HalfTensor"):
+        torch.set_default_tensor_type(tensor_type)
+        assert nn.Linear(1, 1).weight.type() == "torch.cuda.HalfTensor"
+        assert torch.cuda.FloatTensor([2]).tolist() == [2]
+        torch.set_default_tensor_type(torch.FloatTensor)
+        assert torch.ones(1).type() == "torch.FloatTensor"
+
+
+@on_a_gpu
 def test_an_external_stream_is_the_stream_whose_handle_it_has():
     stream = torch.cuda.Stream()
     with torch.cuda.stream(torch.cuda.ExternalStream(stream.cuda_stream)):
@@ -152,6 +167,9 @@ def test_a_profile_with_cuda_activities_has_the_ops():
         with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
             ones @ ones
     assert "aten::mm" in profile.key_averages().table(sort_by="self_cuda_time_total")
+    with torch.autograd.profiler.profile(use_device="cuda") as older:
+        ones @ ones
+    assert older.profiler_kind == torch.autograd.ProfilerState.KINETO  # which needs no CUDA event
     assert any("a profile of CUDA's kernels" in name for name in stand_ins.in_use())
     with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx():
         assert torch.cuda.nvtx.range_push("step") == torch.cuda.nvtx.range_pop() == 0

@@ -60,7 +60,8 @@ def _fields(number: int) -> dict[str, tuple[object, str]]:
 def _query(numbers: list[int], names: list[str], formats: list[str]) -> str:
     names = [_ALIASES.get(name, name) for name in names]
     if "compute_capability" in names:  # accelerate asks for it, and expects the refusal
-        sys.exit('Field "compute_capability" is not a valid field to query.')
+        print('Field "compute_capability" is not a valid field to query.')
+        sys.exit(2)
     if any(name.startswith(_SENSORS) for name in names):
         stand_ins.note(gpu.IDLE_READINGS)
     rows = [[_fields(number).get(name, ("[N/A]", "")) for name in names] for number in numbers]
