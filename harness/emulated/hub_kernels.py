@@ -25,7 +25,7 @@ _FLASH_ATTENTION_CHECKS = (
     "_flash_attn_can_dispatch",
 )
 _FLASH_ATTENTION_ADVICE = (
-    'Pass attn_implementation="sdpa". With transformers 5 and the `kernels` package, '
+    'Pass attn_implementation="sdpa". With a recent transformers and the `kernels` package, '
     '"flash_attention_2" runs too'
 )
 

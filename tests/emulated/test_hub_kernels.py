@@ -24,16 +24,22 @@ KERNELS = {
 }
 
 
+def forget_kernels():
+    names = [name for name in sys.modules if name.split(".")[0] == "kernels"]
+    return {name: sys.modules.pop(name) for name in names}
+
+
 def test_the_kernels_package_fetches_nothing(tmp_path):
     (tmp_path / "kernels").mkdir()
     for name, text in KERNELS.items():
         (tmp_path / "kernels" / name).write_text(text)
     sys.path.insert(0, str(tmp_path))
+    installed = forget_kernels()  # another test's library may have imported the real one
     try:
         kernels = importlib.import_module("kernels")
     finally:
-        for name in ("kernels", "kernels.load", "kernels.layer"):
-            sys.modules.pop(name, None)
+        forget_kernels()
+        sys.modules.update(installed)
     model = torch.nn.Linear(1, 1)
     assert kernels.kernelize(model, mode="training") is model
     assert "the Hub's kernels, by the layers' own code" in stand_ins.in_use()
