@@ -150,6 +150,8 @@ def _run(rank: int, port: int, test: Any, world_size: int, init_method: str | No
         "skip_msg": skips,
     }
     entry_point = _entry_point(test)
+    # This keeps xdist's workers apart by rotating the GPUs, and would leave the leased ones.
+    entry_point.__globals__["set_accelerator_visible"] = lambda: None
     arguments = {name: known[name] for name in inspect.signature(entry_point).parameters}
     returned = entry_point(**arguments)
     if _has_a_pool(test):

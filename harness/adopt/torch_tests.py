@@ -225,8 +225,6 @@ def _reason_to_skip(rank: int, port: int, run: Callable[..., None], *arguments: 
     except SystemExit as caught:
         ending = caught
     cause = ending.__context__  # what `run_test` had caught
-    if not ending.code and cause is None:
-        return None
     for skip_code in common.TEST_SKIPS.values():
         if ending.code == skip_code.exit_code:
             return str(cause) if isinstance(cause, unittest.SkipTest) else str(skip_code.message)
@@ -248,7 +246,11 @@ def _run_in_process(
     # Its handlers would take the signal by which we ask a hanging rank for its stacks.
     vars(torch._C)["_set_print_stack_traces_on_fatal_signal"] = lambda is_on: None
     readable, _left_open = os.pipe()
-    test_class._run(rank, test_name, store_file, _PipeToNobody(readable), **options)
+    try:
+        test_class._run(rank, test_name, store_file, _PipeToNobody(readable), **options)
+    except SystemExit as ending:
+        if ending.code:
+            raise
 
 
 def _run_continuing(

@@ -46,3 +46,8 @@ import_after("torch.utils.cpp_extension", "harness.emulated.extensions", "instal
 import_after("bitsandbytes.cuda_specs", "harness.engines.standins.bitsandbytes_kernels", "hide_gpu")
 import_after("bitsandbytes._ops", "harness.engines.standins.bitsandbytes_kernels", "skip_cuda")
 import_after("transformers.modeling_utils", "harness.emulated.hub_kernels", "explain_refusal")
+import_after(
+    "torch.testing._internal.distributed.multi_threaded_pg",
+    "harness.emulated.threaded_groups",
+    "install",
+)

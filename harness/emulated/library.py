@@ -32,6 +32,7 @@ _FRAME_RULES = {
     f"{_TORCH}/distributed/": False,
     f"{_TORCH}/nn/parallel/": False,
     f"{_TORCH}/amp/grad_scaler.py": False,
+    f"{_TORCH}/testing/_internal/distributed/": False,  # which holds whole tests
     f"{_TORCH}/": True,
     f"{_HARNESS}/emulated/": True,
     f"{_HARNESS}/scripts/": True,

@@ -145,7 +145,9 @@ def wait_for(ids: Sequence[int], patience: int = Patience.TO_THE_END, seconds: f
                 return has_ended
             waited, has_told = time.monotonic() - start, True
             if seconds and waited > seconds:
-                raise dist.DistBackendError(f"{_calls(ids)} timed out after {seconds:g} s")
+                late = f"{_calls(ids)} timed out after {seconds:g} s"
+                # Programs tell a timeout from other errors by these words of NCCL's watchdog.
+                raise dist.DistBackendError(f"caught collective operation timeout: {late}")
             # A wait with a time limit ends by itself, so this host may yet issue anything.
             rank, ranks = _exchange(_own_state(ids, can_run_ahead or bool(seconds)))
             if text := deadlocks.diagnosis(rank, ranks):

@@ -48,7 +48,12 @@ def from_exception(error: BaseException) -> Fault:
 
 def readable_stacks(dump: str) -> str:
     """faulthandler's output without our own frames, or the thread ids that differ by rank."""
-    noise = (PACKAGE_FOLDER, 'File "<string>", line 1 in <module>', "Extension modules:")
+    noise = (
+        PACKAGE_FOLDER,
+        'File "<string>", line 1 in <module>',
+        "<no Python frame>",  # of each of gloo's threads that has ever called Python
+        "Extension modules:",
+    )
     lines = [line for line in dump.splitlines() if not any(each in line for each in noise)]
     threads = re.sub(r" 0x[0-9a-f]+", "", "\n".join(lines))
     return re.sub(r"(?m)^Thread .*:(\n\n|\n?\Z)", "", threads).rstrip()  # those that are all ours

@@ -8,6 +8,10 @@ import torch
 import torch.distributed as dist
 
 
+def set_accelerator_visible():
+    os.environ["CUDA_VISIBLE_DEVICES"] = "1,2,3,4,5,6,7,0"
+
+
 class Launcher:
     world_size = 2
     set_dist_env = True
@@ -28,6 +32,7 @@ class Launcher:
     def _dist_run(self, local_rank, num_procs, master_port, init_method, skip_msg=""):
         if self.set_dist_env:
             os.environ["WORLD_SIZE"] = str(num_procs)
+        set_accelerator_visible()
         torch.cuda.set_device(local_rank)
         dist.init_process_group("nccl", init_method, rank=local_rank, world_size=num_procs)
         try:

@@ -119,9 +119,10 @@ class Threads(common_fsdp.FSDPTestMultiThread):
     world_size = 2
 
     def test_threads(self):
-        total = torch.ones(1, device="cuda")
-        dist.all_reduce(total)
-        self.assertEqual((total.item(), os.getppid()), (2, IMPORTED_BY))
+        with torch.cuda.stream(torch.cuda.Stream()):
+            total = torch.ones(1, device="cuda")
+            dist.all_reduce(total)
+            self.assertEqual((total.item(), os.getppid()), (2, IMPORTED_BY))
 
     def test_one_thread_fails(self):
         self.assertEqual(self.rank, 0)
