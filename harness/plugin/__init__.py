@@ -12,6 +12,7 @@ pytest_plugins = [
     "harness.plugin.many_nodes",
     "harness.plugin.running",
     "harness.adopt.plugin",
+    "harness.adopt.colossalai_tests",
     "harness.plugin.cases",
     "harness.plugin.races",
     "harness.plugin.results",
