@@ -51,3 +51,8 @@ import_after(
     "harness.emulated.threaded_groups",
     "install",
 )
+import_after(
+    "megatron.core.transformer.moe.moe_utils",
+    "harness.engines.megatron.standins",
+    "mend_router_when_used",
+)

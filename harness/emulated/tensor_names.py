@@ -61,7 +61,8 @@ def _in_module(root: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def _in_frames() -> Iterator[tuple[str, Tensor]]:
     frame = sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
-        if frame.f_code.co_filename.startswith(_LIBRARIES):
+        file = frame.f_code.co_filename
+        if file.startswith(_LIBRARIES) or "/standins/" in file:
             continue
         snapshot = frame.f_locals
         variables = dict(snapshot)

@@ -97,6 +97,19 @@ def test_sgd_can_keep_the_decay_out_of_the_momentum(dist_env):
     assert_rounded(buffers, exact(gradients))
 
 
+def test_sgd_in_fp16_rounds_as_torchs_does(dist_env):
+    weight, buffer = torch.rand(2, 1000, dtype=FP16, device="cuda")
+    expected = weight.clone()
+    optimizer = torch.optim.SGD([expected], lr=0.25, momentum=0.125)
+    for step in range(3):
+        expected.grad = torch.rand_like(weight)
+        lists = [[expected.grad], [weight], [buffer]]
+        settings = 0, 0.125, 0, 0.25, False, step == 0, False, 1
+        multi_tensor.sgd(CHUNK, new_flag(), lists, *settings, dtypes=[(FP16,) * 3])
+        optimizer.step()
+    assert torch.equal(weight, expected)
+
+
 def test_lamb_clips_and_scales_adams_direction_to_the_weights_norm(dist_env):
     for decay, use_nvlamb, norm in [(0.2, False, 8.0), (0, False, 1.0), (0, True, 8.0)]:
         weights, moments = random(), [zeros(), zeros()]
@@ -143,7 +156,7 @@ def test_what_cuda_refuses_or_would_misread_is_an_error(dist_env):
         "no tensors": [[], []],
         "different lengths": [[good], [good, good]],
         "on cuda": [[good.cpu()], [good.cpu()]],
-        "on both": [[good], [good.cpu()]],
+        "not on the same device": [[good], [good.cpu()]],
         "not implemented": [[good.half()], [good]],
         "would read": [[good, good.half()], [good, good]],
         "different sizes": [[good], [good[0]]],
@@ -157,13 +170,24 @@ def test_what_cuda_refuses_or_would_misread_is_an_error(dist_env):
 def test_a_kernel_races_under_its_name_and_orders_nothing(dist_env):
     lists, flag, side = [random(), random(), zeros()], new_flag(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
+    weights = lists[1]
     with races.collected() as found:
         with torch.cuda.stream(side):
             settings = 0, 0.9, 0, 0.1, False, True, False, 1
             multi_tensor.sgd(CHUNK, flag, lists, *settings, dtypes=[(FP32,) * 3])
         multi_tensor.l2norm(CHUNK, flag, lists[:1], dtypes=[(FP32,)])  # both only read these
-        multi_tensor.l2norm(CHUNK, flag, lists[1:2], dtypes=[(FP32,)])
+        multi_tensor.l2norm(CHUNK, flag, [weights], dtypes=[(FP32,)])
         torch.cuda.synchronize()
     (race,) = found
     assert "multi_tensor_sgd writes" in str(race)
     assert "multi_tensor_l2norm reads" in str(race)
+    assert race.tensor.startswith("weights[")
+
+
+@pytest.mark.dist(world_size=2)  # for two devices
+def test_a_kernel_runs_on_the_device_of_its_tensors(dist_env):
+    with races.collected() as found:
+        tensors = [torch.ones(3, device=f"cuda:{1 - dist_env.rank}")]
+        multi_tensor.scale(CHUNK, new_flag(), [tensors, tensors], 2, dtypes=[(FP32, FP32)])
+        assert tensors[0].tolist() == [2, 2, 2]
+    assert not found

@@ -8,11 +8,15 @@ import torch
 
 from harness import check
 from harness.case import UsageError
+from harness.emulated import stand_ins
 from harness.engines.catalog import missing_library
 from harness.engines.megatron.drivers.engine import Megatron
 from harness.engines.megatron.plain_names import NameMap, Share
 from harness.judge.slices import left_out
 from harness.judge.verdict import CannotJudge, Divergence
+from harness.ranks import run_on_ranks
+from harness.ranks import settings as rank_settings
+from harness.run.imports import for_one_case
 from harness.run.runner import CannotRunHere
 
 needs_megatron = pytest.mark.skipif(bool(missing_library(Megatron)), reason="needs megatron-core")
@@ -109,3 +113,23 @@ class OverlooksOverflow(Megatron):
 def test_a_fault_in_megatron_is_found_by_the_plain_models_names(faulty, options, settings, words):
     with pytest.raises(Divergence, match=words):
         check("gpt2", faulty, options=options, backend="emulated", **settings)
+
+
+def route_without_transformer_engine(dist_env):
+    from megatron.core.transformer.moe import router
+
+    before = stand_ins.in_use()
+    tokens, weight = torch.randn(2, 4, 3, device="cuda")
+    logits = router.router_gating_linear(tokens, weight, None, torch.float32)
+    torch.testing.assert_close(logits, tokens @ weight.T)
+    return [name for name in stand_ins.in_use() if name not in before]
+
+
+@needs_megatron
+def test_a_users_own_experts_are_routed_without_transformer_engine():
+    with rank_settings.overridden(backend="emulated"):
+        preload = for_one_case(Megatron.preload)
+        (named,) = run_on_ranks(
+            route_without_transformer_engine, world_size=1, preload=preload, fresh=True
+        )
+    assert named == ["Transformer Engine's product in the router, by Megatron's own fallback"]

@@ -1,6 +1,7 @@
 """Stand-ins for what Megatron expects of Transformer Engine, Triton and its own processes."""
 
 import copy
+import functools
 import queue
 from typing import Any
 
@@ -40,6 +41,20 @@ def install_linear() -> None:
 )
 def install_router_product() -> None:
     _routing().te_general_gemm = None
+
+
+def mend_router_when_used(moe_utils: Any) -> None:
+    """For the user's own programs. Without Transformer Engine, 0.16 leaves that name undefined."""
+    product = getattr(moe_utils, "router_gating_linear", None)
+    if product is None or hasattr(moe_utils, "te_general_gemm"):
+        return
+
+    @functools.wraps(product)
+    def mended_product(*args: Any, **kwargs: Any) -> Any:
+        install_router_product(torch.device("cuda"))
+        return product(*args, **kwargs)
+
+    moe_utils.router_gating_linear = mended_product
 
 
 class MarkedNorm:

@@ -63,7 +63,7 @@ def checked(name: str, noop_flag: Tensor, lists: TensorLists, dtypes: Dtypes) ->
     for tensors in lists:
         for tensor, in_first_list in zip(tensors, lists[0], strict=True):
             if tensor.device != device:
-                raise RuntimeError(f"{name} got tensors on both {device} and {tensor.device}")
+                raise RuntimeError(f"{name} got a tensor that is not on the same device, {device}")
             if tensor.dtype != tensors[0].dtype:
                 raise RuntimeError(f"{name} would read a {tensor.dtype} as a {tensors[0].dtype}")
             if tensor.numel() != in_first_list.numel():
@@ -77,10 +77,14 @@ def checked(name: str, noop_flag: Tensor, lists: TensorLists, dtypes: Dtypes) ->
 
 @contextlib.contextmanager
 def launch(name: str, reads: TensorLists, writes: TensorLists) -> Iterator[None]:
-    """To race detection, the ops in here are one kernel, which allocates nothing."""
+    """To race detection, the ops in here are one kernel, which allocates nothing.
+
+    It runs on the current stream of its tensors' device, which need not be the current device.
+    """
     read = [tensor for tensors in reads for tensor in tensors]
     written = [tensor for tensors in writes for tensor in tensors]
     with (
+        torch.cuda.device([*written, *read][0].device),
         torch.no_grad(),
         torch.autocast("cuda", enabled=False),
         races.as_one_kernel(name, read, written),
@@ -230,7 +234,8 @@ def sgd(
                 direction = direction + momentum * velocity if nesterov else velocity
             if weight_decay and decay_after_momentum:
                 direction = direction + weight_decay * weight.float()
-            store(weight, weight.float() - lr * direction, unless=noop_flag)
+            # This kernel rounds the step to the weight's dtype, and then rounds the sum.
+            store(weight, weight - (lr * direction).to(weight.dtype), unless=noop_flag)
             for copy in copies:
                 store(copy, weight, unless=noop_flag)
 
