@@ -163,8 +163,10 @@ class _Session:
             raise _LeaveTheTest
         if report.skipped and hasattr(report, "wasxfail"):
             self._error = pytest.xfail.Exception(report.wasxfail.removeprefix("reason: "))
-        elif report.failed:  # nothing is raised if a strict xfail passes
-            self._error = self._raised or pytest.fail.Exception(report.longreprtext)
+        elif report.failed and self._raised and _from_the_test_on(self._raised.__traceback__):
+            self._error = self._raised
+        elif report.failed:  # by pytest's own account, as for a fixture that it cannot find
+            self._error = pytest.fail.Exception(report.longreprtext)
         elif report.skipped and isinstance(report.longrepr, tuple):
             self._skip_reason = report.longrepr[2].removeprefix("Skipped: ")
         if self._error:
@@ -172,11 +174,11 @@ class _Session:
 
 
 def _from_the_test_on(frames: TracebackType | None) -> TracebackType | None:
-    """Or else the whole traceback, if the error is one of pytest's own."""
+    """None if all of the frames are pytest's."""
     frame = frames
     while frame and frame.tb_frame.f_globals.get("__name__", "").startswith(("_pytest", "pluggy")):
         frame = frame.tb_next
-    return frame or frames
+    return frame
 
 
 _session: _Session | None = None

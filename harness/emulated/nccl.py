@@ -40,6 +40,7 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         An idle NCCL group costs next to nothing, so programs make hundreds and never end them.
         """
         timeout = getattr(options, "_timeout", options) or TIMEOUT
+        store = _unused_part(store, rank, size)
         self._device_key = os.getpid(), os.environ.get("GLOO_SOCKET_IFNAME")
         alike = (other for other in _backends.values() if other._device_key == self._device_key)
         if (earlier := next(alike, None)) is not None:
@@ -61,6 +62,17 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         pass
 
     perform_nocolor_split = _group_start = _group_end = _add_ephemeral_timeout = _idle
+
+
+def _unused_part(store: Any, rank: int, size: int) -> Any:
+    """torchrun's store outlives a group, and gloo would connect to the addresses of the last one.
+
+    Tests often make and destroy the default group one after another, each time under one name.
+    """
+    if size == 1:
+        return store
+    generation = store.add(f"joins of rank {rank} of {size}", 1)
+    return dist.PrefixStore(f"{size} ranks, generation {generation}", store)
 
 
 def _group_of(process_group: Any, ranks: Sequence[int] = ()) -> Group:

@@ -51,6 +51,7 @@ def output(project, warm_python):
         ("test_skip_beside_a_failure", "failure", "rank 1 raised KeyError: 'planted'"),
         ("test_skip_beside_a_pass", "passed", ""),
         ("test_xfail", "pytest.xfail", ""),
+        ("test_no_fixture", "failure", "fixture 'missing' not found"),
         ("test_no_kernel", "pytest.skip", "my_kernel is a compiled CUDA kernel"),
         ("test_id_differs[0]", "failure", "rank 1 did not collect this test"),
         ("test_race", "failure", "mul_ writes it"),

@@ -1,5 +1,6 @@
 """The `nccl` groups of emulated GPUs."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,19 @@ def test_further_groups_start_no_thread_that_polls(dist_env):
         dist.all_reduce(total, group=group)
         dist.destroy_process_group(group)
     assert total.item() == 16
+
+
+def join_again_and_again(rank, world_size, port):
+    torch.cuda.set_device(rank)
+    store = dist.TCPStore("127.0.0.1", port, world_size, is_master=rank == 0)
+    total = torch.ones(1, device="cuda")
+    for late_rank in (0, 1, 0):
+        time.sleep(0.1 if rank == late_rank else 0)  # so that its peer could read an old address
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=world_size)
+        dist.all_reduce(total)
+        dist.destroy_process_group()
+    return total.item()
+
+
+def test_groups_may_follow_each_other_on_one_store():
+    assert spawn(join_again_and_again, 2) == [8, 8]

@@ -70,6 +70,10 @@ def test_xfail():
     raise KeyError
 
 
+def test_no_fixture(missing):
+    raise AssertionError
+
+
 def test_no_kernel():
     raise cannot_run("my_kernel")
 
