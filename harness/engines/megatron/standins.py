@@ -1,4 +1,4 @@
-"""Stand-ins for what Megatron expects of Transformer Engine, Triton and its own processes."""
+"""Stand-ins for what Megatron expects of Transformer Engine and its own processes."""
 
 import copy
 import functools
@@ -78,12 +78,6 @@ class MarkedNorm:
 @stand_in("Transformer Engine's sequence-parallel norms, by torch's", on=["emulated", "nccl"])
 def install_marked_norms() -> None:
     """Only names it: nothing is patched."""
-
-
-@stand_in("Megatron's compiled functions, run uncompiled", on=["emulated"])
-def install_eager_functions() -> None:
-    """Megatron puts `torch.compile` around small functions, and emulated GPUs run no Triton."""
-    torch.compiler.set_stance("force_eager")
 
 
 @stand_in("the checkpoint writer's queue server, by a queue in the rank", on=["emulated", "nccl"])

@@ -7,7 +7,7 @@ from harness.engines.standins import stand_in
 _COMPILED = ("muon_update", "zeropower_via_newtonschulz5", "zeropower_via_gram_newtonschulz")
 
 
-@stand_in("DeepSpeed's Muon without torch.compile", on=["gloo", "emulated"])
+@stand_in("DeepSpeed's Muon without torch.compile")
 def install() -> None:
     for module in [module for name, module in sys.modules.items() if name.startswith("deepspeed.")]:
         for name in vars(module).keys() & _COMPILED:

@@ -46,7 +46,6 @@ class Megatron(declared.Megatron, Engine):
 
         super().__init__(job)
         warnings.filterwarnings("ignore", _IDLE_WARNINGS)
-        standins.install_eager_functions(job.env.device)
         grid = Grid.of(self.options, job.reshards)
         groups.arrange(grid)
         plain: Any = job.build_model()
