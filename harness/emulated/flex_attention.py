@@ -95,17 +95,12 @@ def _check(node: Any) -> None:
         raise cannot_run("FlashAttention-4", "Leave BACKEND out of FlexAttention's kernel_options")
 
 
-def replace_in(graph: torch.fx.GraphModule) -> None:
-    """In one of AOTAutograd's graphs, and in those that it calls."""
-    for module in graph.modules():
-        if not isinstance(module, torch.fx.GraphModule):
-            continue
-        for node in module.graph.nodes:
-            if node.target is torch.ops.higher_order.flex_attention:
-                _check(node)
-                stand_ins.note("compiled FlexAttention, by torch's unfused one")
-                node.target = _forward
-            elif node.target is torch.ops.higher_order.flex_attention_backward:
-                needed = [isinstance(gradient, Tensor) for gradient in node.meta["val"][3]]
-                node.target, node.args = _backward, (needed, *node.args)
-        module.recompile()
+def replace(node: torch.fx.Node) -> None:
+    """If this node of one of AOTAutograd's graphs is FlexAttention's."""
+    if node.target is torch.ops.higher_order.flex_attention:
+        _check(node)
+        stand_ins.note("compiled FlexAttention, by torch's unfused one")
+        node.target = _forward
+    elif node.target is torch.ops.higher_order.flex_attention_backward:
+        needed = [isinstance(gradient, Tensor) for gradient in node.meta["val"][3]]
+        node.target, node.args = _backward, (needed, *node.args)

@@ -45,7 +45,13 @@ def _compile_graph(graph: Any, example_inputs: Any, is_one_operator: bool) -> An
     from torch._dynamo.backends.debugging import boxed_nop
     from torch._higher_order_ops import wrap
 
-    flex_attention.replace_in(graph)
+    for module in graph.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in list(module.graph.nodes):
+                flex_attention.replace(node)
+                _take_numbers_from_the_cpu(node)
+                _fill_by_mask(node)
+            module.recompile()
     run_operators = boxed_nop(graph, example_inputs)
 
     def run_unseen(inputs: list[Any]) -> Any:
@@ -65,6 +71,54 @@ def _compile_graph(graph: Any, example_inputs: Any, is_one_operator: bool) -> An
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def _value(node: Any) -> Any:
+    """The fake tensor that the node gave when it was traced."""
+    value = node.meta.get("val") if isinstance(node, torch.fx.Node) else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def _on_device(number: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.full((), number.item(), dtype=number.dtype, device=device)
+
+
+def _take_numbers_from_the_cpu(node: torch.fx.Node) -> None:
+    """A generated kernel gets a CPU tensor without dimensions as a number.
+
+    Some of torch's own kernels refuse one, and others wait for a copy of it.
+    """
+    is_generated = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_generated |= node.target is torch.ops.aten.index_put.default
+    if node.target is torch.ops.aten._to_copy.default:  # a constant is made on the device
+        is_generated = node.all_input_nodes[0].target is torch.ops.aten.lift_fresh_copy.default
+    if not is_generated or _value(node) is None or not _value(node).is_cuda:
+        return
+    for argument in node.all_input_nodes:
+        value = _value(argument)
+        if value is not None and value.is_cpu and value.dim() == 0:
+            with node.graph.inserting_before(node):
+                number = node.graph.call_function(_on_device, (argument, _value(node).device))
+            number.meta["val"] = value
+            node.replace_input_with(argument, number)
+
+
+def _filled(tensor: torch.Tensor, masks: Any, number: torch.Tensor, adds: bool = False) -> Any:
+    mask = masks[0].view(*masks[0].shape, *[1] * (tensor.dim() - masks[0].dim()))
+    filled = torch.where(mask, tensor + number if adds else number, tensor)
+    return torch.empty_like(tensor).copy_(filled)  # for the strides that the graph expects
+
+
+def _fill_by_mask(node: torch.fx.Node) -> None:
+    """`tensor[mask] = number` becomes a `where`. torch's own kernel waits for the mask's count."""
+    if node.target is not torch.ops.aten.index_put.default:
+        return
+    indices: Any = node.args[1]
+    mask, number = _value(indices[0]), _value(node.args[2])
+    if len(indices) > 1 or mask is None or number is None:
+        return
+    if mask.dtype == torch.bool and mask.is_cuda and number.dim() == 0:
+        node.target = _filled
 
 
 def _note_no_cuda_graphs() -> None:

@@ -106,7 +106,8 @@ def test_a_matrix_product(dtype):
         total = tl.zeros((16, 16), tl.float32)
         for start in range(0, depth, 16):
             left = tl.load(a + rows * depth + columns + start.to(tl.int64))
-            total += tl.dot(left, tl.load(b + (rows + start) * 16 + columns))
+            right = tl.load(b + (rows + start) * 16 + columns)
+            total += tl.dot(left, right, input_precision="bf16x6")
         tl.store(out + rows * 16 + columns, total)
 
     a, b, out = random(16, 48, dtype=dtype), random(48, 16, dtype=dtype), random(16, 16)

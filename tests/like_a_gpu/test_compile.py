@@ -59,3 +59,20 @@ def test_a_region_of_a_graph_is_compiled():
     values = torch.full((2,), 3.0, device="cuda", requires_grad=True)
     torch.compile(function, backend=backend)(values).backward()
     assert values.grad.tolist() == [6, 6]
+
+
+def test_compiled_code_takes_numbers_from_the_cpu_and_does_not_make_the_host_wait():
+    @torch.compile
+    def function(values, index, limit):
+        values = values.clamp(max=limit)
+        values[values[:, 0] < 0] = values.max()
+        values[index] = 7.0
+        return values * torch.tensor(1.0).to(values.device)
+
+    values = torch.tensor([[-1.0, 0], [1, 5], [0, 0]], device="cuda")
+    arguments = values, torch.tensor([2], device="cuda"), torch.tensor(3.0)
+    function(*arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = function(*arguments)
+    graph.replay()
+    assert result.tolist() == [[3, 3], [1, 3], [7, 7]]

@@ -177,3 +177,14 @@ def test_collectives_communicate_only_in_a_replay(dist_env):
         graph.replay()
         total = 2 * (2 * number + 1)
         assert gathered.tolist() == [[total] * 2, [total + 1] * 2]
+
+
+@on_one_gpu
+@pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="this torch lacks it")
+def test_the_graph_of_any_accelerator():
+    values = torch.ones(1, device="cuda")
+    with torch.Stream(), (graph := torch.accelerator.Graph()):
+        values.mul_(2)
+    graph.replay()
+    graph.replay()
+    assert values.item() == 4

@@ -167,11 +167,16 @@ def _argument(value: Any, type_name: Any) -> Any:
 
 
 def run(
-    source: Any, grid: Sequence[int], values: Sequence[Any], accesses: Accesses, debug: bool
+    source: Any, grid: Sequence[int], values: Sequence[Any], accesses: Accesses, options: Any
 ) -> None:
-    """Runs the grid's programs one after another. `debug` turns `tl.device_assert` on."""
+    """Runs the grid's programs one after another. The options are the compiler's."""
     builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, debug=debug, sanitize_overflow=debug)
+    builder.options = dataclasses.replace(
+        builder.options,
+        debug=options.debug,  # which turns `tl.device_assert` on
+        sanitize_overflow=options.debug and options.sanitize_overflow,
+        allowed_dot_input_precisions=options.allowed_dot_input_precisions,
+    )
     builder.accesses = accesses
     builder.set_grid_dim(*grid)
     try:

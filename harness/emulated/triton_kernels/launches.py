@@ -94,7 +94,7 @@ class InterpretedKernel:
         with races.unwatched():  # so this only waits for the collectives that still use them
             ops.note_kernel(self.name, [], accesses.allocations())
         with _lock:
-            language.run(self.src, grid, values, accesses, debug=bool(self.metadata.debug))
+            language.run(self.src, grid, values, accesses, self.metadata)
         ops.note_kernel(self.name, accesses.reads(), accesses.writes())
 
 
