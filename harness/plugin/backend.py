@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Generator
 
 import pytest
 
@@ -32,6 +33,19 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> None:
             raise pytest.skip.Exception(lacking[0], _use_item_location=True)
         except pytest.skip.Exception:
             call.excinfo = pytest.ExceptionInfo.from_current()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """Skips a file that loads such a kernel as it is imported, whose error would stop the run."""
+    report = yield
+    errors = [line for line in report.longreprtext.splitlines() if line.startswith("E ")]
+    if report.failed and errors and (lacking := _NO_KERNEL.search(errors[-1])):
+        report.outcome = "skipped"
+        report.longrepr = (str(collector.path), 1, f"Skipped: {lacking[0]}")
+    return report
 
 
 def emulate_if_asked(config: pytest.Config, backend: str | None) -> None:

@@ -84,6 +84,11 @@ def test_inference_kernels():
 
     InferenceOpsLoader().load()
 """
+KERNEL_AT_IMPORT = """
+from harness.emulated.refusals import cannot_run
+
+raise cannot_run("my_kernel")
+"""
 ENDS_AFTER_BACKWARD = """
 import os, sys, time, torch
 
@@ -145,7 +150,9 @@ def test_their_own_dist_tests(tmp_path):
 
 @pytest.mark.skipif(not importlib.util.find_spec("colossalai"), reason="needs colossalai")
 def test_a_cuda_kernel_has_a_named_stand_in_or_is_a_skip(tmp_path):
+    (tmp_path / "test_at_import.py").write_text(KERNEL_AT_IMPORT)
     output = run_tests(tmp_path, HYBRID_ADAM)
+    assert "1 passed, 2 skipped" in output.splitlines()[-1], output
     assert "dist tests: 1 passed, 1 skipped" in output, output
     assert "ColossalAI's fused optimizer kernels, by torch's ops" in output
 
