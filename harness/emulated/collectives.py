@@ -221,8 +221,12 @@ def alltoall_(group: Group, outputs: Tensors, inputs: Tensors, *_: Any) -> Reque
 def alltoall_base_(
     group: Group, output: Tensor, sent: Tensor, rows: Any, rows_sent: Any, *_: Any
 ) -> Request:
-    got = checks.split_rows(group, output, rows)
-    return _request([_all_to_all(checks.split_rows(group, sent, rows_sent), got)], [output], [sent])
+    if rows or rows_sent:
+        got = checks.split_rows(group, output, rows)
+        parts = checks.split_rows(group, sent, rows_sent)
+    else:
+        got, parts = checks.split_equally(group, output), checks.split_equally(group, sent)
+    return _request([_all_to_all(parts, got)], [output], [sent])
 
 
 def barrier(group: Group, tensor: Tensor, device_ids: Sequence[int], *_: Any) -> Request:

@@ -91,6 +91,13 @@ def require_share(group: Group, whole: Tensor, share: Tensor) -> None:
         raise ValueError("one tensor's size must be equal to world_size times the other's")
 
 
+def split_equally(group: Group, tensor: Tensor) -> Sequence[Tensor]:
+    """For all_to_all_single without any split sizes."""
+    if nccl_releases.SPLITS_ONLY_ROWS or tensor.numel() % group.size:
+        return split_rows(group, tensor, [])
+    return contiguous(group, tensor).tensor_split(group.size)
+
+
 def split_rows(group: Group, tensor: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
     """For all_to_all_single."""
     memory = contiguous(group, tensor)

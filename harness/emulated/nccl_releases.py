@@ -12,6 +12,10 @@ from torch import Tensor
 _RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
 _IS_NCCL2 = _RELEASE >= (2, 15)
 
+#: Whether `alltoall_base` without split sizes insists on whole rows. It began to with pull request
+#: 191511, which changed gloo too, and this fact alone was taken from there and from gloo.
+SPLITS_ONLY_ROWS = _RELEASE >= (2, 14)
+
 #: The keys of `ncclDataType`, and the cases of nccl2's `getNcclDataTypeInternal`.
 DTYPES = frozenset(
     {

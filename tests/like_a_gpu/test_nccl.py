@@ -43,6 +43,18 @@ def test_uneven_parts(dist_env):
 
 
 @on_three_ranks
+def test_all_to_all_splits_within_a_row_before_torch_2_14(dist_env):
+    sent = torch.arange(3.0, device="cuda")[None] + 10 * dist_env.rank
+    received = torch.empty_like(sent)
+    if torch.__version__ >= (2, 14):
+        with pytest.raises(RuntimeError, match="does not divide equally"):
+            dist.all_to_all_single(received, sent)
+    else:
+        dist.all_to_all_single(received, sent)
+        assert (received - dist_env.rank).tolist() == [[0, 10, 20]]
+
+
+@on_three_ranks
 def test_collectives_with_a_root(dist_env):
     is_root = dist_env.rank == 1
     value, parts = own(dist_env, 1), [own(dist_env, 1) for _ in range(3)] if is_root else None
