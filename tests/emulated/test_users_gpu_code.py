@@ -85,6 +85,7 @@ def test_inference_kernels():
     InferenceOpsLoader().load()
 """
 KERNEL_AT_IMPORT = """
+import torch
 from harness.emulated.refusals import cannot_run
 
 raise cannot_run("my_kernel")
