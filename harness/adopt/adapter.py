@@ -1,7 +1,7 @@
 """What each kind of test class must supply, and the call that takes its launcher's place."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pytest
 
@@ -12,8 +12,17 @@ __tracebackhide__ = True
 T = TypeVar("T")
 
 
+class EarlyStart(NamedTuple):
+    """When pytest begins to import the one module, the fork server begins with the libraries."""
+
+    at_import_of: str
+    libraries: tuple[str, ...]
+
+
 class Adapter:
     """Its module is loaded in every run that uses shardcheck, so it imports no library."""
+
+    early_start: EarlyStart | None = None
 
     def recognizes(self, item: pytest.Function) -> bool:
         raise NotImplementedError

@@ -4,22 +4,20 @@ They are in DeepSpeed's tests/unit/common.py, which is not installed: other proj
 any release and under any name. So we know them by their attributes. The project's conftest still
 calls each test, and the class still finds its fixtures and world sizes. Only `_launch_procs` is
 ours. On each rank it calls the class's own entry point, whose parameters differ between releases.
-
-Every test gets new ranks, even with `reuse_dist_env`. That option is there to save the start of
-the processes, and ours cost only a fork.
 """
 
 import inspect
 import multiprocessing
+import os
 import queue
 import sys
 import tempfile
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
 from harness import ranks
-from harness.adopt.adapter import Adapter, defining_class, run_on_ranks
+from harness.adopt.adapter import Adapter, EarlyStart, defining_class, run_on_ranks
 from harness.ranks.devices import gpu_names
 from pytest_shardcheck.marker import parameters
 
@@ -29,7 +27,18 @@ _ENTRY_POINTS = ("_dist_run", "_dist_init")  # the second in older releases
 _KNOWN_PARAMETERS = {"self", "local_rank", "num_procs", "master_port", "init_method", "skip_msg"}
 
 
+#: What `cpuinfo` has answered on a rank. It takes over a second, and each CPU optimizer asks.
+_cpu_description: str | None = None
+
+
+class _Ending(NamedTuple):
+    reason_to_skip: str | None
+    cpu_description: str | None
+
+
 class DistributedTests(Adapter):
+    early_start = EarlyStart(at_import_of="deepspeed.ops", libraries=(__name__, "deepspeed"))
+
     def recognizes(self, item: pytest.Function) -> bool:
         return bool(_classes_of(item))
 
@@ -117,17 +126,25 @@ def _launch_if_gpus_suffice(test: Any, world_size: int, init_method: str | None 
 
 
 def _launch(test: Any, world_size: int, init_method: str | None = None) -> None:
-    skips = run_on_ranks(
+    global _cpu_description
+    pool = type(test).__qualname__ if _reuses_ranks(test) else None
+    endings = run_on_ranks(
         _run,
         test,
         world_size,
         init_method,
+        _cpu_description,
         world_size=world_size,
         libraries=_libraries(),
         test_class=type(test),
+        pool=pool,
     )
+    _cpu_description = endings[0].cpu_description
+    skips = [ending.reason_to_skip for ending in endings]
     reasons = [reason for reason in skips if reason is not None]
     if len(set(skips)) > 1 and _has_a_pool(test):
+        if pool:
+            ranks.stop_pool(pool)
         pytest.fail(f"the ranks must all skip for one reason, or none: {skips}", pytrace=False)
     if reasons:
         raise pytest.skip.Exception(reasons[0], _use_item_location=True)
@@ -138,9 +155,46 @@ def _has_a_pool(test: Any) -> bool:
     return hasattr(test, "_dist_destroy") and not getattr(test, "non_daemonic_procs", False)
 
 
-def _run(rank: int, port: int, test: Any, world_size: int, init_method: str | None) -> str | None:
-    """Runs on each rank, and returns its reason if it skipped the test."""
+def _reuses_ranks(test: Any) -> bool:
+    is_forbidden = os.environ.get("DS_DISABLE_REUSE_DIST_ENV") == "1"
+    return getattr(test, "reuse_dist_env", False) and _has_a_pool(test) and not is_forbidden
+
+
+def _run(
+    rank: int,
+    port: int,
+    test: Any,
+    world_size: int,
+    init_method: str | None,
+    cpu_description: str | None,
+) -> _Ending:
+    """Runs on each rank."""
     multiprocessing.set_start_method("forkserver", force=True)  # for the test's own processes
+    _describe_cpu_once(cpu_description)
+    reason_to_skip = _call_entry_point(rank, port, test, world_size, init_method)
+    return _Ending(reason_to_skip, _cpu_description)
+
+
+def _describe_cpu_once(known: str | None) -> None:
+    global _cpu_description
+    _cpu_description = known
+    cpuinfo: Any = sys.modules.get("cpuinfo.cpuinfo")
+    describe = getattr(cpuinfo, "get_cpu_info_json", None)
+    if describe is None or describe.__module__ == __name__:
+        return
+
+    def describe_once() -> str:
+        global _cpu_description
+        _cpu_description = _cpu_description or str(describe())
+        return _cpu_description
+
+    cpuinfo.get_cpu_info_json = describe_once
+
+
+def _call_entry_point(
+    rank: int, port: int, test: Any, world_size: int, init_method: str | None
+) -> str | None:
+    """Returns this rank's reason if it skipped the test."""
     skips: queue.SimpleQueue[str] = queue.SimpleQueue()
     known = {
         "local_rank": rank,
@@ -154,7 +208,7 @@ def _run(rank: int, port: int, test: Any, world_size: int, init_method: str | No
     entry_point.__globals__["set_accelerator_visible"] = lambda: None
     arguments = {name: known[name] for name in inspect.signature(entry_point).parameters}
     returned = entry_point(**arguments)
-    if _has_a_pool(test):
+    if _has_a_pool(test) and not _reuses_ranks(test):
         test._dist_destroy()
     # The reason is either put in the queue, or returned in its place. Without a queue, "" is none.
     if isinstance(returned, str) and (returned or "skip_msg" in arguments):

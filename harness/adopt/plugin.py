@@ -1,5 +1,7 @@
 """Hands each collected test to the adapter that knows its kind, if `--dist-backend` is given."""
 
+import sys
+from collections.abc import Generator
 from contextlib import suppress
 
 import pytest
@@ -31,6 +33,21 @@ class Adoption:
         self._has_started_imports = False
         config.add_cleanup(self._patches.undo)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        sys.meta_path.insert(0, self)
+        try:
+            return (yield)
+        finally:
+            with suppress(ValueError):
+                sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """Python calls this for each import. So the ranks' imports run beside pytest's own."""
+        for adapter in ADAPTERS:
+            if adapter.early_start and adapter.early_start.at_import_of == name:
+                self._start_imports(adapter.early_start.libraries)
+
     def pytest_pycollect_makeitem(
         self, collector: pytest.Collector, name: str, obj: object
     ) -> None:
@@ -51,7 +68,11 @@ class Adoption:
         if not is_dist(item):
             timeout = self._config.getoption("dist_timeout") or adapter.timeout(item)
             item.add_marker(pytest.mark.dist(timeout=timeout))
-        if not self._has_started_imports and runs_tests(self._config):
+        if not self._has_started_imports:
             self._has_started_imports = True
+            self._start_imports(adapter.libraries(item))  # while pytest imports the other files
+
+    def _start_imports(self, libraries: tuple[str, ...]) -> None:
+        if runs_tests(self._config):
             with suppress(ranks.BackendUnavailable):  # the end of the collection reports it
-                ranks.prestart(adapter.libraries(item))  # while pytest imports the other files
+                ranks.prestart(libraries)

@@ -22,7 +22,7 @@ from unittest import mock
 import pytest
 
 from harness import ranks
-from harness.adopt.adapter import Adapter, run_on_ranks
+from harness.adopt.adapter import Adapter, EarlyStart, run_on_ranks
 
 __tracebackhide__ = True
 
@@ -30,6 +30,7 @@ _COMMON = "torch.testing._internal.common_distributed"
 
 
 class _TorchAdapter(Adapter):
+    early_start = EarlyStart(at_import_of=_COMMON, libraries=(__name__, _COMMON))
     launcher_name: str
     #: The launcher's methods that our ranks make no use of.
     bypassed: tuple[str, ...]

@@ -47,6 +47,7 @@ def output(project, warm_python):
         ("test_one_rank_skips", "failure", "must all skip for one reason, or none"),
         ("test_xfail", "pytest.xfail", ""),
         ("test_too_few_gpus", "pytest.skip", "it needs 9 GPUs, and there are 8"),
+        ("test_same_group[1]", "passed", ""),
         ("test_none_is_set", "passed", ""),
         ("test_skip_in_a_queue", "pytest.skip", "rank 0 of 1"),
         ("test_rank_failing_-1", "passed", ""),
@@ -79,7 +80,7 @@ def test_outcome(project, output, name, outcome, message):
 
 
 def test_they_count_as_dist_tests(project, output):
-    assert "dist tests: 11 passed, 9 failed, 6 skipped, 2 xfailed, 1 deselected by" in output
+    assert "dist tests: 13 passed, 9 failed, 6 skipped, 2 xfailed, 1 deselected by" in output
     stored = {record.id: record.outcome for record in read_results(project / "results")}
     assert stored["like_deepspeed.py::TestOnRanks::test_sizes"] is Standing.PASSES
     assert stored["like_torch.py::Continuous::test_3_fails"] is Standing.FAILS

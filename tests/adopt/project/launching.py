@@ -34,7 +34,8 @@ class Launcher:
             os.environ["WORLD_SIZE"] = str(num_procs)
         set_accelerator_visible()
         torch.cuda.set_device(local_rank)
-        dist.init_process_group("nccl", init_method, rank=local_rank, world_size=num_procs)
+        if not dist.is_initialized():
+            dist.init_process_group("nccl", init_method, rank=local_rank, world_size=num_procs)
         try:
             self.method(**self.values)
         except pytest.skip.Exception as skip:

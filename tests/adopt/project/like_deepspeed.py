@@ -54,6 +54,16 @@ class TestOnRanks(DistributedTest):
         pass
 
 
+class TestReusing(DistributedTest):
+    reuse_dist_env = True
+    worlds = []
+
+    @pytest.mark.parametrize("earlier_tests", [0, 1])
+    def test_same_group(self, earlier_tests):
+        assert self.worlds == [dist.group.WORLD] * earlier_tests
+        self.worlds.append(dist.group.WORLD)
+
+
 class TestWithoutVariables(DistributedTest):
     world_size = 1
     set_dist_env = False
