@@ -50,6 +50,8 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
             super().__init__(store, rank, size, shared)
         else:
             super().__init__(store, rank, size, timeout)
+        # Or a rank that ends the group unused, as NCCL allows, breaks a peer's connecting.
+        super().barrier(dist.BarrierOptions()).wait()
         self._global_ranks = getattr(options, "global_ranks_in_group", [])
 
     def name(self) -> str:
