@@ -12,6 +12,7 @@ import os
 import random
 import shlex
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,7 @@ REASON_WIDTH = 160
 class Ending(NamedTuple):
     outcome: str
     reason: str = ""
+    seconds: float = 0.0
 
 
 class Run(NamedTuple):
@@ -64,7 +66,10 @@ class Suite:
         seconds = time.perf_counter() - start
         reports = [line for line in lines if "outcome" in line]
         reports.sort(key=lambda line: OUTCOMES.index(line["outcome"]))
-        worst = {line["test"]: Ending(line["outcome"], line["reason"]) for line in reports}
+        worst = {
+            line["test"]: Ending(line["outcome"], line["reason"], line.get("seconds", 0.0))
+            for line in reports
+        }
         return Run(seconds, {test: worst.get(test, Ending("not run")) for test in tests})
 
     def _pytest(self, name: str, command: Sequence[str], tests: Sequence[str]) -> list[Any]:
@@ -123,6 +128,11 @@ def print_comparison(ours: Run, theirs: Run) -> None:
         print("the times cannot be compared, since a run left out some tests")
     else:
         print(f"our ranks are {theirs.seconds / ours.seconds:.1f} times as fast")
+    pairs = zip(ours.endings.values(), theirs.endings.values(), strict=True)
+    passed = [(here, there) for here, there in pairs if here.outcome == there.outcome == "passed"]
+    if ratios := sorted(there.seconds / here.seconds for here, there in passed):
+        least, median, most = ratios[0], statistics.median(ratios), ratios[-1]
+        print(f"a passing test alone: {median:.1f} times, from {least:.1f} to {most:.1f}")
 
 
 def _short(reason: str) -> str:

@@ -30,7 +30,9 @@ def pytest_runtest_logreport(report: pytest.TestReport) -> None:
     if report.when == "call" or not report.passed:
         is_xfail = report.skipped and hasattr(report, "wasxfail")
         outcome = "xfailed" if is_xfail else report.outcome
-        _append(test=report.nodeid, outcome=outcome, reason=_reason(report))
+        _append(
+            test=report.nodeid, outcome=outcome, reason=_reason(report), seconds=report.duration
+        )
 
 
 def _reason(report: pytest.TestReport | pytest.CollectReport) -> str:
