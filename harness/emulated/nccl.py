@@ -51,7 +51,7 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         else:
             super().__init__(store, rank, size, timeout)
         # Or a rank that ends the group unused, as NCCL allows, breaks a peer's connecting.
-        super().barrier(dist.BarrierOptions()).wait()
+        super().barrier(dist.BarrierOptions()).wait()  # type: ignore[misc]
         self._global_ranks = getattr(options, "global_ranks_in_group", [])
 
     def name(self) -> str:
