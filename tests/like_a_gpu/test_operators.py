@@ -184,6 +184,17 @@ def test_rms_norm():
     assert_near_with_gradients(norm, norm, inputs)
 
 
+@one_rank
+def test_a_layer_norm_keeps_its_statistics_in_fp32():
+    def norm(values, weight, bias):
+        return F.layer_norm(values, (16,), weight, bias)
+
+    inputs = [drawn(*shape, dtype=torch.bfloat16) for shape in ((3, 16), (16,), (16,))]
+    assert_near_with_gradients(norm, norm, inputs)
+    _, mean, _ = torch.native_layer_norm(inputs[0], (16,), None, None, 1e-5)
+    assert_near(mean, exact(inputs[0]).mean(-1, keepdim=True), torch.float32)
+
+
 def resized(mode):
     return lambda images: F.interpolate(images, size=3, mode=mode, antialias=True)
 

@@ -23,10 +23,12 @@ inline Maybe<OperatorHandle> python_kernel_of(const c10::FunctionSchema& schema)
   return c10::Dispatcher::singleton().findSchema({name, schema.overload_name()});
 }
 
-// These compute 16-bit floats in fp32 and round once, as CUDA's kernels do. The CPU has the first
-// ones too, but they are up to 30 times slower on a processor without 16-bit instructions.
+// These compute 16-bit floats in fp32 and round once, as CUDA's kernels do. The CPU's own products
+// are up to 30 times slower on a processor without 16-bit instructions, its layer norm rounds the
+// statistics, and it lacks the rest.
 inline const std::set<std::string> kComputedInFp32 = {
     "mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward",
+    "native_layer_norm", "native_layer_norm_backward",
     "avg_pool3d", "avg_pool3d_backward", "polygamma", "round", "rrelu_with_noise",
     "_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward",
     "_upsample_bicubic2d_aa", "_upsample_bicubic2d_aa_backward",
@@ -34,10 +36,16 @@ inline const std::set<std::string> kComputedInFp32 = {
     "multilabel_margin_loss_forward", "multilabel_margin_loss_backward"};
 
 // The arguments' 16-bit dtype. With a mix of floats there is none, so the CPU's kernel objects.
-inline Maybe<ScalarType> only_16_bit_dtype(ArrayRef<IValue> arguments) {
+inline Maybe<ScalarType> only_16_bit_dtype(
+    const c10::FunctionSchema& schema, ArrayRef<IValue> arguments) {
   std::set<ScalarType> dtypes;
-  for (const Tensor& t : tensors_in(arguments))
-    if (t.is_floating_point()) dtypes.insert(t.scalar_type());
+  for (size_t position = 0; position < arguments.size(); ++position) {
+    const std::string& name = schema.arguments()[position].name();
+    if (name == "mean" || name == "rstd") continue;  // a layer norm's statistics are fp32
+    for_tensors(arguments[position], [&](const Tensor& t) {
+      if (t.is_floating_point()) dtypes.insert(t.scalar_type());
+    });
+  }
   if (dtypes.size() != 1 || !(dtypes.contains(kHalf) || dtypes.contains(kBFloat16))) return {};
   return *dtypes.begin();
 }
@@ -60,7 +68,8 @@ inline void run_widened(
     if (t.sizes() != widened.sizes()) t.resize_(widened.sizes());
     t.copy_(widened);
   }
-  for (size_t position = 0; position < results; ++position) {
+  const size_t rounded = schema.name() == "aten::native_layer_norm" ? 1 : results;
+  for (size_t position = 0; position < rounded; ++position) {
     change_tensors(torch::jit::peek(*stack, position, results), [&](const Tensor& result) {
       for (auto& [t, widened] : written)
         if (widened.is_same(result)) return t;
@@ -121,7 +130,8 @@ inline void run_on_host(const OperatorHandle& op, Stack* stack) {
   if (kernel.counts_integers && c10::isIntegralType(dtype, /*includeBool=*/false))
     return run_widened(op, stack, dtype, kDouble);
   if (kernel.computes_in_fp32)
-    if (auto narrow = only_16_bit_dtype(arguments)) return run_widened(op, stack, *narrow, kFloat);
+    if (auto narrow = only_16_bit_dtype(schema, arguments))
+      return run_widened(op, stack, *narrow, kFloat);
   try {
     op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
   } catch (const c10::Error& error) {
