@@ -26,6 +26,7 @@ from harness.ranks import (
     rank_warnings,
     wire,
 )
+from harness.ranks.config import settings
 from harness.ranks.errors import PreloadFailed
 from harness.ranks.loopback import stores_on_loopback
 from harness.ranks.process_group import launch
@@ -92,7 +93,7 @@ class _Rank:
         import torch
 
         torch.set_num_threads(1)
-        if start.backend in ("gloo", "emulated"):
+        if (start.backend or settings.backend) in ("gloo", "emulated"):
             _stop_threads_preempting()
         self._dist_env = None
         if start.backend:
