@@ -47,10 +47,17 @@ def run_dist(rank, world_size, port, factor, **old):
     compare(factor=factor)
 
 @pytest.mark.dist
-@pytest.mark.parametrize("old", [{}, {"config": {}}])
 @rerun_if_address_is_in_use()
-def test_right(old):
-    spawn(run_dist, 2, factor=1, **old)
+def test_right():
+    spawn(run_dist, 2, factor=1)
+
+@pytest.fixture
+def spawned_as_of_old():
+    return spawn(run_dist, 2, factor=1, config={})
+
+@pytest.mark.dist
+def test_right_in_a_fixture(spawned_as_of_old):
+    assert len(spawned_as_of_old) == 2
 
 @pytest.mark.dist
 def test_wrong():

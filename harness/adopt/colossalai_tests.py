@@ -76,13 +76,13 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    __tracebackhide__ = True
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    """Its fixtures may call `spawn` too."""
     preload = ranks.settings.spawn_preload
     if isinstance(item, pytest.Function) and _IS_ADOPTED in item.stash:
         preload = (*_patching_modules(), _SLOW_IMPORT, ranks.source_of(item.module.__name__))
     with ranks.settings.overridden(spawn_preload=preload):
-        yield
+        return (yield)
 
 
 def _adopts(node: pytest.Module | pytest.Function) -> bool:
