@@ -144,6 +144,10 @@ class _Session:
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         return collection_path in self._finished_files or None
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        """As in the pytest that started the ranks, so that -m selects the same tests."""
+        item.add_marker("dist")
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             self._collection_errors.append(report.longreprtext)
@@ -161,6 +165,8 @@ class _Session:
         """A failure ends the rank at once. Its teardown might wait for peers that wait for it."""
         if self._error:  # a subtest's, which the test around it has now reported too
             raise _LeaveTheTest
+        if hasattr(report, "context") and not report.failed:  # a subtest, and its test goes on
+            return
         if report.skipped and hasattr(report, "wasxfail"):
             self._error = pytest.xfail.Exception(report.wasxfail.removeprefix("reason: "))
         elif report.failed and self._raised and _from_the_test_on(self._raised.__traceback__):

@@ -24,7 +24,7 @@ def project(tmp_path_factory):
 @pytest.fixture(scope="module")
 def output(project, warm_python):
     command = [warm_python, "-m", "pytest", "-p", "pytest_shardcheck", "like_megatron.py"]
-    flags = ["--dist-backend=emulated", "--dist-torchrun", "2", "--width=3"]
+    flags = ["--dist-backend=emulated", "--dist-torchrun", "2", "--width=3", "-m", "dist"]
     reports = ["--junitxml=out.xml", "--dist-results=results"]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.run(
@@ -51,6 +51,8 @@ def output(project, warm_python):
         ("test_skip_beside_a_failure", "failure", "rank 1 raised KeyError: 'planted'"),
         ("test_skip_beside_a_pass", "passed", ""),
         ("test_xfail", "pytest.xfail", ""),
+        ("test_failure_after_an_xfailed_subtest", "failure", "raised KeyError: 'planted'"),
+        ("test_skipped_subtest", "passed", ""),
         ("test_no_fixture", "failure", "fixture 'missing' not found"),
         ("test_no_kernel", "pytest.skip", "my_kernel is a compiled CUDA kernel"),
         ("test_id_differs[0]", "failure", "rank 1 did not collect this test"),

@@ -70,6 +70,18 @@ def test_xfail():
     raise KeyError
 
 
+def test_failure_after_an_xfailed_subtest(subtests):
+    with subtests.test():
+        pytest.xfail("known")
+    with subtests.test():
+        raise KeyError("planted")
+
+
+def test_skipped_subtest(subtests):
+    with subtests.test():
+        pytest.skip("only this part")
+
+
 def test_no_fixture(missing):
     raise AssertionError
 
