@@ -94,7 +94,8 @@ def _classes_of(item: pytest.Function) -> list[Any]:
 
 def _is_ours_to_run(value: Any, flag: str) -> bool:
     """A copy whose ranks take other parameters keeps its own launcher."""
-    if not isinstance(value, type) or getattr(value, flag, False) is not True:
+    # A test file may hold anything, such as transformers' placeholders, whose attributes raise.
+    if not issubclass(type(value), type) or inspect.getattr_static(value, flag, None) is not True:
         return False
     entry_point = _entry_point(value)
     if entry_point is None or not hasattr(value, "_launch_procs"):

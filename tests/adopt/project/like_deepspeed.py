@@ -9,6 +9,15 @@ IMPORTED_BY = os.getpid()
 torch.manual_seed(7)
 
 
+class NeedsABackend(type):
+    def __getattr__(cls, name):
+        raise AttributeError(name) if name.startswith("_") else ImportError("not installed")
+
+
+class Placeholder(metaclass=NeedsABackend):
+    """As transformers has for a class whose backend is missing. Collection must get past it."""
+
+
 class saved_by_two(DistributedFixture):
     def run(self, tmp_path):
         (tmp_path / f"saved {dist.get_rank()}").touch()
