@@ -10,6 +10,7 @@ from harness import emulated, ranks
 from pytest_shardcheck.marker import is_dist
 
 _NO_KERNEL = re.compile(rf"\S+ {emulated.NO_KERNEL}.*")
+_LATER_ERROR = "During handling of the above exception, another exception occurred:"
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -28,11 +29,29 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> None:
     """Skips a test that needs a kernel which only a GPU has. A TestCase's error shows only here."""
     if call.when == "teardown" or not (call.excinfo and call.excinfo.errisinstance(Exception)):
         return
-    if lacking := _NO_KERNEL.search(call.excinfo.exconly()):
+    if refusal := _refusal_that_ended_it(call.excinfo):
         try:
-            raise pytest.skip.Exception(lacking[0], _use_item_location=True)
+            raise pytest.skip.Exception(refusal, _use_item_location=True)
         except pytest.skip.Exception:
             call.excinfo = pytest.ExceptionInfo.from_current()
+
+
+def _refusal_that_ended_it(error: pytest.ExceptionInfo[BaseException]) -> str | None:
+    """None if anything else failed: another rank, the code that caught it, or an assertion.
+
+    It goes by the text, since launchers and torch.compile wrap errors in types of their own.
+    """
+    text = error.exconly()
+    if emulated.NO_KERNEL not in text or error.errisinstance(AssertionError):
+        return None
+    from harness.ranks.diagnosis import rank_faults
+
+    faults = rank_faults(error.value)
+    if any(fault.is_instance_of(AssertionError) for fault in faults):
+        return None
+    traces = [fault.text for fault in faults] or [text]
+    refusals = [_NO_KERNEL.search(trace.rpartition(_LATER_ERROR)[2]) for trace in traces]
+    return refusals[0][0] if refusals[0] and all(refusals) else None
 
 
 @pytest.hookimpl(wrapper=True)

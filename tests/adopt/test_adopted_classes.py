@@ -58,6 +58,8 @@ def output(project, warm_python):
         ("test_expected_failure", "pytest.xfail", ""),
         ("test_warning", "passed", ""),
         ("test_no_kernel", "pytest.skip", "my_kernel is a compiled CUDA kernel"),
+        ("test_no_kernel_beside_a_failure", "failure", "rank 1 raised KeyError: 'planted"),
+        ("test_failure_after_no_kernel", "failure", "raised KeyError: 'planted"),
         ("test_hang", "failure", "in test_hang"),
         ("test_race", "failure", "mul_ writes it"),
         ("test_1_skips", "pytest.skip", "call 1"),
@@ -80,7 +82,7 @@ def test_outcome(project, output, name, outcome, message):
 
 
 def test_they_count_as_dist_tests(project, output):
-    assert "dist tests: 13 passed, 9 failed, 6 skipped, 2 xfailed, 1 deselected by" in output
+    assert "dist tests: 13 passed, 11 failed, 6 skipped, 2 xfailed, 1 deselected by" in output
     stored = {record.id: record.outcome for record in read_results(project / "results")}
     assert stored["like_deepspeed.py::TestOnRanks::test_sizes"] is Standing.PASSES
     assert stored["like_torch.py::Continuous::test_3_fails"] is Standing.FAILS

@@ -90,6 +90,14 @@ from harness.emulated.refusals import cannot_run
 
 raise cannot_run("my_kernel")
 """
+QUOTES_A_REFUSAL = """
+import torch
+from harness.emulated.refusals import cannot_run
+
+def test_log():
+    log = f"falling back, as {cannot_run('my_kernel')} The loss is nan."
+    assert "nan" not in log, log
+"""
 ENDS_AFTER_BACKWARD = """
 import os, sys, time, torch
 
@@ -152,8 +160,9 @@ def test_their_own_dist_tests(tmp_path):
 @pytest.mark.skipif(not importlib.util.find_spec("colossalai"), reason="needs colossalai")
 def test_a_cuda_kernel_has_a_named_stand_in_or_is_a_skip(tmp_path):
     (tmp_path / "test_at_import.py").write_text(KERNEL_AT_IMPORT)
+    (tmp_path / "test_quoting.py").write_text(QUOTES_A_REFUSAL)
     output = run_tests(tmp_path, HYBRID_ADAM)
-    assert "1 passed, 2 skipped" in output.splitlines()[-1], output
+    assert "1 failed, 1 passed, 2 skipped" in output.splitlines()[-1], output
     assert "dist tests: 1 passed, 1 skipped" in output, output
     assert "ColossalAI's fused optimizer kernels, by torch's ops" in output
 

@@ -58,6 +58,17 @@ class Processes(common_distributed.MultiProcessTestCase):
     def test_no_kernel(self):
         raise cannot_run("my_kernel")
 
+    def test_no_kernel_beside_a_failure(self):
+        if self.rank == 0:
+            raise cannot_run("my_kernel")
+        raise KeyError("planted")
+
+    def test_failure_after_no_kernel(self):
+        try:
+            raise cannot_run("my_kernel")
+        except NotImplementedError:
+            return {}["planted"]
+
     @pytest.mark.dist(timeout=1)
     def test_hang(self):
         time.sleep(100)
