@@ -5,6 +5,7 @@ at the end and exits 1.
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -43,6 +44,9 @@ def main(command: list[str]) -> int:
 def _run(command: list[str]) -> int:
     """Its status, as a shell gives it."""
     environment = os.environ | emulated.variables()
+    # Machines without a GPU often have it empty, or at -1.
+    if re.fullmatch(r"\d+(,\d+)*", chosen := os.environ.get("CUDA_VISIBLE_DEVICES", "")):
+        environment["CUDA_VISIBLE_DEVICES"] = chosen
     process = subprocess.Popen(
         command, env=environment, close_fds=False, preexec_fn=die_with_parent
     )

@@ -50,6 +50,27 @@ def a_read_after_a_write(is_fixed):
     tensor.sum()
 
 
+@races_as("batch_norm_gather_stats writes", "sum reads", "wait_stream")
+def running_statistics_which_the_schema_does_not_mark(is_fixed):
+    running, batch, stream = ones(4), ones(2, 4), side_stream()
+    with torch.cuda.stream(stream):
+        torch.batch_norm_gather_stats(batch, batch, batch, running, None, 0.1, 1e-5, 2)
+    if is_fixed:
+        torch.cuda.current_stream().wait_stream(stream)
+    running.sum()
+
+
+@races_as("add_ writes", "sum reads", "wait_stream")
+def a_grouped_product_does_not_make_the_host_wait(is_fixed):
+    tensor, rows, experts, ends = ones(4), ones(4, 4), ones(1, 4, 4), ones(1).int() * 4
+    written_on(stream := side_stream(), tensor)
+    with torch.cuda.stream(stream):
+        torch._grouped_mm(rows, experts, ends)
+    if is_fixed:
+        torch.cuda.current_stream().wait_stream(stream)
+    tensor.sum()
+
+
 @races_as("add_ writes", "sum reads", "wait_stream")
 def a_replay_that_does_not_wait_for_its_input(is_fixed):
     tensor, graph = ones(4), torch.cuda.CUDAGraph()

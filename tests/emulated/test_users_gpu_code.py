@@ -167,6 +167,16 @@ def test_a_cuda_kernel_has_a_named_stand_in_or_is_a_skip(tmp_path):
     assert "ColossalAI's fused optimizer kernels, by torch's ops" in output
 
 
+def test_a_command_gets_the_chosen_gpus_and_its_stand_ins_are_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    code = (
+        "import torch; print(torch.cuda.device_count(), 'GPUs')\n"
+        "with torch.cuda.graph(torch.cuda.CUDAGraph()): torch.ones(1, device='cuda')"
+    )
+    output = run(tmp_path, "-m", "harness.emulated", sys.executable, "-c", code)
+    assert "2 GPUs\nshardcheck: stand-ins for CUDA graphs" in output, output
+
+
 def test_a_script_that_ends_right_after_a_backward_pass_exits_cleanly(tmp_path):
     output = run(tmp_path, "-m", "harness.emulated", sys.executable, "-c", ENDS_AFTER_BACKWARD)
     assert "statuses: {0}" in output, output
