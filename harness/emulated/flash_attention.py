@@ -58,10 +58,12 @@ def flash_attn_varlen_func(
     """For sequences laid end to end. The bounds are read on the device, so the CPU never waits."""
     options = {"alibi_slopes": alibi_slopes, "block_table": block_table}
     _check(q, k, v, **options, return_attn_probs=return_attn_probs or None)
-    for bounds in (cu_seqlens_q, cu_seqlens_k):
+    for bounds, longest in ((cu_seqlens_q, max_seqlen_q), (cu_seqlens_k, max_seqlen_k)):
         if bounds.dtype != torch.int32 or not bounds.is_cuda:
             raise RuntimeError("FlashAttention takes cu_seqlens as int32 on the GPU")
-    int(max_seqlen_q), int(max_seqlen_k)  # given tensors, the binding does make the CPU wait
+        # Given a tensor, the binding too makes the CPU wait. A GPU would leave rows unwritten.
+        fits = bounds.diff().max() <= int(longest)
+        torch._assert_async(fits, "FlashAttention's max_seqlen is less than a sequence's length")
     query_sequences, queries = _locate(q.size(0), cu_seqlens_q)
     key_sequences, keys = _locate(k.size(0), cu_seqlens_k)
     mask = query_sequences[:, None] == key_sequences

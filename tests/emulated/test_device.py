@@ -43,3 +43,11 @@ def test_a_stand_in_finds_the_result_of_a_collective_in_memory():
     graph.replay()  # which leaves it running
     with races.as_one_kernel("peek", reads=[values], writes=[]):
         assert ctypes.c_float.from_address(values.data_ptr()).value == 4
+
+
+def test_a_longest_sequence_that_is_understated_is_an_error():
+    """A GPU would return unwritten memory."""
+    inputs = [torch.ones(6, 1, 8, device="cuda", dtype=torch.float16)] * 3
+    offsets = torch.tensor([0, 2, 6], dtype=torch.int32, device="cuda")
+    with pytest.raises(RuntimeError, match="max_q is 3, but a sequence has 4 tokens"):
+        torch.ops.aten._flash_attention_forward(*inputs, offsets, offsets, 3, 4, 0.0, False, False)

@@ -91,6 +91,8 @@ def test_flash_attention(options):
     bounds = torch.tensor([query_bounds, key_bounds], dtype=torch.int32, device="cuda")
     packed = flash_attention.flash_attn_varlen_func(*inputs, *bounds, 5, 5, **options)
     assert_same_with_gradients(packed, torch.cat(parts), inputs, exact)
+    with pytest.raises(RuntimeError, match="max_seqlen is less"):
+        flash_attention.flash_attn_varlen_func(*inputs, *bounds, 4, 5, **options)
 
     whole = flash_attention.flash_attn_func(*(t[None] for t in inputs), **options)[0]
     assert_same_with_gradients(whole, attention_in_float64(q, k, v, **options), inputs, exact)

@@ -33,6 +33,12 @@ def _check(name: str, inputs: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -
         raise RuntimeError(f"{name} needs heads whose size is a multiple of 16 bytes")
 
 
+def _check_longest(name: str, offsets: Tensor | None, stated: int | None) -> None:
+    """A GPU launches only that many rows, and leaves the others' results unwritten."""
+    if offsets is not None and stated is not None and (offsets.diff() > stated).any():
+        raise RuntimeError(f"{name} is {stated}, but a sequence has {offsets.diff().max()} tokens")
+
+
 def _new_seed(dropout_p: float) -> int:
     return int(torch.randint(2**62, ())) if dropout_p else 0
 
@@ -113,7 +119,7 @@ def _flash(
     )
 
 
-@serves("_flash_attention_forward", ignoring=("max_q", "max_k", "num_splits"))
+@serves("_flash_attention_forward", ignoring=("max_k", "num_splits"))
 def _flash_forward(
     query: Tensor,
     key: Tensor,
@@ -125,8 +131,10 @@ def _flash_forward(
     cum_seq_k: Tensor | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
+    max_q: int | None = None,
 ) -> tuple[Tensor, ...]:
     _check("FlashAttention", (query, key, value), _SIXTEEN_BITS)
+    _check_longest("max_q", cum_seq_q, max_q)
     seed = _new_seed(dropout_p)
     attention = _flash(dropout_p, is_causal, scale, window_size_left, window_size_right, seed)
     out = torch.zeros_like(query)
@@ -149,7 +157,7 @@ def _flash_sums(log_sum_exp: Tensor, offsets: Tensor | None) -> list[Tensor]:
     return [log_sum_exp[None, :, start:end] for start, end in pairwise(offsets.tolist())]
 
 
-@serves("_flash_attention_backward", ignoring=("max_q", "max_k", "unused"))
+@serves("_flash_attention_backward", ignoring=("max_q", "unused"))
 def _flash_backward(
     grad_out: Tensor,
     query: Tensor,
@@ -165,7 +173,9 @@ def _flash_backward(
     cum_seq_k: Tensor | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
+    max_k: int | None = None,
 ) -> tuple[Tensor, ...]:
+    _check_longest("max_k", cum_seq_k, max_k)
     seed = rng_state.tolist()[0] if dropout_p else 0
     attention = _flash(dropout_p, is_causal, scale, window_size_left, window_size_right, seed)
     inputs = (query, key, value)
@@ -244,6 +254,7 @@ def _efficient_forward(
 ) -> tuple[Any, ...]:
     inputs = (query, key, value)
     _check("Efficient attention", inputs, (*_SIXTEEN_BITS, torch.float32))
+    _check_longest("max_seqlen_q", cu_seqlens_q, max_seqlen_q)
     if bias is not None and bias.dtype != query.dtype:
         raise RuntimeError("invalid dtype for bias - should match query's dtype")
     if bias is not None and cu_seqlens_q is not None:
