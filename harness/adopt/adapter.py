@@ -1,11 +1,13 @@
 """What each kind of test class must supply, and the call that takes its launcher's place."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import pytest
 
 from harness import notes, ranks
+from pytest_shardcheck.asking import runs_tests
 
 __tracebackhide__ = True
 
@@ -53,12 +55,23 @@ def run_on_ranks(
     pool: str | None = None,
 ) -> list[T]:
     """Calls `function(rank, port, *arguments)` on ranks that have imported the class's file."""
-    # The ranks cannot say it, since such tests destroy their process group themselves.
-    notes.add("backend", "gloo" if ranks.resolve_backend() == "gloo" else "nccl")
+    note_backend()
     preload = (*libraries, ranks.source_of(test_class.__module__))
     return ranks.run_on_bare_ranks(
         function, *arguments, world_size=world_size, preload=preload, pool=pool
     )
+
+
+def note_backend() -> None:
+    """The ranks cannot say it, since such tests destroy their process group themselves."""
+    notes.add("backend", "gloo" if ranks.resolve_backend() == "gloo" else "nccl")
+
+
+def start_imports(config: pytest.Config, libraries: tuple[str, ...]) -> None:
+    """The fork server then imports them while pytest imports the tests."""
+    if runs_tests(config):
+        with suppress(ranks.BackendUnavailable):  # the end of the collection reports it
+            ranks.prestart(libraries)
 
 
 def defining_class(test_class: type | None, method: str) -> Any:

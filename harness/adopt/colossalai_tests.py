@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 
 from harness import ranks
+from harness.adopt.adapter import start_imports
 from harness.startup.imports import import_after
-from pytest_shardcheck.asking import runs_tests
 from pytest_shardcheck.marker import is_dist
 
 _PLUGIN = "harness.adopt_colossalai"
@@ -45,21 +45,18 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     """With -p, tests that run in pytest's own process get the CPU for a GPU too."""
     plugins = session.config.pluginmanager
     if plugins.has_plugin(_PLUGIN) and not plugins.has_plugin("dsession"):  # xdist's controller
-        _start_imports(session.config)
+        start_imports(session.config, _libraries())
         for module in _patching_modules():
             importlib.import_module(module)
 
 
 def pytest_collectstart(collector: pytest.Collector) -> None:
     if isinstance(collector, pytest.Module) and _adopts(collector):
-        _start_imports(collector.config)
+        start_imports(collector.config, _libraries())
 
 
-def _start_imports(config: pytest.Config) -> None:
-    """The server then imports ColossalAI while pytest does."""
-    if runs_tests(config):
-        with suppress(ranks.BackendUnavailable):  # the test reports it
-            ranks.prestart((*_patching_modules(), _SLOW_IMPORT))
+def _libraries() -> tuple[str, ...]:
+    return *_patching_modules(), _SLOW_IMPORT
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

@@ -6,10 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from harness import ranks
 from harness.adopt import deepspeed_tests, torch_tests, torchrun_tests
-from harness.adopt.adapter import Adapter
-from pytest_shardcheck.asking import runs_tests
+from harness.adopt.adapter import Adapter, start_imports
 from pytest_shardcheck.marker import ADOPTED_SIZES, is_dist
 
 ADAPTERS: tuple[Adapter, ...] = (
@@ -46,7 +44,7 @@ class Adoption:
         """Python calls this for each import. So the ranks' imports run beside pytest's own."""
         for adapter in ADAPTERS:
             if adapter.early_start and adapter.early_start.at_import_of == name:
-                self._start_imports(adapter.early_start.libraries)
+                start_imports(self._config, adapter.early_start.libraries)
 
     def pytest_pycollect_makeitem(
         self, collector: pytest.Collector, name: str, obj: object
@@ -70,9 +68,4 @@ class Adoption:
             item.add_marker(pytest.mark.dist(timeout=timeout))
         if not self._has_started_imports:
             self._has_started_imports = True
-            self._start_imports(adapter.libraries(item))  # while pytest imports the other files
-
-    def _start_imports(self, libraries: tuple[str, ...]) -> None:
-        if runs_tests(self._config):
-            with suppress(ranks.BackendUnavailable):  # the end of the collection reports it
-                ranks.prestart(libraries)
+            start_imports(self._config, adapter.libraries(item))

@@ -16,8 +16,8 @@ from unittest import mock
 
 import pytest
 
-from harness import notes, ranks
-from harness.adopt.adapter import Adapter
+from harness import ranks
+from harness.adopt.adapter import Adapter, note_backend
 from harness.adopt.shared_imports import ImportWatch
 from harness.adopt.torchrun_session import Outcome, Step, run_step, torchrun_variables
 
@@ -130,7 +130,7 @@ class _Launcher:
             next_test=next_test.nodeid if next_test else None,
             finished_files=frozenset(self._files_begun.difference(self._files_to_come)),
         )
-        notes.add("backend", "gloo" if ranks.resolve_backend() == "gloo" else "nccl")
+        note_backend()
         with mock.patch.dict(os.environ):
             for name in self._variables:  # which the fork server must not see
                 os.environ.pop(name, None)
