@@ -64,6 +64,7 @@ def forks(tmp_path):
                 warm.begin_run(variables)
                 wait_until(lambda: warm.poll() is not None)
                 if warm.has_failed:
+                    wait_until((folder.path / SPOILED).read_text)  # it exists before it is written
                     return (folder.path / SPOILED).read_text()
                 results.append((warm.poll(), warm.output.read_text()))
                 warm.end_run()
