@@ -195,3 +195,16 @@ def test_context_parallelism(dist_env, dtype):
         results = context_parallel_unshard(mesh, results, [2] * 4)
     for result, whole in zip(results, expected, strict=True):
         assert_near(result, whole)
+
+
+@one_rank
+def test_an_encoder_in_evaluation_drops_its_padding():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    encoder = torch.nn.TransformerEncoder(layer, 2, torch.nn.LayerNorm(16)).eval()
+    tokens, is_padding = drawn(2, 5, 16), torch.arange(5) >= torch.tensor([[3], [5]])
+    with torch.no_grad():
+        truth = encoder.double()(exact(tokens), src_key_padding_mask=is_padding)
+        out = encoder.float().cuda()(tokens, src_key_padding_mask=is_padding.cuda())
+        assert torch.jit.script(encoder)(tokens).shape == tokens.shape
+    assert not truth[0, 3:].any()
+    assert_near(out, truth)

@@ -76,6 +76,7 @@ inline void run_now(const OperatorHandle& op, Stack* stack, Device device) {
     change_tensors(torch::jit::peek(*stack, position, results), [&](const Tensor& result) {
       for (auto& [t, host] : twins)
         if (host.is_same(result)) return t;
+      if (result.is_nested()) refuse(schema.name() + "[NestedTensorCUDA]");
       if (result.layout() != kStrided) refuse(schema.name() + "[SparseCUDA]");
       return from_host(result);
     });

@@ -1,8 +1,9 @@
 """Fused CUDA kernels that are put together from plain ops on the device, with their gradients."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from itertools import chain
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -48,6 +49,35 @@ def _fused_adam(step: Callable[..., None], *lists: list[Tensor], **settings: Any
             stored.copy_(computed)
 
 
+def _with_padding_kept(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """In evaluation, `TransformerEncoder` drops the padding by means of a strided nested tensor.
+
+    Those cannot run, so its layers get the padded batch. The padding then comes back as zeros.
+    """
+
+    def encode(
+        self: Any,
+        src: Tensor,
+        mask: Any = None,
+        src_key_padding_mask: Any = None,
+        is_causal: Any = None,
+    ) -> Tensor:
+        try:
+            return forward(self, src, mask, src_key_padding_mask, is_causal)
+        except NotImplementedError as error:
+            if "_nested_tensor_from_mask[" not in str(error):
+                raise
+        for layer in self.layers:
+            src = layer(src, src_key_padding_mask=src_key_padding_mask)
+        src = src.masked_fill(src_key_padding_mask.bool()[..., None], 0)
+        return src if self.norm is None else self.norm(src)
+
+    # TorchScript compiles the source of `forward`, and looks its names up in these globals.
+    same = FunctionType(encode.__code__, forward.__globals__, closure=encode.__closure__)
+    same.__defaults__ = encode.__defaults__
+    return wraps(forward)(same)
+
+
 KERNELS: dict[str, Any] = {
     "_thnn_fused_lstm_cell": _lstm_cell,
     "_thnn_fused_gru_cell": _gru_cell,
@@ -60,6 +90,8 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def install() -> None:
+    encoder: Any = torch.nn.TransformerEncoder
+    encoder.forward = _with_padding_kept(encoder.forward)
     for name, kernel in KERNELS.items():
         if find_operator(name):
             _library.impl(name, kernel, "AutogradCUDA")
