@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+
 _aten = torch.ops.aten
 
 

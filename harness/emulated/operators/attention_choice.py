@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch._C import _SDPBackend as Backend
 
+from harness.emulated.operators.attention import SIXTEEN_BITS
 from harness.emulated.operators.kernels import serves
-
-_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 
 class _Call(NamedTuple):
@@ -59,7 +58,7 @@ def _can_use_flash(call: _Call) -> bool:
     if call.is_causal and not query.is_nested and query.size(2) != key.size(2):
         return False  # its causal mask starts from the other corner
     has_one_head_size = query.size(3) == call.value.size(3) <= 256
-    return bool(has_one_head_size and query.dtype in _SIXTEEN_BITS and call.attn_mask is None)
+    return bool(has_one_head_size and query.dtype in SIXTEEN_BITS and call.attn_mask is None)
 
 
 def _can_use_efficient(call: _Call) -> bool:
@@ -67,7 +66,7 @@ def _can_use_efficient(call: _Call) -> bool:
         call, takes_gqa=False
     ):
         return False
-    return call.query.dtype in (*_SIXTEEN_BITS, torch.float32) and _has_aligned_heads_and_mask(call)
+    return call.query.dtype in (*SIXTEEN_BITS, torch.float32) and _has_aligned_heads_and_mask(call)
 
 
 def _can_use_cudnn(call: _Call) -> bool:
@@ -76,7 +75,7 @@ def _can_use_cudnn(call: _Call) -> bool:
     if call.query.is_nested or (call.attn_mask is not None and call.attn_mask.requires_grad):
         return False
     has_small_heads = call.query.size(3) <= 128 and call.value.size(3) <= 128
-    is_suited = call.query.dtype in _SIXTEEN_BITS and call.key.size(2) > 1 and has_small_heads
+    is_suited = call.query.dtype in SIXTEEN_BITS and call.key.size(2) > 1 and has_small_heads
     return bool(is_suited and _has_aligned_heads_and_mask(call))
 
 

@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.emulated.operators.attention import Attention
+from harness.emulated.operators.attention import SIXTEEN_BITS, Attention
 from harness.emulated.operators.kernels import serves
 from harness.emulated.refusals import cannot_run
 
-_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 _FROM_TOP_LEFT, _FROM_BOTTOM_RIGHT = 1, 2  # efficient attention's causal masks
 
 
@@ -133,7 +132,7 @@ def _flash_forward(
     window_size_right: int | None = None,
     max_q: int | None = None,
 ) -> tuple[Tensor, ...]:
-    _check("FlashAttention", (query, key, value), _SIXTEEN_BITS)
+    _check("FlashAttention", (query, key, value), SIXTEEN_BITS)
     _check_longest("max_q", cum_seq_q, max_q)
     seed = _new_seed(dropout_p)
     attention = _flash(dropout_p, is_causal, scale, window_size_left, window_size_right, seed)
@@ -253,7 +252,7 @@ def _efficient_forward(
     window_size: int | None = None,
 ) -> tuple[Any, ...]:
     inputs = (query, key, value)
-    _check("Efficient attention", inputs, (*_SIXTEEN_BITS, torch.float32))
+    _check("Efficient attention", inputs, (*SIXTEEN_BITS, torch.float32))
     _check_longest("max_seqlen_q", cu_seqlens_q, max_seqlen_q)
     if bias is not None and bias.dtype != query.dtype:
         raise RuntimeError("invalid dtype for bias - should match query's dtype")
@@ -384,7 +383,7 @@ def _cudnn_forward(
     is_causal: bool,
     scale: float | None,
 ) -> tuple[Any, ...]:
-    _check("cuDNN attention", (query, key, value), _SIXTEEN_BITS)
+    _check("cuDNN attention", (query, key, value), SIXTEEN_BITS)
     seed = _new_seed(dropout_p)
     attention = _cudnn(attn_bias, dropout_p, is_causal, scale, seed)
     result, log_sum_exp = attention.forward(query, key, value)
