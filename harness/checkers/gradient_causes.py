@@ -52,8 +52,8 @@ def diagnose(
 
 
 def _structure(pair: StepPair, wrong: Mapping[str, float]) -> Iterator[Cause]:
-    step, our_names = pair.ours, pair.ours.first.first_names
-    for name, first in pair.theirs.first.first_names.items():
+    step, our_names = pair.ours, pair.ours.first_names
+    for name, first in pair.theirs.first_names.items():
         if name in our_names and first in our_names and our_names[name] != our_names[first]:
             yield causes.untied(name, first)
     if not any(pair.sketches(name)[0].any() for name in wrong):

@@ -150,10 +150,10 @@ class StepPair:
 
 def _shared_names(ours: Step, theirs: Step) -> dict[str, str]:
     """Of the parameters to compare. Either side may know a tied one by another of its names."""
-    our_first_names = ours.first.first_names
+    our_first_names = ours.first_names
     names = {
         our_first_names[name]: name
-        for name, first_name in theirs.first.first_names.items()
+        for name, first_name in theirs.first_names.items()
         if name == first_name and name in our_first_names
     }
     return {
@@ -162,7 +162,7 @@ def _shared_names(ours: Step, theirs: Step) -> dict[str, str]:
         if name in ours.gradients or their_name in theirs.gradients
         if not _was_skipped(ours, name) and not _was_skipped(theirs, their_name)
         # A gradient that no optimizer was given has not been recorded.
-        if name in ours.before or name not in ours.first.with_gradient
+        if name in ours.before or name not in ours.with_gradient
     }
 
 

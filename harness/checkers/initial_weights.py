@@ -93,7 +93,7 @@ def _loaded_in(step: Step) -> set[str]:
     """One that is loaded from another, as a moving average is, has been drawn with that one."""
     digests = {name: step.initial.parts(name)[0].digest for name in step.initial}
     copies = collections.Counter(digests.values())
-    return {name for name in step.first.loaded if copies[digests.get(name, "")] == 1}
+    return {name for name in step.loaded if copies[digests.get(name, "")] == 1}
 
 
 def _sources(run: Recording, name: str) -> Iterator[_Source]:
@@ -103,7 +103,7 @@ def _sources(run: Recording, name: str) -> Iterator[_Source]:
     after a trial pass. So it is enough if one of the two is right.
     """
     for step in run.steps:
-        first_name = step.first.first_names.get(name, name)
+        first_name = step.first_names.get(name, name)
         if first_name in step.before or first_name in step.working:
             yield _Source(step.before if first_name in step.before else step.working, first_name)
             break

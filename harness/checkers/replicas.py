@@ -55,7 +55,7 @@ class Replicas(Checker):
             return causes.replica_holds_other_weights(rank, first, after_resume=step.resumes)
 
         if step.number == 1 or step.resumes:
-            parameters = dict.fromkeys(step.first.first_names.values())
+            parameters = dict.fromkeys(step.first_names.values())
             unstepped = [name for name in parameters if name not in step.before]
             yield from _compare(step, step.working, unstepped, other_weights)
         results = _compare(step, step.before, list(step.before), other_weights)

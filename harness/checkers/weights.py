@@ -74,7 +74,7 @@ class Weights(Checker):
         if not self.context.offers(Need.BASELINE):
             return False
         steps = self.context.baseline.run.steps
-        return bool(self._changed) or any(step.first.altered or step.changed for step in steps)
+        return bool(self._changed) or any(step.altered or step.changed for step in steps)
 
     def _replay(self, other_random_numbers: bool = False) -> Recording:
         how = Rerun(
@@ -149,7 +149,7 @@ class Weights(Checker):
         for last, step in itertools.pairwise(self._run.steps):
             if not step.resumes:
                 continue
-            for name in dict.fromkeys(step.first.first_names.values()):
+            for name in dict.fromkeys(step.first_names.values()):
                 readings = (first, last.working, step.working)
                 if name in self._run.trained or not all(name in read for read in readings):
                     continue

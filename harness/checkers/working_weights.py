@@ -21,7 +21,7 @@ class WorkingWeights(Checker):
     events = (Step,)
 
     def feed(self, step: Step) -> Iterator[Result]:
-        for name, first_name in step.first.first_names.items():
+        for name, first_name in step.first_names.items():
             if first_name not in step.before or name not in step.working:
                 continue
             # One of the passes that were read will do, as another may have been a trial.

@@ -68,10 +68,6 @@ class Recording:
                     f"in {self.who}, rank {min(absent)} took no step {step.number} on this machine"
                 )
                 break
-            if len({frozenset(event.first_names) for event in step.began.values()}) > 1:
-                raise CannotJudge(
-                    f"{self.who}'s ranks hold different layers: a pipeline cannot be read"
-                )
             steps.append(step)
         if not steps:
             raise CannotJudge(self.doubt)

@@ -161,6 +161,7 @@ class StepBegan(Event, frozen=True, kw_only=True):
     step: int
     process: Process
     passes: list[ForwardPass] = []
+    losses: list[float] = []  # the scalars on which `backward` was called, with any loss scale
     # The weights that its first passes computed with. The first may have been a trial.
     working: list[Parts] = []
     first_names: dict[str, str] = {}  # by each name of a parameter; tied ones have several

@@ -142,6 +142,8 @@ class Step:
     store: TensorStore
     # Parameters whose gradient differs by rank because the optimizer itself averages it.
     averaged: frozenset[str] = frozenset()
+    # Tensors that the script itself has cut out of the baseline's, or joined from several.
+    placed: frozenset[str] = frozenset()
 
     # Where the step stands in the run.
 
@@ -195,7 +197,33 @@ class Step:
             return max(eps, TF32_EPS)
         return eps
 
+    @property
+    def losses(self) -> dict[int, list[float]]:
+        """By rank, the scalars that its backward passes began at. Early stages have none."""
+        return {rank: began.losses for rank, began in self.began.items() if began.losses}
+
     # Its weights.
+
+    @functools.cached_property
+    def first_names(self) -> dict[str, str]:
+        """By each name of a parameter on any rank, its first. Tied parameters have several."""
+        lowest_rank_last = reversed(list(self.began.values()))
+        names = {name: "" for began in self.began.values() for name in began.first_names}
+        return names | {n: f for began in lowest_rank_last for n, f in began.first_names.items()}
+
+    @functools.cached_property
+    def with_gradient(self) -> frozenset[str]:
+        return frozenset().union(*(began.with_gradient for began in self.began.values()))
+
+    @property
+    def loaded(self) -> frozenset[str]:
+        """Those of `initial` that came through `load_state_dict`."""
+        return frozenset().union(*(began.loaded for began in self.began.values()))
+
+    @property
+    def altered(self) -> frozenset[str]:
+        """A baseline's parameters that its script changed since the last step."""
+        return frozenset().union(*(began.altered for began in self.began.values()))
 
     @functools.cached_property
     def before(self) -> Sharded:

@@ -114,7 +114,7 @@ def _delete_tensors(recording: Recording) -> None:
 
 def _require_comparable(command: Recording, baseline: Recording) -> None:
     for one, other in ((command, baseline), (baseline, command)):
-        known = {name for step in other.steps for name in step.first.first_names}
+        known = {name for step in other.steps for name in step.first_names}
         trained = dict.fromkeys(n for step in one.steps[: len(other.steps)] for n in step.before)
         if lacking := tuple(name for name in trained if name not in known):
             raise CannotJudge(

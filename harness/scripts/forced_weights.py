@@ -26,7 +26,7 @@ class ForcedWeights(Struct):
             for name in step.after:
                 table.after.setdefault(name, {})[step.number] = step.after.parts(name)
         for step in run.steps:
-            for name, first_name in step.first.first_names.items():
+            for name, first_name in step.first_names.items():
                 if first_name not in table.before and first_name in step.working:
                     table.before[first_name] = {NEVER_STEPPED: step.working.parts(first_name)}
                 table.before[name] = table.before.get(first_name, {})

@@ -102,27 +102,12 @@ def results_of(events: list[object], context: Context) -> list[Result]:
 
 def require_judgeable(run: Recording) -> None:
     """Refuses the runs in which a checker would take a correct script for a wrong one."""
-    _require_known_parallelism(run.steps[0])
     for step in run.taken:
         has_unheld = any(began.with_gradient - run.trained for began in step.began.values())
         if has_unheld and any(model_prefix(name).startswith(NO_MODULE) for name in step.gradients):
             raise CannotJudge(
                 "the optimizer steps copies of the model's parameters, which cannot be read"
             )
-
-
-def _require_known_parallelism(step: Step) -> None:
-    for name, regions in step.working.replicas.items():
-        if len({region.shape for region in regions}) > 1:
-            raise CannotJudge(
-                f"{name} has another shape on each rank: such sharding cannot be read"
-            )
-        for rank, first in step.before.unequal_replicas(name):
-            if {rank, first} <= set(step.data_ranks) and step.read_the_same(rank, first):
-                raise CannotJudge(
-                    f"ranks {first} and {rank} read the same samples with different weights in "
-                    f"{name}. Model parallelism can be read only if it uses DTensor"
-                )
 
 
 def _with_short_names(results: list[Result], run: Recording) -> list[Result]:

@@ -18,8 +18,8 @@ from harness.events import log
 from harness.events.records import Batch, Noticed
 from harness.events.steps import Ended, Step
 from harness.judge.tensors import holds
-from harness.judge.verdict import CannotJudge, Outcome
-from harness.scripts.judging import require_judgeable, results_of
+from harness.judge.verdict import Outcome
+from harness.scripts.judging import results_of
 
 W = {"w": drawn(4)}
 
@@ -138,21 +138,6 @@ def test_no_checker_changes_an_event(checker):
     before = encoded()
     judged(checker, run, baseline, more_events=[Ended()])
     assert encoded() == before
-
-
-@pytest.mark.parametrize(
-    ("weights", "words"),
-    [(drawn(4, seed=1), "only if it uses DTensor"), (drawn(5), "another shape on each rank")],
-)
-def test_model_parallelism_that_no_layout_describes_is_refused(weights, words):
-    run = recording([rank(W, passes=[forward(0)]), rank({"w": weights}, passes=[forward(0)])])
-    with pytest.raises(CannotJudge, match=words):
-        require_judgeable(run)
-
-
-def test_ranks_with_different_layers_are_refused():
-    with pytest.raises(CannotJudge, match="a pipeline cannot be read"):
-        recording([rank(W), rank({"other": W["w"]})])
 
 
 def test_steps_that_a_resume_takes_again_count_once():

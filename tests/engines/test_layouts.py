@@ -19,7 +19,6 @@ from harness.engines.megatron.drivers.engine import Megatron
 from harness.engines.reader import ModelReader
 from harness.engines.torch.drivers.fsdp2 import FSDP2
 from harness.ranks import run_on_ranks
-from harness.scripts.watching.layouts import readable_layout
 from harness.topology import Groups, Topology
 
 LIBRARIES_IMPORTED = """
@@ -71,7 +70,7 @@ def test_compare_refuses_an_axis_that_it_cannot_judge(monkeypatch, axis):
     monkeypatch.setattr(layouts, "LAYOUTS", [by_hand, *layouts.LAYOUTS])
     assert layout_of(nn.Linear(2, 2)).engine == "Mine"
     with pytest.raises(Unreadable, match=f"{axis} parallelism under Mine"):
-        readable_layout(nn.Linear(2, 2))
+        layout_of(nn.Linear(2, 2))
 
 
 def torch_layouts(env):
@@ -96,14 +95,14 @@ def torch_layouts(env):
     ddp.register_comm_hook(None, fp16_compress_hook)
     assert layout_of(ddp).dtypes == (torch.float16,)
     with pytest.raises(Unreadable, match="the first FSDP cannot be read over tensor parallelism"):
-        readable_layout(first_fsdp(split(), device_mesh=mesh["shard"]))
+        layout_of(first_fsdp(split(), device_mesh=mesh["shard"]))
     found = [
-        readable_layout(ddp),
-        readable_layout(ddp, ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, lr=1)),
-        readable_layout(first_fsdp(nn.Linear(4, 4))),
-        readable_layout(fully_shard(nn.Linear(4, 4), mesh=mesh)),
-        readable_layout(fully_shard(split(), mesh=mesh["shard"])),
-        readable_layout(split()),
+        layout_of(ddp),
+        layout_of(ddp, ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, lr=1)),
+        layout_of(first_fsdp(nn.Linear(4, 4))),
+        layout_of(fully_shard(nn.Linear(4, 4), mesh=mesh)),
+        layout_of(fully_shard(split(), mesh=mesh["shard"])),
+        layout_of(split()),
     ]
     return [
         (layout.engine, layout.groups.tensor, layout.is_replicated, layout.shares_updates)
@@ -134,7 +133,7 @@ def require_groups(driver, of_last_rank):
 
 def require_refusal(reason, root, optimizer=None):
     with pytest.raises(Unreadable, match=reason):
-        readable_layout(root, optimizer)
+        layout_of(root, optimizer)
 
 
 class TorchPipeline(FSDP2):

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from harness.emulated import races
-from harness.engines.layouts import Layout, Unreadable
+from harness.engines.layouts import Layout, Unreadable, layout_of
 from harness.engines.reader import ModelReader
 from harness.events.records import Parts, StepBegan
 from harness.events.tensors import Keep, TensorStore, digest_of
@@ -25,7 +25,6 @@ from harness.judge.tensors import identical, is_packed
 from harness.scripts.folder import Forced, RunFolder
 from harness.scripts.forced_weights import NEVER_STEPPED, ForcedWeights
 from harness.scripts.watching.copies import ExactCopies
-from harness.scripts.watching.layouts import readable_layout
 from harness.scripts.watching.models import Model
 from harness.scripts.watching.patching import around
 
@@ -53,11 +52,11 @@ class Forcing:
         is_training = torch.is_grad_enabled()
         if model not in self._met:
             self._met.add(model)
-            reader = readable_layout(model.root).reader
+            reader = layout_of(model.root).reader
             self._altered.update(self._changed(model, reader))
             self._force(model, reader, step, names=None)
         elif is_training and model not in self._checked:
-            reader = readable_layout(model.root).reader
+            reader = layout_of(model.root).reader
             if not self._forced.shows_changes_between_steps:
                 altered = set(self._changed(model, reader))
                 self._altered |= altered
@@ -97,7 +96,7 @@ class Forcing:
         if self._forced.jitter and step + 1 == self._forced.first_jittered_step:
             frozen = self._table.before.keys() - self._stepped
             for model in self._met:
-                self._force(model, readable_layout(model.root).reader, step + 1, frozen)
+                self._force(model, layout_of(model.root).reader, step + 1, frozen)
 
     def _force(
         self, model: Model, reader: ModelReader, step: int, names: Collection[str] | None

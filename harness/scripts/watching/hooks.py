@@ -22,6 +22,7 @@ Original = Callable[..., Any]
 def install(watcher: Watcher) -> None:
     _watch_modules(watcher)
     _watch_compiled_functions(watcher)
+    _watch_backward(watcher)
     _watch_steps(watcher)
     _watch_autocast(watcher)
     watcher.recorder.loaders.install()
@@ -73,22 +74,21 @@ def _watch_compiled_functions(watcher: Watcher) -> None:
         compiled = original(model, **settings)
         if model is None or isinstance(model, nn.Module):
             return compiled
-        if not watcher.recorder.compiles_functions:
-            watcher.recorder.compiles_functions = True
-            _watch_backward(watcher)
+        watcher.recorder.compiles_functions = True
         if isinstance(model, types.FunctionType) and not model.__module__.startswith("torch."):
             return watcher.watching(compiled)
         return compiled
 
 
 def _watch_backward(watcher: Watcher) -> None:
-    """A compiled function may run the backward pass too, and then shows no output to hook."""
-    original, note = torch.autograd.backward, guarded(watcher.recorder.passes.note_backward)
+    """Not through `around`, since a compiled function may run the backward pass too."""
+    original, note = torch.autograd.backward, guarded(watcher.recorder.backward_begins)
 
     @functools.wraps(original)
-    def backward(*args: Any, **kwargs: Any) -> None:
-        note()
-        original(*args, **kwargs)
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if watcher.has_an_optimizer:
+            note(tensors)
+        original(tensors, *args, **kwargs)
 
     torch.autograd.backward = backward
 

@@ -11,10 +11,12 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from harness.emulated import races, stand_ins
-from harness.engines.layouts import Layout, modules_in
+from harness.engines.layouts import Layout, layout_of, modules_in
 from harness.events.log import LogWriter, Stopped
 from harness.events.records import Noticed, Parts, Process, StepBegan
+from harness.events.samples import tensors_in
 from harness.events.tensors import Keep, TensorStore
+from harness.judge.slices import local, plain
 from harness.scripts.folder import ANOTHER_LAUNCH, MOST_SKIPPED, Plan, RunFolder
 from harness.scripts.watching import environment
 from harness.scripts.watching.asked import asked_engines
@@ -22,7 +24,6 @@ from harness.scripts.watching.clipping import Clipping
 from harness.scripts.watching.copies import MovingAverages
 from harness.scripts.watching.disk import require_room
 from harness.scripts.watching.forcing import Forcing
-from harness.scripts.watching.layouts import readable_layout
 from harness.scripts.watching.loaders import Loaders
 from harness.scripts.watching.models import Model, Models
 from harness.scripts.watching.passes import Passes
@@ -111,6 +112,7 @@ class Recorder:
         self._initial_weights: Parts = {}
         self._working: dict[Model, list[Parts]] = {}
         self._has_stepped: set[Model] = set()
+        self._losses: list[torch.Tensor] = []
 
     def begin_run(self, folder: RunFolder, plan: Plan, seeds: dict[str, Any]) -> None:
         self._folder, self._plan, self._seeds = folder, plan, seeds
@@ -167,9 +169,9 @@ class Recorder:
         if self.count.step > 0 or self._forcing:
             return
         if environment.rank() == 0 and not self._plan.is_baseline:
-            layouts = [readable_layout(met.root) for met in self._met]
+            layouts = [layout_of(met.root) for met in self._met]
             require_room(self._folder, self._plan, layouts, self.needs_whole_gradients)
-        weights = readable_layout(model.root).reader.working_weights()
+        weights = layout_of(model.root).reader.working_weights()
         self._initial_weights |= parts_of(model, weights, self._store, Keep.VALUES)
 
     def read_working_weights(self, model: Model) -> None:
@@ -183,8 +185,16 @@ class Recorder:
                 Keep.SKETCH if model in self._has_stepped else Keep.VALUES,
             )
         if len(readings) < most:
-            weights = readable_layout(model.root).reader.working_weights()
+            weights = layout_of(model.root).reader.working_weights()
             readings.append(parts_of(model, weights, self._store, keep))
+
+    def backward_begins(self, outputs: Any) -> None:
+        if self.compiles_functions:
+            self.passes.note_backward()
+        for _, tensor in tensors_in(outputs):
+            if tensor.numel() == 1 and tensor.is_floating_point():
+                # It is read with the step, so that the host does not wait for the GPU here.
+                self._losses.append(plain(local(tensor)).clone())
 
     # Steps.
 
@@ -230,7 +240,7 @@ class Recorder:
         buffers: Parts = {}
         with_gradient: set[str] = set()
         for model in models:
-            layout = readable_layout(model.root)
+            layout = layout_of(model.root)
             self._layouts[layout.engine] = layout
             for name, first_name in layout.reader.first_names().items():
                 first_names[model.name_of(name)] = model.name_of(first_name)
@@ -245,13 +255,14 @@ class Recorder:
             step=self.count.step,
             process=self._describe_process(),
             passes=self.passes.take(),
+            losses=[loss.item() for loss in self._losses],
             working=working,
             first_names=first_names,
             with_gradient=frozenset(with_gradient),
             buffers=buffers,
             initial_weights=self._initial_weights,
         )
-        self._initial_weights = {}
+        self._initial_weights, self._losses = {}, []
         self._has_stepped.update(models)
         looks_for_averages = environment.rank() == 0 and not self._plan.is_baseline
         if looks_for_averages and self._averages.are_found(optimizer, models):

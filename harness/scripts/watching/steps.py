@@ -11,8 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from harness.engines.layouts import Unreadable
-from harness.scripts.watching.layouts import readable_layout
+from harness.engines.layouts import Unreadable, layout_of
 from harness.scripts.watching.optimizers import is_zero_redundancy, only_wraps, tensors_of
 from harness.scripts.watching.patching import guarded
 from harness.scripts.watching.reading import StepReading, has_gradient
@@ -112,7 +111,7 @@ class Steps:
         models = self._recorder.models
         if module is not None:
             models.of(module)
-        layouts = {model: readable_layout(model.root) for model in models.all}
+        layouts = {model: layout_of(model.root) for model in models.all}
         stepped = {model: layout for model, layout in layouts.items() if layout.wrapper is wrapper}
         if not stepped:
             raise Unreadable(f"the model that {type(wrapper).__name__} steps was not found")
@@ -121,7 +120,7 @@ class Steps:
     def _begin_for_torch(self, optimizer: Any) -> StepReading:
         strays = self._adopt_strays(optimizer)
         models = self._recorder.models.all
-        layouts = {model: readable_layout(model.root, optimizer) for model in models}
+        layouts = {model: layout_of(model.root, optimizer) for model in models}
         stepped = {model: layout for model, layout in layouts.items() if layout.wrapper is None}
         held = set(map(id, tensors_of(optimizer)))
         reading = self._recorder.begin_turn(optimizer, stepped, held)
@@ -136,7 +135,7 @@ class Steps:
         models = self._recorder.models
 
         def find_strays() -> list[Any]:
-            readers = (readable_layout(model.root).reader for model in models.all)
+            readers = (layout_of(model.root).reader for model in models.all)
             known = {id(span.stepped) for reader in readers for span in reader.spans()}
             return [tensor for tensor in tensors_of(optimizer) if id(tensor) not in known]
 
