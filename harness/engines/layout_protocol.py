@@ -22,6 +22,7 @@ from harness.topology import Groups
 
 # Stands for the optimizer where only a model's weights are read.
 NO_OPTIMIZER = SimpleNamespace(state={}, param_groups=[])
+CHUNK = "_pipeline_chunk"
 
 
 class Unreadable(Exception):
@@ -45,6 +46,21 @@ class Layout:
     is_replicated: bool = False
     # A step on this rank also changes weights that other ranks stepped.
     shares_updates: bool = False
+
+
+class Chunks(nn.Module):
+    """Stands for one model of which a rank holds the stages of a pipeline, as separate modules.
+
+    Its children are those modules, with their wrappers and in the order of their layers. It is
+    never called. In what `compare` reports, a child's key is left out if it begins with `CHUNK`.
+    """
+
+    def __init__(self, chunks: Sequence[nn.Module], pipeline: tuple[int, ...] = ()) -> None:
+        """`pipeline` lists the stages' ranks, for a library whose modules do not show them."""
+        super().__init__()
+        self.pipeline = pipeline
+        for index, chunk in enumerate(chunks):
+            self.add_module(f"{CHUNK}{index}", chunk)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from harness.engines.colossalai import layouts as colossalai_layouts
 from harness.engines.deepspeed import layouts as deepspeed_layouts
 from harness.engines.layout_protocol import (
     NO_OPTIMIZER,
+    Chunks,
     Layout,
     LiveModel,
     Unreadable,
@@ -33,6 +34,10 @@ LAYOUTS: list[Callable[[LiveModel], Layout | None]] = [
     torch_layouts.dtensors,
     torch_layouts.zero_redundancy,
 ]
+
+# Each is given all the modules of the process, and returns the models that its library has cut
+# into chunks. `compare` asks when it meets a new module, and the answer is the `root` from then on.
+CHUNK_FINDERS: list[Callable[[Sequence[nn.Module]], list[Chunks]]] = []
 
 
 def layout_of(
@@ -59,7 +64,7 @@ def layout_of(
         optimizer=NO_OPTIMIZER if optimizer is None else optimizer,
         scaler=scaler,
         plain=plain,
-        pipeline=pipeline,
+        pipeline=root.pipeline if isinstance(root, Chunks) else pipeline,
         pieces=pieces,
     )
     for recognise in LAYOUTS:

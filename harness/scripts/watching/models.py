@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from harness.engines.layouts import modules_in
+from harness.engines.layout_protocol import CHUNK, Chunks
+from harness.engines.layouts import CHUNK_FINDERS, modules_in
 from harness.events.records import NO_MODULE
 
 # The attributes under which DDP, FSDP, torch.compile, Lightning and the like keep what they wrap.
@@ -33,23 +34,28 @@ class Model:
         return self.prefix.startswith("frozen")
 
     def is_all_in(self, module: nn.Module) -> bool:
-        """Whether nothing but wrappers lies around the module."""
-        inner = self.root
-        while inner is not module:
-            wrapped = [child for name, child in inner._modules.items() if name in _WRAPPERS]
-            if not wrapped or wrapped[0] is None:
-                return False
-            inner = wrapped[0]
-        return True
+        """Whether nothing but wrappers lies around the module. Each chunk counts as all."""
+        roots = self.root.children() if isinstance(self.root, Chunks) else [self.root]
+        return any(_only_wraps(root, module) for root in roots)
 
     def name_of(self, wrapped_name: str) -> str:
         return self.prefix + _without_wrappers(wrapped_name)
 
 
+def _only_wraps(outer: nn.Module, module: nn.Module) -> bool:
+    while outer is not module:
+        wrapped = [child for name, child in outer._modules.items() if name in _WRAPPERS]
+        if not wrapped or wrapped[0] is None:
+            return False
+        outer = wrapped[0]
+    return True
+
+
 @functools.cache
 def _without_wrappers(name: str) -> str:
     *path, last = name.split(".")
-    return ".".join([*(part for part in path if part not in _WRAPPERS), last])
+    kept = [part for part in path if part not in _WRAPPERS and not part.startswith(CHUNK)]
+    return ".".join([*kept, last])
 
 
 class Models:
@@ -91,7 +97,9 @@ class Models:
         inside = [self._by_module[id(m)][1] for m in modules_in(root) if id(m) in self._by_module]
         if inside:  # it has been wrapped, or has grown, since it was met
             model = inside[0]
-            model.root = root
+            # The uncut model may still be there, around a pipeline's chunks.
+            if isinstance(root, Chunks) or not isinstance(model.root, Chunks):
+                model.root = root
             self.all = [other for other in self.all if other is model or other not in inside]
         else:
             trains = any(parameter.requires_grad for parameter in nn.Module.parameters(root))
@@ -108,7 +116,11 @@ def _live_modules() -> list[nn.Module]:
 
 
 def _root_of(module: nn.Module, live: list[nn.Module]) -> nn.Module:
-    """The largest module that holds this one."""
+    """The chunks of which this module is a part, or else the largest module that holds it."""
+    for find_chunks in CHUNK_FINDERS:
+        for chunks in find_chunks(live):
+            if any(part is module for part in modules_in(chunks)):
+                return chunks
     parents = defaultdict(list)
     for parent in live:
         for child in parent._modules.values():
