@@ -140,6 +140,14 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_fsdp_wrapped_module")
 
 
+def by_first_name(every_name: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Leaves out the later names of tied parameters."""
+    firsts: dict[int, tuple[str, Any]] = {}
+    for name, parameter in every_name:
+        firsts.setdefault(id(parameter), (name, parameter))
+    return dict(firsts.values())
+
+
 def _unpacked(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """A quantized moment is a tensor subclass around its codes and scales, each read by itself."""
     for key, value in state.items():
@@ -166,11 +174,14 @@ class ModelReader(StateReader):
     def spans(self) -> Iterable[Span]:
         return (Span(name, Region.whole(p.shape), p) for name, p in self.parameters.items())
 
+    def every_name(self) -> Iterable[tuple[str, Any]]:
+        """This rank's parameters, a tied one under each of its names."""
+        return self.model.named_parameters(remove_duplicate=False)
+
     def first_names(self) -> dict[str, str]:
         """By each name of a parameter, its first. Tied parameters have several."""
         firsts: dict[int, str] = {}
-        every_name = self.model.named_parameters(remove_duplicate=False)
-        return {name: firsts.setdefault(id(parameter), name) for name, parameter in every_name}
+        return {name: firsts.setdefault(id(p), name) for name, p in self.every_name()}
 
     def stored(self, name: str, parameter: Any) -> Tensor | Slice:
         """What this rank keeps of a working weight."""
@@ -196,8 +207,7 @@ class ModelReader(StateReader):
         return state
 
     def working_weights(self) -> Held:
-        every_name = self.model.named_parameters(remove_duplicate=False)
-        return {name: self.stored(name, parameter) for name, parameter in every_name}
+        return {name: self.stored(name, parameter) for name, parameter in self.every_name()}
 
     def shard_ends(self) -> ShardEnds:
         runs = {span.name: span.region.span for span in self.spans()}

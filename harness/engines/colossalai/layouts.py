@@ -1,19 +1,17 @@
 """Recognises ColossalAI's layouts, whose master weights only their optimizers can reach."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from harness.engines.colossalai.readers import GeminiReader, HybridReader, LegacyReader, ZeroReader
-from harness.engines.layout_protocol import (
-    Layout,
-    LiveModel,
-    Unreadable,
-    ranks_in,
-    unreadable_parallelism,
-)
+from harness.engines.layout_protocol import Layout, LiveModel, Unreadable, ranks_in
 from harness.topology import Groups
 
 # No model refers to its optimizer, so the watcher adds each one whose steps it follows.
 known_optimizers: list[Any] = []
+# Sharding hides a tie between stages, so the watcher notes the ties of each model that it sees
+# wrapped: by the wrapper, and then by each name of a parameter, its first.
+first_names_before_sharding: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
 
 
 def _optimizer_of(model: LiveModel, wrapper: Any, attribute: str) -> Any:
@@ -42,30 +40,33 @@ def gemini(model: LiveModel) -> Layout | None:
 
 
 def hybrid(model: LiveModel) -> Layout | None:
+    """Recognises HybridParallelPlugin and MoeHybridParallelPlugin, which wrap a model alike."""
     home = "colossalai.booster.plugin.hybrid_parallel_plugin"
     wrappers = model.instances_of(home, "HybridParallelModule")
     if not wrappers:
         return None
-    engine = "ColossalAI's hybrid plugin"
-    groups = _hybrid_groups(wrappers[0], model.parameters)
-    optimizer = _optimizer_of(model, wrappers[0], "model")
-    # The reader does not know which experts a rank holds.
-    if groups.expert or (optimizer is None and groups.axes):
-        raise unreadable_parallelism(engine, groups)
-    if optimizer is None:
+    wrapper = wrappers[0]
+    optimizer = _optimizer_of(model, wrapper, "model")
+    groups = _hybrid_groups(wrapper)
+    if optimizer is None and not groups.axes:
         return None  # it only wraps DDP, and torch's optimizer steps
+    has_experts = getattr(wrapper.shard_config, "ep_group", None) is not None
     return Layout(
-        engine=engine,
-        settings={"engine": "colossalai-hybrid"},
-        reader=HybridReader(wrappers[0], optimizer),
+        engine="ColossalAI's MoE plugin" if has_experts else "ColossalAI's hybrid plugin",
+        settings=_hybrid_settings(wrapper, optimizer, groups),
+        reader=HybridReader(
+            wrapper,
+            model.optimizer if optimizer is None else optimizer,
+            first_names=first_names_before_sharding.get(wrapper, {}),
+        ),
         dtypes=(getattr(optimizer, "_communication_dtype", None),),
         groups=groups,
         wrapper=optimizer,
-        shares_updates=True,
+        shares_updates=optimizer is not None,
     )
 
 
-def _hybrid_groups(wrapper: Any, parameters: list[Any]) -> Groups:
+def _hybrid_groups(wrapper: Any) -> Groups:
     tensor = ranks_in(wrapper.tp_group)
     # The modes split_gather and ring split sequences among the tensor-parallel ranks themselves.
     sequence = ranks_in(wrapper.sp_group)
@@ -73,15 +74,55 @@ def _hybrid_groups(wrapper: Any, parameters: list[Any]) -> Groups:
     if (stages := wrapper.stage_manager) is not None:
         # The plugin has made this group already, so asking for it is no collective.
         pipeline = ranks_in(stages.pg_mesh.get_group_along_axis(stages.pipeline_axis))
-    expert_groups = (
-        parameter.ep_group for parameter in parameters if hasattr(parameter, "ep_group")
-    )
     return Groups(
         context=() if sequence == tensor else sequence,
         tensor=tensor,
         pipeline=pipeline,
-        expert=ranks_in(next(expert_groups, None)),
+        expert=ranks_in(getattr(wrapper.shard_config, "ep_group", None)),
     )
+
+
+def _hybrid_settings(wrapper: Any, optimizer: Any, groups: Groups) -> dict[str, Any]:
+    """In the terms of `check`'s options for this plugin, which the ledger's entries use."""
+    config, stages = wrapper.shard_config, wrapper.stage_manager
+    mode = config.sequence_parallelism_mode if config.enable_sequence_parallelism else None
+    if groups.pipeline:
+        parallel = "tp_pp" if groups.tensor else "pp"
+    elif mode:
+        parallel = "sp"
+    else:
+        parallel = "tp" if groups.tensor else None
+    pp_style = None
+    if getattr(stages, "use_zbv", False):
+        pp_style = "zbv"
+    elif stages is not None:
+        pp_style = "interleaved" if stages.is_interleave else "1f1b"
+    model_class = type(getattr(wrapper.module, "module", wrapper.module))  # inside any DDP
+    settings = {
+        "engine": "colossalai-hybrid",
+        "class_name": f"{model_class.__module__}.{model_class.__qualname__}",
+        "parallel": parallel,
+        "pp_style": pp_style,
+        # Without a pipeline, `check` asks for sequence parallelism by `parallel`.
+        "enable_sequence_parallelism": bool(mode and groups.pipeline),
+        "sequence_parallelism_mode": mode,
+        "enable_flash_attention": config.enable_flash_attention,
+        "parallel_output": config.parallel_output,
+        "overlap_allgather": getattr(wrapper, "overlap_allgather", False),
+        "zero": hasattr(optimizer, "pid_to_bucket_store"),
+        "clip": max_norm_of(optimizer) > 0,
+    }
+    if settings["zero"]:
+        settings["zero_stage"] = 2 if optimizer._partition_grads else 1
+        settings["overlap_communication"] = optimizer._overlap_communication
+    return settings
+
+
+def max_norm_of(optimizer: Any) -> float:
+    """The norm that any of ColossalAI's optimizers clips to, or 0."""
+    if hasattr(optimizer, "pid_to_bucket_store"):
+        return optimizer._clip_grad_norm
+    return getattr(optimizer, "max_norm", 0.0)
 
 
 def zero(model: LiveModel) -> Layout | None:

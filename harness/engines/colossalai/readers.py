@@ -2,15 +2,15 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from harness.engines.layout_protocol import is_instance
-from harness.engines.reader import Held, ModelReader, ShardEnds, Span, Tensors
+from harness.engines.layout_protocol import Unreadable, is_instance
+from harness.engines.reader import Held, ModelReader, ShardEnds, Span, Tensors, by_first_name
 from harness.judge.slices import Region, Slice
 
 
@@ -19,7 +19,7 @@ class WrapperReader(ModelReader):
 
     def __init__(self, model: nn.Module, optimizer: Any, scaling: Any) -> None:
         """`scaling` is the object that holds the wrapper's `grad_scaler`, in fp16."""
-        super().__init__(model, optimizer.unwrap())
+        super().__init__(model, optimizer.unwrap() if hasattr(optimizer, "unwrap") else optimizer)
         self.wrapper = optimizer
         self._scaling = scaling if hasattr(scaling, "grad_scaler") else None
 
@@ -76,14 +76,18 @@ class ZeroReader(WrapperReader):
 
     def _shards(self) -> Iterator[tuple[str, int, Any]]:
         """Each master, with its start in what the module holds."""
-        # The hybrid plugin's other optimizers split nothing, and in fp32 keep no masters.
+        # The hybrid plugin's other optimizers split nothing.
         stores = getattr(self.wrapper, "pid_to_bucket_store", {})
-        masters = self.wrapper.get_working_to_master_map() or {}
+        masters = self.masters_by_id()
         for name, parameter in self.parameters.items():
-            if parameter.requires_grad:
-                shard = masters.get(id(parameter), parameter)
+            if parameter.requires_grad and id(parameter) in masters:
+                shard = masters[id(parameter)]
                 rank = int(stores[id(parameter)].local_rank) if stores else 0
                 yield name, rank * shard.numel(), shard
+
+    def masters_by_id(self) -> Mapping[int, Tensor]:
+        """What the optimizer steps, by the id of each parameter that it was given."""
+        return self.wrapper.get_working_to_master_map()
 
     def working_weights(self) -> Held:
         await_gathers(self.parameters.values())
@@ -102,15 +106,37 @@ def await_gathers(parameters: Iterable[Tensor]) -> None:
 
 
 class HybridReader(ZeroReader):
-    """HybridParallelPlugin adds tensor-parallel shards, padded vocabularies and pipeline stages.
+    """The hybrid and MoE plugins add tensor-parallel shards, padding, stages and experts.
 
-    A last stage holds a tied embedding under the head's name only, and reports it so.
+    Shardformer empties the layers and experts of other ranks and leaves them in place, so the names
+    are the whole model's. Only a tie between stages no longer shows: a last stage holds the
+    embedding under the head's name alone.
     """
 
-    def __init__(self, model: Any, optimizer: Any) -> None:
-        super().__init__(model.unwrap(), optimizer)
+    def __init__(self, model: Any, optimizer: Any, first_names: Mapping[str, str]) -> None:
+        """`first_names` are those of the model before it was sharded, if they are known."""
+        super().__init__(model.module, optimizer)
         group = model.tp_group
         self._regions = regions_in(self.model, dist.get_rank(group), dist.get_world_size(group))
+        self._by_every_name: dict[str, Any] = {}
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
+            first_name = first_names.get(name, name)
+            if first_name not in self._regions:  # the module of that name is on another stage
+                self._regions[first_name] = self._regions[name]
+                self._by_every_name[first_name] = parameter
+            self._by_every_name[name] = parameter
+        self.parameters = by_first_name(self.every_name())
+
+    def every_name(self) -> Iterable[tuple[str, Any]]:
+        return self._by_every_name.items()
+
+    def masters_by_id(self) -> Mapping[int, Tensor]:
+        if self.wrapper is self.optimizer:  # the model was boosted without its optimizer
+            return {id(parameter): parameter for parameter in self.parameters.values()}
+        masters = self.wrapper.get_working_to_master_map()
+        if masters is None:  # in fp32
+            return {id(p): p for group in self.optimizer.param_groups for p in group["params"]}
+        return masters
 
     def region_of(self, name: str) -> Region:
         return self._regions[name]
@@ -121,7 +147,7 @@ class HybridReader(ZeroReader):
     def padding(self, name: str) -> int:
         if name not in self._regions:
             return 0
-        return self.model.get_parameter(name).numel() - self._regions[name].size
+        return self._by_every_name[name].numel() - self._regions[name].size
 
 
 class GeminiReader(WrapperReader):
@@ -211,13 +237,13 @@ def regions_in(model: nn.Module, rank: int, ranks: int) -> dict[str, Region]:
     """Returns what Shardformer leaves one tensor-parallel rank of each parameter, by every name."""
     return {
         name: _shardformer_region(
-            parameter, model.get_submodule(name.rpartition(".")[0]), rank, ranks
+            name, parameter, model.get_submodule(name.rpartition(".")[0]), rank, ranks
         )
         for name, parameter in model.named_parameters(remove_duplicate=False)
     }
 
 
-def _shardformer_region(parameter: Any, owner: Any, rank: int, ranks: int) -> Region:
+def _shardformer_region(name: str, parameter: Any, owner: Any, rank: int, ranks: int) -> Region:
     from colossalai.tensor.d_tensor import api
 
     shape, kept = list(parameter.shape), {}
@@ -226,6 +252,11 @@ def _shardformer_region(parameter: Any, owner: Any, rank: int, ranks: int) -> Re
         dimension = api.get_shard_dim_1d(parameter)
         layers = [shape[dimension] * ranks]
     elif api.is_customized_distributed_tensor(parameter):
+        if not hasattr(owner, "split_sizes"):
+            raise Unreadable(
+                f"{name} is sharded by a function of {type(owner).__name__}'s own, "
+                "which does not say where its shards lie"
+            )
         # GPT-2's Conv1D keeps its weight transposed.
         cuts_rows = is_instance(owner, "colossalai.shardformer.layer", "FusedLinear1D_Col")
         dimension, layers = 0 if cuts_rows else parameter.ndim - 1, owner.split_sizes
