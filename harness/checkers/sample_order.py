@@ -5,8 +5,9 @@ the command's indices. That would copy a fault in the order too. The order is th
 the baseline's own had: no sample twice in an epoch, and another order in each epoch.
 """
 
+import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from harness.causes import Cause
@@ -14,6 +15,7 @@ from harness.causes import scripts as causes
 from harness.checkers.base import Checker, Compared, Doubt, Need, Note, NotJudged, Result
 from harness.events.recording import Recording
 from harness.events.records import Batch
+from harness.events.sample_readers import in_turns
 from harness.events.steps import Step
 from harness.judge.tensors import holds
 
@@ -30,10 +32,11 @@ def swaps_by_step(run: Recording, baseline: Recording) -> dict[int, list[Swap]]:
     """For the steps in which both drew as many indices from a DataLoader."""
     found = {}
     for step, other in zip(run.steps, baseline.steps, strict=False):
-        theirs = _batches(other)
+        theirs = _batches(other, each_once=True)
         count = sum(len(batch.indices or ()) for _, batch in theirs)
-        for cleared_too in (False, True):
-            ours = [i for _, batch in _batches(step, cleared_too) for i in batch.indices or ()]
+        for each_once, cleared_too in itertools.product((False, True), repeat=2):
+            batches = _batches(step, cleared_too=cleared_too, each_once=each_once)
+            ours = [index for _, batch in batches for index in batch.indices or ()]
             if ours and len(ours) == count:
                 unused = iter(ours)
                 found[step.number] = [
@@ -44,6 +47,32 @@ def swaps_by_step(run: Recording, baseline: Recording) -> dict[int, list[Swap]]:
     return found
 
 
+def indices_to_draw(
+    swaps_of: Mapping[int, Sequence[Swap]], baseline: Recording
+) -> dict[int, dict[int, list[int]]]:
+    """By the baseline's rank and the number of a batch, the indices that take its own's place.
+
+    Under model parallelism several ranks draw one batch, some of them only for its labels, and a
+    rank may draw it once for each of its chunks. All of them must be given the same.
+    """
+    found: dict[int, dict[int, list[int]]] = collections.defaultdict(dict)
+    # By rank and by their own indices, the numbers of the batches that wait for their step.
+    waiting: dict[tuple[int, tuple[int, ...]], list[int]] = collections.defaultdict(list)
+    for step in baseline.steps:
+        swaps = swaps_of.get(step.number, ())
+        for swap in swaps:
+            found[swap.rank][swap.batch.number] = swap.indices
+        if len(step.ranks) == 1:
+            continue
+        for rank, began in step.began.items():
+            for batch in began.batches:
+                waiting[rank, tuple(batch.indices or ())].append(batch.number)
+        for swap, rank in itertools.product(swaps, step.ranks):
+            for number in waiting.pop((rank, tuple(swap.batch.indices or ())), ()):
+                found[rank].setdefault(number, swap.indices)
+    return dict(found)
+
+
 def commands_indices(swaps: Sequence[Swap]) -> list[int]:
     return sorted(index for swap in swaps for index in swap.indices)
 
@@ -52,9 +81,19 @@ def baselines_indices(swaps: Sequence[Swap]) -> list[int]:
     return sorted(index for swap in swaps for index in swap.batch.indices or ())
 
 
-def _batches(step: Step, cleared_too: bool = False) -> list[tuple[int, Batch]]:
-    passes = step.all_micro_batches(cleared_too)
-    return [(rank, p.batch) for rank, p in passes if p.batch and p.batch.indices]
+def _batches(step: Step, each_once: bool, cleared_too: bool = False) -> list[tuple[int, Batch]]:
+    """`each_once` is for ranks that draw the same indices, in order to share the work on them."""
+    by_rank: dict[int, list[Batch]] = {}
+    drawn = []
+    for rank in step.data_ranks:
+        for reader in step.readers(rank)[:1]:
+            passes = step.micro_batches(reader, cleared_too)
+            batches = [p.batch for p in passes if p.batch and p.batch.indices]
+            indices = [batch.indices for batch in batches]
+            if not (each_once and indices in drawn):
+                by_rank[reader] = batches
+                drawn.append(indices)
+    return in_turns(by_rank)
 
 
 _Epoch = dict[int, list[Swap]]  # by the number of each step that has batches in it

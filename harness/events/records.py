@@ -90,6 +90,10 @@ class Samples(Struct, frozen=True):
     eps: float
     checksum: int  # of all values, whatever their order
     tokens: int | None  # that count for the loss
+    shape: tuple[int, ...]
+    # The checksum of each row. Those of a sequence's parts add up to that of the sequence.
+    row_checksums: tuple[int, ...]
+    likely_padding: dict[int, int]  # the commonest values at its rows' ends, and their counts
 
 
 class ForwardPass(Struct, frozen=True, omit_defaults=True):
@@ -101,6 +105,7 @@ class ForwardPass(Struct, frozen=True, omit_defaults=True):
     batch_norm: Literal["", "local", "synced"] = ""  # if it uses the batch's statistics
     random_state: str = ""  # a digest of the state after it, if it drew random numbers
     is_cleared: bool = False  # `zero_grad` ran between its backward pass and the step
+    takes_activations: bool = False  # an input needs a gradient, as in a pipeline's later stages
 
 
 class Optimizer(Struct, frozen=True, omit_defaults=True):
@@ -161,6 +166,7 @@ class StepBegan(Event, frozen=True, kw_only=True):
     step: int
     process: Process
     passes: list[ForwardPass] = []
+    batches: list[Batch] = []  # all that its DataLoaders have yielded since the last step
     losses: list[float] = []  # the scalars on which `backward` was called, with any loss scale
     # The weights that its first passes computed with. The first may have been a trial.
     working: list[Parts] = []

@@ -3,9 +3,13 @@
 A rank reduces the largest input of each forward pass to a few numbers for each row. Rows of tokens
 match by their digests, with or without padding. Rows of real numbers may have been rounded or
 computed otherwise, so they match if their projections are close.
+
+Context-parallel ranks each read a part of every row, cut in one piece, in a zigzag or in stripes.
+A row's checksum is a sum over its values, so those of its parts add up to it however it was cut.
 """
 
 import collections
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +26,7 @@ MOST_ROWS = 4096
 PROJECTED_ELEMENTS = 2**18
 MOST_PAIRS = 2**24  # of rows whose projections are compared
 LEAST_TOLERANCE = 1e-5  # of a row that was computed, and not only read
+MOST_PADDINGS = 8  # values that are tried as the padding of joined rows
 IGNORED_LABEL = -100
 _NOT_THE_SAMPLES = re.compile("mask|position|label|target|type_ids|cache")
 
@@ -60,16 +65,57 @@ def samples_of(data: NamedTensors) -> Samples:
     main = main_input(data)
     is_real = main.is_floating_point()
     rows = main.reshape(len(main), -1).to(torch.float32 if is_real else torch.int64)
-    checksum = _checksum(rows.view(torch.int32) if is_real else rows)
+    row_checksums = _row_checksums(rows.view(torch.int32) if is_real else rows)
+    checksum = sum(row_checksums) % 2**64
     if len(rows) > MOST_ROWS:
-        rows = rows[:0]
+        rows, row_checksums = rows[:0], ()
+    at_the_ends = [] if is_real else torch.cat([rows[:, -2:], rows[:, :2]]).flatten().tolist()
     return Samples(
         digests=tuple(_row_digests(row, may_be_padded=not is_real) for row in rows),
         projections=_projections(rows) if is_real else None,
         eps=torch.finfo(main.dtype).eps if is_real else 0.0,
         checksum=checksum,
         tokens=_tokens(dict(data)),
+        shape=tuple(main.shape),
+        row_checksums=row_checksums,
+        likely_padding=dict(collections.Counter(at_the_ends).most_common(3)),
     )
+
+
+def joined(parts: Sequence[Samples]) -> Samples:
+    """The whole sequences that these hold parts of. They can be matched only by checksums."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    row_checksums: tuple[int, ...] = ()
+    if len({len(part.row_checksums) for part in parts}) == 1:
+        by_row = zip(*(part.row_checksums for part in parts), strict=True)
+        row_checksums = tuple(sum(checksums) % 2**64 for checksums in by_row)
+    return Samples(
+        digests=tuple(frozenset() for _ in row_checksums),
+        projections=None,
+        eps=first.eps,
+        checksum=_total_checksum(parts),
+        tokens=None if first.tokens is None else sum(part.tokens or 0 for part in parts),
+        shape=(first.shape[0], sum(map(row_length, parts))),
+        row_checksums=row_checksums,
+        likely_padding=dict(_likely_padding(parts)),
+    )
+
+
+def _likely_padding(batches: Sequence[Samples]) -> collections.Counter[int]:
+    counts: collections.Counter[int] = collections.Counter()
+    for batch in batches:
+        counts.update(batch.likely_padding)
+    return counts
+
+
+def row_length(samples: Samples) -> int:
+    return math.prod(samples.shape[1:])
+
+
+def is_joined(samples: Samples) -> bool:
+    return not all(samples.digests)
 
 
 def _row_digests(row: Tensor, may_be_padded: bool) -> frozenset[int]:
@@ -88,9 +134,10 @@ def _projections(rows: Tensor) -> list[list[float]]:
     return (rows @ torch.outer(places.square(), rates).cos()).tolist()
 
 
-def _checksum(values: Tensor) -> int:
-    mixed = values.long() * 0x2545F4914F6CDD1D
-    return int(((mixed ^ (mixed >> 29)) * 0x1CE4E5B9BF58476D).sum()) % 2**64
+def _row_checksums(rows: Tensor) -> tuple[int, ...]:
+    mixed = rows.long() * 0x2545F4914F6CDD1D
+    sums = ((mixed ^ (mixed >> 29)) * 0x1CE4E5B9BF58476D).sum(dim=1)
+    return tuple(checksum % 2**64 for checksum in sums.tolist())
 
 
 def _tokens(by_name: Mapping[str, Tensor]) -> int | None:
@@ -125,11 +172,13 @@ def match_samples(ours: Sequence[Samples], theirs: Sequence[Samples]) -> Match:
         return Match(ours=our_count, theirs=our_count, shared=our_count)
     our_points = [row for batch in ours for row in batch.projections or ()]
     their_points = [row for batch in theirs for row in batch.projections or ()]
-    if 0 < len(our_points) * len(their_points) <= MOST_PAIRS:
+    if any(map(is_joined, (*ours, *theirs))):
+        candidates = _rows_with_equal_checksums(ours, theirs)
+    elif 0 < len(our_points) * len(their_points) <= MOST_PAIRS:
         tolerance = max(LEAST_TOLERANCE, *(2 * batch.eps for batch in (*ours, *theirs)))
         candidates = _near_rows(our_points, their_points, tolerance)
     else:
-        candidates = _equal_rows(ours, theirs)
+        candidates = _equal_rows(_digests_of_rows(ours), _digests_of_rows(theirs))
     return Match(ours=our_count, theirs=their_count, shared=_count_pairs(candidates))
 
 
@@ -151,17 +200,37 @@ def _near_rows(
     return [row.nonzero().flatten().tolist() for row in is_near]
 
 
-def _equal_rows(ours: Sequence[Samples], theirs: Sequence[Samples]) -> list[list[int]]:
+def _digests_of_rows(batches: Sequence[Samples]) -> list[frozenset[int]]:
+    return [digests for batch in batches for digests in batch.digests]
+
+
+def _equal_rows(
+    ours: Sequence[frozenset[int]], theirs: Sequence[frozenset[int]]
+) -> list[list[int]]:
     """As `_near_rows`. A row is listed once for each digest that the two share."""
     rows_with = collections.defaultdict(list)
-    for number, digests in enumerate(row for batch in theirs for row in batch.digests):
+    for number, digests in enumerate(theirs):
         for digest in digests:
             rows_with[digest].append(number)
-    return [
-        [number for digest in digests for number in rows_with[digest]]
-        for batch in ours
-        for digests in batch.digests
-    ]
+    return [[number for digest in digests for number in rows_with[digest]] for digests in ours]
+
+
+def _rows_with_equal_checksums(
+    ours: Sequence[Samples], theirs: Sequence[Samples]
+) -> list[list[int]]:
+    """As `_near_rows`. Each value counts less what padding would, so that padding counts as 0."""
+    likely = _likely_padding([*ours, *theirs]).most_common(MOST_PADDINGS)
+    paddings = [0, *(value for value, _ in likely)]
+    of_paddings = _row_checksums(torch.tensor(paddings, device="cpu")[:, None])
+
+    def digests(batches: Sequence[Samples]) -> list[frozenset[int]]:
+        return [
+            frozenset((checksum - row_length(batch) * padding) % 2**64 for padding in of_paddings)
+            for batch in batches
+            for checksum in batch.row_checksums
+        ]
+
+    return _equal_rows(digests(ours), digests(theirs))
 
 
 def _count_pairs(candidates: list[list[int]]) -> int:

@@ -24,7 +24,8 @@ from harness.events.records import (
     StateRead,
     StepBegan,
 )
-from harness.events.samples import Match, match_samples
+from harness.events.sample_readers import SampleReaders, in_turns
+from harness.events.samples import Match
 from harness.events.tensors import TensorStore
 from harness.judge.slices import Region
 from harness.judge.tensors import identical
@@ -347,31 +348,34 @@ class Step:
 
     # Its samples.
 
+    @functools.cached_property
+    def _readers(self) -> SampleReaders:
+        passes = {rank: began.passes for rank, began in self.began.items()}
+        return SampleReaders(passes, self.topology)
+
+    def readers(self, rank: int) -> list[int]:
+        """The ranks that feed this one's data-parallel replica, each with a part of its samples."""
+        return self._readers.of(rank)
+
     def micro_batches(self, rank: int, cleared_too: bool = False) -> list[ForwardPass]:
-        """The passes that read samples. One whose gradient was cleared does not count."""
-        passes = (forward for forward in self.began[rank].passes if forward.samples)
-        return [forward for forward in passes if cleared_too or not forward.is_cleared]
+        """Those of the rank's data-parallel replica. One whose gradient was cleared is left out."""
+        return self._readers.micro_batches(self.readers(rank), cleared_too)
 
     def all_micro_batches(self, cleared_too: bool = False) -> list[tuple[int, ForwardPass]]:
         """Each with its rank, in the order in which one process would have read their samples."""
-        numbered = [
-            (index, rank, forward)
-            for rank in self.data_ranks
-            for index, forward in enumerate(self.micro_batches(rank, cleared_too))
-        ]
-        numbered.sort(key=lambda item: item[:2])
-        return [(rank, forward) for _, rank, forward in numbered]
+        return in_turns({rank: self.micro_batches(rank, cleared_too) for rank in self.data_ranks})
 
     def samples(self, cleared_too: bool = False) -> list[Samples]:
         passes = self.all_micro_batches(cleared_too)
         return [forward.samples for _, forward in passes if forward.samples]
 
     def match(self, other: "Step") -> Match:
-        """A pass whose gradient was cleared may have been a trial, or a lost micro-batch."""
-        with_cleared = match_samples(self.samples(cleared_too=True), other.samples())
+        """By the way of reading the two steps' passes under which they share the most samples."""
+        # A pass whose gradient was cleared may have been a trial, or a lost micro-batch.
+        with_cleared = self._readers.match(other._readers, cleared_too=True)
         if with_cleared.is_same or len(self.samples(cleared_too=True)) == len(self.samples()):
             return with_cleared
-        return match_samples(self.samples(), other.samples())
+        return self._readers.match(other._readers, cleared_too=False)
 
     def read_the_same(self, rank: int, other_rank: int) -> bool:
         """Whether two ranks gave their models the same inputs, bit for bit."""

@@ -7,7 +7,12 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from harness.checkers.base import Rerun
-from harness.checkers.sample_order import baselines_indices, commands_indices, swaps_by_step
+from harness.checkers.sample_order import (
+    baselines_indices,
+    commands_indices,
+    indices_to_draw,
+    swaps_by_step,
+)
 from harness.events.recording import Recording, read_events
 from harness.events.tensors import TensorStore
 from harness.judge.verdict import CannotJudge, shortlist
@@ -72,11 +77,7 @@ class BaselineRuns:
         first = swaps_of.get(1, [])
         if commands_indices(first) == baselines_indices(first):
             return
-        indices: dict[int, dict[int, list[int]]] = {}
-        for swaps in swaps_of.values():
-            for swap in swaps:
-                indices.setdefault(swap.rank, {})[swap.batch.number] = swap.indices
-        self._plan = replace(self._plan, indices=indices)
+        self._plan = replace(self._plan, indices=indices_to_draw(swaps_of, self.run))
         self.unordered_run = self.run
         _delete_tensors(self.unordered_run)
         self.run = self._record(self._plan, " in the command's order")

@@ -49,6 +49,7 @@ class Loaders:
         # Trainers read ahead too, so a batch waits for its pass.
         self._waiting: collections.deque[_Waiting] = collections.deque(maxlen=MOST_WAITING)
         self._latest_epoch = -1
+        self._yielded: collections.deque[Batch] = collections.deque(maxlen=MOST_WAITING)
 
     def install(self) -> None:
         @around(_BaseDataLoaderIter, "_reset")
@@ -92,6 +93,13 @@ class Loaders:
         with races.unwatched():
             digests = {digest_of(tensor) for _, tensor in data_in(data)}
         self._waiting.append(_Waiting(batch, digests))
+        self._yielded.append(batch)
+
+    def take_yielded(self) -> list[Batch]:
+        """The batches since the last call, whether or not a pass has read them."""
+        batches = list(self._yielded)
+        self._yielded.clear()
+        return batches
 
     def take(self, samples: Tensor) -> Batch | None:
         """The batch with these samples. If the script has changed them, the next in line."""

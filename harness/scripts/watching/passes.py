@@ -27,9 +27,11 @@ class OpenPass:
     batch: Batch | None = None
     batch_norm: BatchNorm = ""
     random_state: str = ""
+    is_training: bool = True
     has_ended: bool = False
     is_used: bool = False  # a backward pass has reached its output
     is_cleared: bool = False
+    takes_activations: bool = False
 
     def use(self) -> None:
         if not self.is_used and (state := _random_state(self.device)) != self.random_state_before:
@@ -44,6 +46,7 @@ class OpenPass:
             batch_norm=self.batch_norm,
             random_state=self.random_state,
             is_cleared=self.is_cleared,
+            takes_activations=self.takes_activations,
         )
 
 
@@ -68,9 +71,11 @@ class Passes:
             device=device,
             digest="".join(digest_of(tensor) for _, tensor in data),
             random_state_before=_random_state(device),
+            takes_activations=any(tensor.requires_grad for _, tensor in tensors_in(inputs)),
         )
-        is_training = getattr(called, "training", True)  # an evaluation may take another way in
-        if data and self._entry_points.setdefault((model, is_training), called) is called:
+        forward.is_training = getattr(called, "training", True)
+        way_in = model, forward.is_training  # an evaluation may take another
+        if data and self._entry_points.setdefault(way_in, called) is called:
             forward.samples = samples_of(data)
             forward.batch = self._loaders.take(main_input(data))
             forward.batch_norm = _batch_norm(model.root) if model else ""
@@ -107,9 +112,12 @@ class Passes:
                 forward.is_cleared = True
 
     def take(self) -> list[ForwardPass]:
-        used = [forward.record() for forward in self._open if forward.is_used]
+        used = [forward for forward in self._open if forward.is_used]
+        if not used:
+            # A pipeline's stage may be frozen, or start its backward pass behind its output.
+            used = [forward for forward in self._open if forward.is_training]
         self._open, self._frozen, self._entry_points = [], [], {}
-        return used
+        return [forward.record() for forward in used]
 
 
 def _batch_norm(root: nn.Module) -> BatchNorm:

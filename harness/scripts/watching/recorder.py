@@ -255,6 +255,7 @@ class Recorder:
             step=self.count.step,
             process=self._describe_process(),
             passes=self.passes.take(),
+            batches=self.loaders.take_yielded(),
             losses=[loss.item() for loss in self._losses],
             working=working,
             first_names=first_names,
