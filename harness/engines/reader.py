@@ -141,7 +141,7 @@ def plain_name(name: str) -> str:
 
 
 def by_first_name(every_name: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Leaves out the later names of tied parameters."""
+    """Leaves out the later names of parameters or modules that have several."""
     firsts: dict[int, tuple[str, Any]] = {}
     for name, parameter in every_name:
         firsts.setdefault(id(parameter), (name, parameter))

@@ -5,16 +5,17 @@ rebuilds hpZ's secondary copy, and the safe_get functions cost a collective for 
 give no step count and do not serve stage 0.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
+from harness.engines.deepspeed.model_parallel import WholeModel
 from harness.engines.layout_protocol import is_instance
-from harness.engines.reader import Given, Held, ModelReader, OptimizerState, Span
-from harness.judge.slices import Region, Slice
+from harness.engines.reader import Given, Held, ModelReader, OptimizerState, Span, by_first_name
+from harness.judge.slices import Slice
 
 _STAGE_3 = ("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3")
 _STAGES_1_AND_2 = ("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer")
@@ -23,12 +24,18 @@ _UNFUSED_FP16 = ("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimi
 
 class DeepSpeedReader(ModelReader):
     def __init__(
-        self, model: nn.Module, optimizer: Any, scaler: torch.amp.GradScaler | None = None
+        self, whole: WholeModel, optimizer: Any, scaler: torch.amp.GradScaler | None = None
     ) -> None:
-        """`model` is the one inside the engine, and `optimizer` the one that DeepSpeed made."""
-        super().__init__(model, getattr(optimizer, "optimizer", optimizer), scaler)
-        self._wrapper = optimizer
+        """`optimizer` is the one that DeepSpeed made."""
+        super().__init__(whole.part, getattr(optimizer, "optimizer", optimizer), scaler)
+        self._whole, self._wrapper = whole, optimizer
+        if whole.has_other_names:
+            self.modules = by_first_name(whole.modules())
+            self.parameters = by_first_name(self.every_name())
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
+
+    def every_name(self) -> Iterable[tuple[str, Any]]:
+        return self._whole.parameters() if self._whole.has_other_names else super().every_name()
 
     def spans(self) -> Iterator[Span]:
         wrapper = self._wrapper
@@ -36,15 +43,15 @@ class DeepSpeedReader(ModelReader):
             return self._stage_3_spans(wrapper.fp16_groups, wrapper.fp32_partitioned_groups_flat)
         if is_instance(wrapper, *_STAGES_1_AND_2):
             flats, partitions = wrapper.bit16_groups_flat, wrapper.single_partition_of_fp32_groups
-            return self._flat_spans(wrapper.bit16_groups, flats, partitions)
+            return self._flat_spans(wrapper.bit16_groups, flats, partitions, _places_in(wrapper))
         if is_instance(wrapper, "deepspeed.runtime.bf16_optimizer", "BF16_Optimizer"):
             flats, partitions = wrapper.bf16_groups_flat, wrapper.fp32_groups_flat_partition
-            return self._flat_spans(wrapper.bf16_groups, flats, partitions)
+            return self._flat_spans(wrapper.bf16_groups, flats, partitions, _places_in(wrapper))
         if is_instance(wrapper, *_UNFUSED_FP16):
             return self._whole_spans(wrapper.fp16_groups, wrapper.fp32_groups)
         if is_instance(wrapper, "deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer"):
             flats, masters = wrapper.fp16_groups_flat, wrapper.fp32_groups_flat
-            return self._flat_spans(wrapper.fp16_groups, flats, masters, is_split=False)
+            return self._flat_spans(wrapper.fp16_groups, flats, masters, places=[0] * len(flats))
         groups = [group["params"] for group in wrapper.param_groups]
         return self._whole_spans(groups, groups)
 
@@ -63,8 +70,10 @@ class DeepSpeedReader(ModelReader):
             if span.name in state and id(span.stepped) in counts:
                 state[span.name]["step"] = counts[id(span.stepped)]
             if span.name in momenta:
-                whole = momenta[span.name]
-                state[span.name]["momentum_buffer"] = Slice(span.region, span.region.of(whole))
+                held = self._whole.region_of(self.parameters[span.name])
+                start = span.region.span.start - held.span.start
+                momentum = Slice.within(span.region, momenta[span.name], start)
+                state[span.name]["momentum_buffer"] = momentum
         for name, moments in state.items():
             mean = moments.get("momentum_buffer")
             # ZeRO keeps Muon's in 16 bits, and loads it in fp32 with the same values.
@@ -99,13 +108,14 @@ class DeepSpeedReader(ModelReader):
         return momenta
 
     def stored(self, name: str, parameter: Any) -> Tensor | Slice:
-        if not hasattr(parameter, "ds_tensor"):
-            return parameter
-        return _share(parameter, parameter.ds_tensor, dist.get_rank())
+        if hasattr(parameter, "ds_tensor"):
+            return self._share(parameter, parameter.ds_tensor, _stage_3_place(parameter))
+        if self._whole.is_cut(parameter):
+            return Slice.within(self._whole.region_of(parameter), parameter)
+        return parameter
 
     def working_weights(self) -> Held:
-        every_name = self.model.named_parameters(remove_duplicate=False)
-        return {name: self._copy_in_use(p) or self.stored(name, p) for name, p in every_name}
+        return {name: self._copy_in_use(p) or self.stored(name, p) for name, p in self.every_name()}
 
     def loss_scale(self) -> float:
         if self.scaler:
@@ -117,18 +127,22 @@ class DeepSpeedReader(ModelReader):
         if not hasattr(parameter, "ds_tensor"):
             return None
         if parameter.ds_status.name == "AVAILABLE":
-            copy = Slice.of(parameter)
+            copy = Slice.within(self._whole.region_of(parameter), parameter)
         elif (secondary := parameter.ds_secondary_tensor) is not None:
             place = dist.get_rank() % self._wrapper.zero_hpz_partition_size
-            copy = _share(parameter, secondary, place)
+            copy = self._share(parameter, secondary, place)
         else:
             return None
         # Under autocast a fetch rounds, so a copy that is merely rounded fetches the same.
         return copy._replace(read_as=getattr(parameter, "comm_dtype", None))
 
     def _span(self, parameter: Any, stepped: Tensor, start: int, length: int, at: int) -> Span:
-        whole = Region.whole(getattr(parameter, "ds_shape", parameter.shape))
-        return Span(self._names[id(parameter)], whole.part(start, length), stepped, at)
+        held = self._whole.region_of(parameter)
+        return Span(self._names[id(parameter)], held.part(start, length), stepped, at)
+
+    def _share(self, parameter: Any, shard: Tensor, place: int) -> Slice:
+        held = self._whole.region_of(parameter)
+        return Slice.within(held.part(place * shard.numel(), shard.numel()), shard)
 
     def _whole_spans(self, groups: list[list[Any]], masters: list[list[Any]]) -> Iterator[Span]:
         for group, group_masters in zip(groups, masters, strict=True):
@@ -140,15 +154,14 @@ class DeepSpeedReader(ModelReader):
         groups: list[list[Tensor]],
         flats: list[Tensor],
         partitions: list[Tensor],
-        is_split: bool = True,
+        places: Sequence[int],
     ) -> Iterator[Span]:
         """Each parameter is a view of its group's flat buffer, which the ranks split evenly."""
-        rank = dist.get_rank(self._wrapper.dp_process_group) if is_split else 0
-        for group, flat, partition in zip(groups, flats, partitions, strict=True):
+        for group, flat, partition, place in zip(groups, flats, partitions, places, strict=True):
             for parameter in group:
                 # From the view itself, which holds under any reordering and padding.
                 begin = (parameter.data_ptr() - flat.data_ptr()) // flat.element_size()
-                begin -= rank * len(partition)
+                begin -= place * len(partition)
                 first, last = max(begin, 0), min(begin + parameter.numel(), len(partition))
                 if first < last:
                     yield self._span(parameter, partition, first - begin, last - first, first)
@@ -159,10 +172,15 @@ class DeepSpeedReader(ModelReader):
             offset = 0
             for parameter in sub_group:
                 length = parameter.partition_numel()
-                yield self._span(parameter, partition, dist.get_rank() * length, length, offset)
+                start = _stage_3_place(parameter) * length
+                yield self._span(parameter, partition, start, length, offset)
                 offset += length
 
 
-def _share(parameter: Any, shard: Tensor, place: int) -> Slice:
-    region = Region.whole(parameter.ds_shape).part(place * shard.numel(), shard.numel())
-    return Slice.within(region, shard)
+def _places_in(optimizer: Any) -> list[int]:
+    """This rank's partition of each group. Experts are split among their own replicas alone."""
+    return [dist.get_rank(group) for group in optimizer.real_dp_process_group]
+
+
+def _stage_3_place(parameter: Any) -> int:
+    return dist.get_rank(parameter.ds_process_group)

@@ -9,8 +9,17 @@ from harness.judge.calibrated import clip_factor
 from harness.scripts.watching.patching import around
 from harness.scripts.watching.start import watcher
 
+_Engine = sys.modules["deepspeed.runtime.engine"].DeepSpeedEngine
 
-@around(sys.modules["deepspeed.runtime.engine"].DeepSpeedEngine, "_take_model_step")
+
+@around(_Engine, "clip_fp32_gradients")
+def _clip(original: Callable[..., Any], engine: Any) -> Any:
+    """Without ZeRO and in fp32 the engine clips, and no optimizer keeps the norm."""
+    with watcher.clipping.measured(list(engine.module.parameters())):
+        return original(engine)
+
+
+@around(_Engine, "_take_model_step")
 def _step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     with watcher.steps.of_an_engine(engine.optimizer, engine):
         result = original(engine, *args, **kwargs)

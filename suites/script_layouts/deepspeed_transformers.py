@@ -1,0 +1,78 @@
+"""A model of transformers under DeepSpeed's AutoTP, AutoEP or Ulysses, or in plain torch."""
+
+import argparse
+import os
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--model", choices=["llama", "phi3", "mixtral"], default="llama")
+parser.add_argument("--tied", action="store_true")
+parser.add_argument("--tp", type=int, default=1)
+parser.add_argument("--ep", type=int, default=0, help="AutoEP's ranks, or 0 to leave it off")
+parser.add_argument("--zero", type=int, default=0)
+parser.add_argument("--bf16", action="store_true")
+parser.add_argument("--clip", type=float, default=0.0)
+parser.add_argument("--fault", action="store_true", help="one input's gradient is not summed")
+args = parser.parse_args()
+
+BATCH, VOCABULARY = 8, 50
+
+torch.manual_seed(0)
+batches = torch.randint(VOCABULARY, (8, BATCH, 12))
+model_config = transformers.AutoConfig.for_model(
+    args.model,
+    vocab_size=VOCABULARY,
+    hidden_size=32,
+    intermediate_size=48,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    num_local_experts=2,  # each token goes to both, so that no rounding can change its route
+    tie_word_embeddings=args.tied,
+    initializer_range=0.1,
+    pad_token_id=None,
+    use_cache=False,
+)
+model: Any = transformers.AutoModelForCausalLM.from_config(model_config)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+
+if "RANK" not in os.environ:
+    for tokens in batches:
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        if args.clip:
+            nn.utils.clip_grad_norm_(model.parameters(), args.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+else:
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on CPU, spares a slow build
+    config: dict[str, Any] = {
+        "train_batch_size": BATCH,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": args.clip,
+        "bf16": {"enabled": args.bf16},
+        "zero_optimization": {"stage": args.zero, "reduce_bucket_size": 10_000},
+    }
+    if args.tp > 1:
+        config["tensor_parallel"] = {"autotp_size": args.tp}
+    if args.ep:
+        config["expert_parallel"] = {
+            "enabled": True,
+            "autoep_size": args.ep,
+            "preset_model": args.model,
+            "use_grouped_mm": False,
+        }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    if args.fault:
+        column = model.model.layers[1].mlp.up_proj
+        column.forward = lambda hidden: nn.functional.linear(hidden, column.weight)
+    replicas = int(os.environ["WORLD_SIZE"]) // args.tp
+    for batch in batches:
+        tokens = batch.chunk(replicas)[int(os.environ["RANK"]) // args.tp].to(engine.device)
+        engine.backward(engine(input_ids=tokens, labels=tokens).loss)
+        engine.step()
