@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from harness.causes import Cause
 from harness.events.recording import Recording
 from harness.judge.trace import Figure, Moment
 
@@ -43,7 +44,19 @@ class Required(NamedTuple):
     names: Collection[str]
 
 
-Result = Compared | Doubt | Note | NotJudged | Required
+class Located(NamedTuple):
+    """Where a step's wrong gradient begins. It is shown if that gradient is the first finding.
+
+    The finding may be that replicas have different gradients, and then gets `cause` as well. Of
+    several for one step, the last one counts.
+    """
+
+    step: int
+    first_module: tuple[str, str]  # its name, and what is wrong with it
+    cause: Cause | None = None
+
+
+Result = Compared | Located | Doubt | Note | NotJudged | Required
 
 
 class Need(enum.Enum):

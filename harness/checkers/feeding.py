@@ -3,11 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
+from harness.causes.scripts import replica_has_other_gradient
 from harness.checkers.base import (
     Checker,
     Compared,
     Context,
     Doubt,
+    Located,
     Note,
     NotJudged,
     Required,
@@ -110,12 +112,29 @@ def verdict_of(
     traces[0].races += races
     add_to_traces(results, traces)
     verdict = decide(traces)
-    return dataclasses.replace(
+    verdict = dataclasses.replace(
         verdict,
         findings=tuple(sorted(verdict.findings, key=_causes_first)),
         # A checker's doubts say why, where the judge could only say "never compared".
         doubts=tuple(dict.fromkeys(traces[0].doubts)) or verdict.doubts,
         unjudged=unjudged_in(results),
+    )
+    return _located(verdict, [result for result in results if isinstance(result, Located)])
+
+
+def _located(verdict: Verdict, locations: Sequence[Located]) -> Verdict:
+    if not verdict.findings:
+        return verdict
+    first, *others = verdict.findings
+    located = {location.step: location for location in locations}.get(first.step)
+    if located is None:
+        return verdict
+    if first.diagnosis and first.diagnosis.is_a(replica_has_other_gradient):
+        first = dataclasses.replace(first, diagnosis=located.cause or first.diagnosis)
+    elif first.quantity != "gradient":
+        return verdict
+    return dataclasses.replace(
+        verdict, findings=(first, *others), first_module=located.first_module
     )
 
 

@@ -21,7 +21,7 @@ from harness.checkers.base import (
     Result,
 )
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
-from harness.checkers.replicas import compare_gradients
+from harness.checkers.replicas import compare_gradients, failing_tensors
 from harness.checkers.sample_order import swaps_by_step, why_repeated
 from harness.events.records import Samples
 from harness.events.samples import Match, match_samples
@@ -56,6 +56,7 @@ class Gradients(Checker):
             if step.number not in compared:
                 yield NotJudged("the gradient", "as a loss scaler skipped it", step.number)
         yield from self._judge_steps(calibration)
+        yield from gradient_causes.locate_a_bias(calibration, self._run, self._baseline)
 
     def _judge_steps(self, calibration: Calibration) -> Iterator[Result]:
         """A wrong gradient over other samples is a fault of the samples, if they once matched.
@@ -91,8 +92,9 @@ class Gradients(Checker):
     def _compare(self, pair: StepPair, calibration: Calibration) -> Iterator[Result]:
         step, wrong = pair.ours, calibration.wrong(pair)
         cause = None
-        if wrong:
-            cause = gradient_causes.diagnose(pair, calibration, self._run, self._baseline)
+        if wrong or failing_tensors(compare_gradients(step)):
+            cause, located = gradient_causes.explain(pair, calibration, self._run, self._baseline)
+            yield located
         for figure in calibration.figures(pair):
             ranks = [] if figure.passes else _wrong_ranks(pair, figure.tensor, figure.bound)
             yield Compared(step.moment, figure._replace(cause=cause), ranks)

@@ -9,10 +9,16 @@ from collections.abc import Iterator, Mapping
 from harness.causes import Cause
 from harness.causes import gradients as general
 from harness.causes import scripts as causes
+from harness.checkers.base import Located
+from harness.checkers.first_module import first_module, in_running_order
+from harness.checkers.gradient_errors import GradientErrors, is_near
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
+from harness.checkers.layout_causes import LayoutCauses, equal_counts
+from harness.checkers.replicas import compare_gradients, failing_tensors
 from harness.events import sketch
 from harness.events.recording import Recording
 from harness.events.steps import Sharded, Step
+from harness.judge.bias import BiasTests
 from harness.judge.diagnosis import UNEXPLAINED, Evidence, gradient_cause
 from harness.judge.tensors import Gap, distance, norm
 from harness.judge.verdict import shortlist
@@ -25,8 +31,59 @@ LARGEST_WEIGHTING_RATIO, WEIGHTING_RATIO_SPREAD = 3, 4
 _MULTIPLES = (general.constant_factor, general.summed_not_averaged, general.divided_too_often)
 
 
-def diagnose(
+def explain(
     pair: StepPair, calibration: Calibration, run: Recording, baseline: Recording
+) -> tuple[Cause | None, Located]:
+    """The cause of a gradient that is not the baseline's on some replica, and where it begins."""
+    trained = in_running_order(run.steps[0], baseline.steps[0], _with_a_gradient(pair))
+    errors = GradientErrors(pair, calibration, trained)
+    where = first_module(
+        run.steps[0],
+        baseline.steps[0],
+        wrong=set(errors.wrong),
+        trained=trained,
+        is_first_step=pair is calibration.pairs[0],
+    )
+    of_the_layout = None
+    if math.isfinite(pair.error) and pair.has_a_size:
+        unequal = failing_tensors(compare_gradients(pair.ours))
+        of_the_layout = LayoutCauses(errors, unequal, run.steps[0]).cause(where)
+    located = Located(pair.ours.number, where, of_the_layout)
+    if not calibration.wrong(pair):  # the first replica's is right
+        return None, located
+    return _diagnose(pair, calibration, run, baseline, of_the_layout), located
+
+
+def locate_a_bias(
+    calibration: Calibration, run: Recording, baseline: Recording
+) -> Iterator[Located]:
+    """An error that shows only over all steps is too small for the modules' outputs to show it."""
+    pairs = calibration.pairs
+    if any(calibration.wrong(p) or failing_tensors(compare_gradients(p.ours)) for p in pairs):
+        return
+    figures = ((pair.ours.moment, figure) for pair in pairs for figure in calibration.figures(pair))
+    if failures := list(BiasTests(figures).failures()):
+        where = first_module(
+            run.steps[0],
+            baseline.steps[0],
+            wrong={figure.tensor for _, figure in failures},
+            trained=_with_a_gradient(pairs[0]),
+            is_first_step=False,
+        )
+        yield Located(min(moment.step for moment, _ in failures), where)
+
+
+def _with_a_gradient(pair: StepPair) -> list[str]:
+    """Without the tensors whose gradient is zero, which no fault before them can spoil."""
+    return [name for name, gap in pair.gaps.items() if gap.truth or gap.squared]
+
+
+def _diagnose(
+    pair: StepPair,
+    calibration: Calibration,
+    run: Recording,
+    baseline: Recording,
+    of_the_layout: Cause | None,
 ) -> Cause | None:
     """The first explanation that fits. Those that rest on more evidence are tried first."""
     if not math.isfinite(pair.error):
@@ -35,6 +92,8 @@ def diagnose(
 
     def explanations() -> Iterator[Cause]:
         yield from _structure(pair, wrong)
+        if of_the_layout:
+            yield of_the_layout
         yield from _clipping_by_rank(pair.ours)
         yield from _short_step(pair, wrong, run.steps[0])
         yield from _multiple(pair, wrong)
@@ -82,7 +141,7 @@ def _micro_batches_in(step: Step) -> int:
 def _short_step(pair: StepPair, wrong: Mapping[str, float], first_step: Step) -> Iterator[Cause]:
     usual, count = _micro_batches_in(first_step), _micro_batches_in(pair.ours)
     factor = Gap.total(pair.gaps[name] for name in wrong).fit().factor
-    if 0 < count < usual and _is_near(factor, count / usual):
+    if 0 < count < usual and is_near(factor, count / usual):
         yield causes.short_step(factor, count, usual)
 
 
@@ -96,7 +155,7 @@ def _multiple(pair: StepPair, wrong: Mapping[str, float]) -> Iterator[Cause]:
     unclipped = fit.factor * their_clip / our_clip
     if min(our_clip, their_clip) == 1:
         yield explain_factor(fit.factor, pair)
-    elif _is_near(unclipped, 1):
+    elif is_near(unclipped, 1):
         yield causes.clipped_otherwise(fit.factor, is_clipped=our_clip != 1)
     elif pair.ours.clip_factors:
         yield causes.multiple_before_clipping(explain_factor(unclipped, pair))
@@ -105,25 +164,14 @@ def _multiple(pair: StepPair, wrong: Mapping[str, float]) -> Iterator[Cause]:
 
 
 def explain_factor(factor: float, pair: StepPair) -> Cause:
-    ranks, micro_batches = len(pair.ours.data_ranks), _micro_batches_in(pair.ours) or 1
-    counts = {"accumulation": micro_batches, "ranks": ranks}
-    if ranks > 1 and micro_batches > 1:
-        counts["both"] = ranks * micro_batches
-    candidates: dict[str, float] = {}
-    for key, count in counts.items():
-        candidates |= {key: count, f"1/{key}": 1 / count}
-    candidates["baseline ranks"] = len(pair.theirs.data_ranks)
+    candidates = {"baseline ranks": float(len(pair.theirs.data_ranks))}
     power_of_two = 2.0 ** round(math.log2(factor)) if factor > 0 else 1.0
     if power_of_two >= LEAST_LOSS_SCALE:
         candidates["loss scale"] = power_of_two
     elif power_of_two <= 1 / LEAST_LOSS_SCALE:
         candidates["1/loss scale"] = power_of_two
-    equals = (key for key, value in candidates.items() if value != 1 and _is_near(factor, value))
-    return causes.multiple_of_the_baseline(factor, tuple(equals))
-
-
-def _is_near(factor: float, value: float) -> bool:
-    return abs(factor / value - 1) < 0.02
+    others = (key for key, value in candidates.items() if value != 1 and is_near(factor, value))
+    return causes.multiple_of_the_baseline(factor, (*equal_counts(factor, pair.ours), *others))
 
 
 def _pattern_in_the_elements(

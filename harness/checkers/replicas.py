@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from harness.causes import Cause
 from harness.causes import scripts as causes
 from harness.causes.state import not_as_on_rank
-from harness.checkers.base import Checker, Compared, Context, Note, Result
+from harness.checkers.base import Checker, Compared, Context, Located, Note, Result
+from harness.checkers.first_module import last_to_differ
+from harness.checkers.layout_causes import of_unequal_replicas
 from harness.events.records import Part
 from harness.events.steps import Sharded, State, Step
 from harness.events.tensors import TensorStore
@@ -29,6 +31,8 @@ class Replicas(Checker):
         super().__init__(context)
         self._step: Step | None = None
         self._agree_so_far = True  # in that step
+        self._first_step: Step | None = None
+        self._is_located = False
 
     def feed(self, event: Step | State) -> Iterator[Result]:
         if isinstance(event, Step):
@@ -41,6 +45,7 @@ class Replicas(Checker):
 
     def _feed_step(self, step: Step) -> Iterator[Result]:
         self._step = step
+        self._first_step = self._first_step or step
         if step.averaged:
             yield Note(
                 "the optimizer averages the ranks' gradients itself, so their mean was judged"
@@ -60,7 +65,12 @@ class Replicas(Checker):
             yield from _compare(step, step.working, unstepped, other_weights)
         results = _compare(step, step.before, list(step.before), other_weights)
         if all(result.figure.passes for result in results):
-            results += compare_gradients(step)
+            of_gradients = compare_gradients(step)
+            results += of_gradients
+            if not self._is_located and (unequal := failing_tensors(of_gradients)):
+                self._is_located = True
+                cause_of_all = of_unequal_replicas(step, unequal, self._first_step)
+                yield Located(step.number, last_to_differ(self._first_step, unequal), cause_of_all)
         self._agree_so_far = all(result.figure.passes for result in results)
         yield from results
 
@@ -73,6 +83,10 @@ def compare_gradients(step: Step) -> list[Compared]:
 
     names = [n for n in step.gradients if n not in step.averaged and not step.is_partial(n)]
     return _compare(step, step.gradients, names, other_gradient)
+
+
+def failing_tensors(results: list[Compared]) -> list[str]:
+    return list(dict.fromkeys(r.figure.tensor for r in results if not r.figure.passes))
 
 
 def _compare(step: Step, tensors: Sharded, names: list[str], explain: Explain) -> list[Compared]:

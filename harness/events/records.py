@@ -5,7 +5,7 @@ A change to a field that an older reader would misread needs a new `log.FORMAT`.
 """
 
 import re
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from msgspec import Struct
@@ -108,6 +108,26 @@ class ForwardPass(Struct, frozen=True, omit_defaults=True):
     takes_activations: bool = False  # an input needs a gradient, as in a pipeline's later stages
 
 
+class Sums(NamedTuple):
+    """Of all the elements x of some tensors. They add up, however those are split or ordered."""
+
+    elements: int
+    values: float  # x
+    sizes: float  # |x|
+    squares: float  # x * x
+    signed_squares: float  # x * |x|
+
+
+class ModuleRun(Struct, frozen=True, omit_defaults=True, array_like=True):
+    """All calls of one module in one step."""
+
+    name: str
+    kind: str  # the name of its class
+    shares_input: bool = False  # with the module that has weights and ran just before or after it
+    output: Sums | None = None  # of the first floating-point tensor that it returns
+    output_gradient: Sums | None = None
+
+
 class Optimizer(Struct, frozen=True, omit_defaults=True):
     number: int  # in the order of their first steps
     name: str  # of its class
@@ -173,6 +193,7 @@ class StepBegan(Event, frozen=True, kw_only=True):
     first_names: dict[str, str] = {}  # by each name of a parameter; tied ones have several
     with_gradient: frozenset[str] = frozenset()
     buffers: Parts = {}  # only at the first step
+    modules: list[ModuleRun] = []  # only at the first step, in the order in which their calls ended
     # From before the first pass. Of a baseline, only those that differed from the command's.
     initial_weights: Parts = {}
     loaded: frozenset[str] = frozenset()  # those of them that came through `load_state_dict`

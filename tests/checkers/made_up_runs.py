@@ -149,6 +149,7 @@ def judged(checker, run, baseline=None, more_events=(), **context):
     return SimpleNamespace(
         faults=[(f.quantity, f.step, f.diagnosis and f.diagnosis.kind) for f in verdict.findings],
         first=verdict.findings[0] if verdict.findings else None,
+        first_module=verdict.first_module,
         doubts=doubts,
         notes=verdict.notes,
         unjudged=verdict.unjudged,

@@ -35,7 +35,7 @@ def install(watcher: Watcher) -> None:
 
 def _watch_modules(watcher: Watcher) -> None:
     """Not through torch's global forward hooks, which change how it compiles and runs modules."""
-    original_call = nn.Module.__call__
+    original_call, module_runs = nn.Module.__call__, watcher.recorder.module_runs
     is_compiling, graph_task = torch.compiler.is_compiling, torch._C._current_graph_task_id
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,6 +48,8 @@ def _watch_modules(watcher: Watcher) -> None:
             call = watcher.begin_call(module, args, kwargs)
         try:
             output = original_call(module, *args, **kwargs)
+            if is_a_pass and module_runs.is_on and watcher.is_in_a_call:
+                module_runs.call_ended(module, args, output)
         finally:
             if call:
                 watcher.end_call(call, output)

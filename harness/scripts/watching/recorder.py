@@ -26,6 +26,7 @@ from harness.scripts.watching.disk import require_room
 from harness.scripts.watching.forcing import Forcing
 from harness.scripts.watching.loaders import Loaders
 from harness.scripts.watching.models import Model, Models
+from harness.scripts.watching.module_runs import ModuleRuns
 from harness.scripts.watching.passes import Passes
 from harness.scripts.watching.reading import StepReader, StepReading, has_gradient, parts_of
 from harness.scripts.watching.refusing import DRY_RUN, wait_for_the_end
@@ -96,6 +97,7 @@ class Recorder:
         self.loaders = Loaders()
         self.passes = Passes(self.loaders)
         self.clipping = Clipping()
+        self.module_runs = ModuleRuns()
         # What the hooks have seen so far.
         self.dtypes: set[torch.dtype] = set()
         self.dropout_rates: set[float] = set()
@@ -118,6 +120,7 @@ class Recorder:
         self._folder, self._plan, self._seeds = folder, plan, seeds
         self._log, self._store = LogWriter(folder.log), TensorStore(folder.tensors)
         self._count = StepCount(folder, plan)
+        self.module_runs.is_on = self._count.step == 0 and not (plan.forced and plan.forced.jitter)
         self._reader = StepReader(self._store, plan)
         self._forcing = Forcing(plan.forced, self._store) if plan.forced else None
         self.loaders.replacements = plan.indices
@@ -261,6 +264,7 @@ class Recorder:
             first_names=first_names,
             with_gradient=frozenset(with_gradient),
             buffers=buffers,
+            modules=self.module_runs.take(models),
             initial_weights=self._initial_weights,
         )
         self._initial_weights, self._losses = {}, []

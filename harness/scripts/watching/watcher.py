@@ -105,6 +105,7 @@ class Watcher:
     @guarded
     def end_call(self, call: Call, output: Any) -> None:
         self.is_in_a_call = False
+        self.recorder.module_runs.pass_ended(call.forward)
         if call.forward:
             self.recorder.passes.end(call.forward, output)
             if call.model and call.forward.samples:
