@@ -21,7 +21,7 @@ from harness.checkers.base import (
     Result,
 )
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
-from harness.checkers.replicas import compare_gradients, failing_tensors
+from harness.checkers.replicas import compare_gradients, failing_tensors, require_equal_replicas
 from harness.checkers.sample_order import swaps_by_step, why_repeated
 from harness.events.records import Samples
 from harness.events.samples import Match, match_samples
@@ -43,10 +43,7 @@ class Gradients(Checker):
         self._handed_over = set(swaps_by_step(self._run, unordered)) if unordered else None
 
     def finish(self) -> Iterator[Result]:
-        of_replicas = (result for s in self._baseline.steps for result in compare_gradients(s))
-        if not all(result.figure.passes for result in of_replicas):
-            yield Doubt("the baseline's own ranks step with different gradients")
-            return
+        require_equal_replicas(self._baseline)
         uses_cuda = any(process.uses_cuda for process in self._run.processes)
         on_gpus = uses_cuda and not self.context.is_emulated
         calibration = Calibration(self._run, self.context.baseline, on_gpus)

@@ -8,11 +8,13 @@ from harness.causes.state import not_as_on_rank
 from harness.checkers.base import Checker, Compared, Context, Located, Note, Result
 from harness.checkers.first_module import last_to_differ
 from harness.checkers.layout_causes import of_unequal_replicas
+from harness.events.recording import Recording
 from harness.events.records import Part
 from harness.events.steps import Sharded, State, Step
 from harness.events.tensors import TensorStore
 from harness.judge.tensors import distance, holds, identical, norm
 from harness.judge.trace import Figure
+from harness.judge.verdict import CannotJudge
 
 # Tensor-parallel ranks each compute a shared tensor's gradient, and kernels need not repeat.
 TENSOR_PARALLEL_ROUNDINGS = 16
@@ -73,6 +75,12 @@ class Replicas(Checker):
                 yield Located(step.number, last_to_differ(self._first_step, unequal), cause_of_all)
         self._agree_so_far = all(result.figure.passes for result in results)
         yield from results
+
+
+def require_equal_replicas(baseline: Recording) -> None:
+    results = (result for step in baseline.steps for result in compare_gradients(step))
+    if not all(result.figure.passes for result in results):
+        raise CannotJudge("the baseline's own ranks step with different gradients")
 
 
 def compare_gradients(step: Step) -> list[Compared]:

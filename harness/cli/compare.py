@@ -35,6 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"for each run of a command (default: {TIMEOUT:g})",
     )
+    add(
+        "--layout",
+        metavar="FILE.py:FUNCTION",
+        help="how the script cuts its tensors, if they cannot be placed in the baseline's",
+    )
     add("--keep", type=Path, metavar="DIR", help="keep what the command writes, in this folder")
     add("--results", type=Path, metavar="DIR", help="store the verdict in this folder")
     add("words", nargs="+", metavar="COMMAND", help="as you would type it")
@@ -57,6 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         backend=arguments.backend,
         timeout=arguments.timeout,
         keep=arguments.keep,
+        layout=arguments.layout,
     )
     backend = backend_of(comparison)
     outline = record_of_comparison(comparison, Standing.UNFINISHED, backend)

@@ -28,7 +28,7 @@ class Recording:
     def __init__(
         self, events: Iterable[log.Event], store: TensorStore, is_baseline: bool = False
     ) -> None:
-        self.store = store
+        self.store, self._is_baseline = store, is_baseline
         self.who = who = "the baseline" if is_baseline else "the command"
         self.noticed: list[Noticed] = []
         self.doubt = ""  # why its later steps are missing
@@ -72,6 +72,15 @@ class Recording:
         if not steps:
             raise CannotJudge(self.doubt)
         return steps
+
+    def rewritten(
+        self, events: Iterable[log.Event], placed: frozenset[str] = frozenset()
+    ) -> "Recording":
+        """The same run, with other events for its steps."""
+        run = Recording([*events, *self.noticed], self.store, self._is_baseline)
+        run.steps = [dataclasses.replace(step, placed=placed) for step in run.steps]
+        run.doubt, run.abandoned = self.doubt, self.abandoned
+        return run
 
     def events(self) -> Iterator[Step | State | Noticed]:
         for step in self.steps:

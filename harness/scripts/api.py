@@ -43,12 +43,14 @@ def compare(
     backend: str | None = None,
     timeout: float = TIMEOUT,
     keep: str | os.PathLike[str] | None = None,
+    layout: str | None = None,
 ) -> ScriptResult:
     """Judges the first optimizer steps of a training command, and raises `Divergence` on a fault.
 
     A command is a line for the shell, or a list of words. The baseline is the same training
     without the thing in doubt. Without a `backend`, the run's own holds. What the command
-    writes is discarded, unless there is a folder to `keep` it in.
+    writes is discarded, unless there is a folder to `keep` it in. `layout` is the
+    "file.py:function" that says how it cuts its tensors, if they cannot be placed without it.
     """
     __tracebackhide__ = True
     comparison = Comparison(
@@ -58,6 +60,7 @@ def compare(
         backend=backend or settings.backend,
         timeout=timeout,
         keep=None if keep is None else Path(keep),
+        layout=layout,
     )
     result = run_comparison(comparison)
     result.require_agreement()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from harness.checkers.base import Rerun
+from harness.checkers.replicas import require_equal_replicas
 from harness.checkers.sample_order import (
     baselines_indices,
     commands_indices,
@@ -15,10 +16,17 @@ from harness.checkers.sample_order import (
 )
 from harness.events.recording import Recording, read_events
 from harness.events.tensors import TensorStore
-from harness.judge.verdict import CannotJudge, shortlist
+from harness.judge.verdict import CannotJudge
+from harness.placing.confirming import confirm
+from harness.placing.held import has_distinct_ranks, has_the_same_tensors, held_tensors
+from harness.placing.placement import Placement, placements
+from harness.placing.renaming import renamed
+from harness.placing.translating import translated
 from harness.scripts.folder import Forced, Plan, RunFolder
 from harness.scripts.forced_weights import ForcedWeights
 from harness.scripts.launching import Launcher
+
+_ON_ONE_GPU = "export CUDA_VISIBLE_DEVICES=0\n"
 
 
 def read_recording(folder: RunFolder, is_baseline: bool = False) -> Recording:
@@ -33,11 +41,13 @@ class BaselineRuns:
         command_folder: RunFolder,
         launcher: Launcher,
         may_take_one_gpu: bool,
+        layout: str | None = None,
     ) -> None:
         """`may_take_one_gpu` says that the number of GPUs was our choice, and not the user's."""
-        self._line, self._command, self._launcher = line, command, launcher
-        ForcedWeights.of(command).write_to(command_folder)
-        self._forced = Forced(command_folder=str(command_folder.path))
+        self._line, self.command, self._launcher = line, command, launcher
+        self._command_folder = command_folder
+        self.placement: Placement | None = None  # if the two do not hold the same tensors
+        self._other_placements: Iterator[Placement] = iter(())
         steps = len(command.steps)
         if not command_folder.is_finished():
             steps += 1  # the command came to its own end, and the baseline must end there too
@@ -46,34 +56,88 @@ class BaselineRuns:
             most_attempts=steps,
             is_baseline=True,
             without_dropout=True,
-            forced=self._forced,
             seeds=[began.process.seeds for began in command.steps[0].began.values()],
         )
-        self.run = self._first_run(may_take_one_gpu)
-        _require_comparable(command, self.run)
+        if layout or has_distinct_ranks(command) or not self._runs_as_it_is(may_take_one_gpu):
+            self._place(layout, may_take_one_gpu)
+        _require_comparable(self.command, self.run)
         self.unordered_run: Recording | None = None
-        if not command.steps[0].match(self.run.steps[0]).is_same:
+        if not self.command.steps[0].match(self.run.steps[0]).is_same:
             self._hand_over_the_order()
+        self._try_other_placements()
 
     @property
     def was_forked(self) -> bool:
         return self._launcher.has_forked
 
-    def _first_run(self, may_take_one_gpu: bool) -> Recording:
-        if may_take_one_gpu:
+    def _first_run(self, plan: Plan, may_take_one_gpu: bool, purpose: str = "") -> Recording:
+        if may_take_one_gpu and not self._line.startswith(_ON_ONE_GPU):
             with contextlib.suppress(CannotJudge):
-                run = self._record(self._plan)
-                match = self._command.steps[0].match(run.steps[0])
+                run = self._record(plan, purpose)
+                match = self.command.steps[0].match(run.steps[0])
                 if match.theirs <= match.ours:
                     return run
                 _delete_tensors(run)
             # Trainer and Lightning take all the GPUs that there are.
-            self._line = f"export CUDA_VISIBLE_DEVICES=0\n{self._line}"
-        return self._record(self._plan)
+            self._line = _ON_ONE_GPU + self._line
+        return self._record(plan, purpose)
+
+    def _force(self, table: ForcedWeights) -> None:
+        """From now on, its runs are given these weights."""
+        file = table.write_to(self._command_folder, f"weights-{len(self._launcher.folders)}")
+        self._forced = Forced(table=file)
+        self._plan = replace(self._plan, forced=self._forced)
+
+    def _runs_as_it_is(self, may_take_one_gpu: bool) -> bool:
+        """Makes the first run. Returns whether its tensors were the command's, by their names."""
+        self._force(ForcedWeights.of(self.command))
+        self.run = self._first_run(self._plan, may_take_one_gpu)
+        if has_the_same_tensors(self.command, self.run):
+            return True
+        _delete_tensors(self.run)
+        return False
+
+    def _place(self, layout: str | None, may_take_one_gpu: bool) -> None:
+        """Finds the command's tensors in the baseline's own weights, and makes the first run."""
+        steps = max(held.step.number for held in held_tensors(self.command))
+        steps = max(steps, self.command.taken[0].number)
+        plan = replace(
+            self._plan, steps=steps, most_attempts=steps, forced=None, keeps_gradients=True
+        )
+        survey = self._first_run(plan, may_take_one_gpu, " for its own weights")
+        self._other_placements = placements(self.command, survey, layout)
+        self._use(next(self._other_placements))
+
+    def _use(self, placement: Placement) -> None:
+        self.command = placement.command
+        if placement.changes_nothing:
+            self._force(ForcedWeights.of(self.command))
+        else:
+            self.placement, self._plan = placement, replace(self._plan, keeps_gradients=True)
+            self._force(ForcedWeights.of_a_placement(placement))
+        self.run = self._record(self._plan)
+
+    def _try_other_placements(self) -> None:
+        """Until one is confirmed. Only a baseline with the command's samples can tell."""
+        match = self.command.steps[0].match(self.run.steps[0])
+        if self.placement is None or (match.is_seen and not match.is_same):
+            return
+        best, best_fit = self.placement, confirm(self.placement, self.run)
+        for placement in self._other_placements if best_fit.unconfirmed else ():
+            _delete_tensors(self.run)
+            self._use(placement)
+            fit = confirm(placement, self.run)
+            if not fit.unconfirmed:
+                return
+            if (len(fit.unconfirmed), fit.loss_gap) < (len(best_fit[0]), best_fit.loss_gap):
+                best, best_fit = placement, fit
+        if self.placement is not best:
+            _delete_tensors(self.run)
+            self._use(best)
 
     def _hand_over_the_order(self) -> None:
         """If that can help, this run and all later ones read the command's indices."""
-        swaps_of = swaps_by_step(self._command, self.run)
+        swaps_of = swaps_by_step(self.command, self.run)
         first = swaps_of.get(1, [])
         if commands_indices(first) == baselines_indices(first):
             return
@@ -105,7 +169,12 @@ class BaselineRuns:
 
     def _record(self, plan: Plan, purpose: str = "", is_fresh: bool = False) -> Recording:
         folder = self._launcher.run(self._line, plan, "the baseline", purpose, fresh=is_fresh)
-        return read_recording(folder, is_baseline=True)
+        run = read_recording(folder, is_baseline=True)
+        if self.placement is None:
+            return run
+        run = renamed(run, self.placement.baseline_names)
+        require_equal_replicas(run)
+        return translated(run, self.placement)
 
 
 def _delete_tensors(recording: Recording) -> None:
@@ -114,13 +183,6 @@ def _delete_tensors(recording: Recording) -> None:
 
 
 def _require_comparable(command: Recording, baseline: Recording) -> None:
-    for one, other in ((command, baseline), (baseline, command)):
-        known = {name for step in other.steps for name in step.first_names}
-        trained = dict.fromkeys(n for step in one.steps[: len(other.steps)] for n in step.before)
-        if lacking := tuple(name for name in trained if name not in known):
-            raise CannotJudge(
-                f"{one.who} trains parameters that {other.who} lacks: {shortlist(lacking)}"
-            )
     if command.abandoned and any(step.resumes for step in baseline.steps):
         raise CannotJudge(
             "the command takes steps again after its resume: give a baseline that runs through"

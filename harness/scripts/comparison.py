@@ -24,6 +24,7 @@ class Comparison:
     backend: str = "auto"
     timeout: float = TIMEOUT  # of each run of a command
     keep: Path | None = None  # a folder for what the command writes
+    layout: str | None = None  # file.py:function, which says how the script cuts its tensors
     name: str = ""  # for its result, if not its commands
 
     def __post_init__(self) -> None:
@@ -36,6 +37,12 @@ class Comparison:
             raise UsageError(f"--steps must be from 1 to {MOST_STEPS:,}, not {self.steps}")
         if not 0 < self.timeout < math.inf:
             raise UsageError(f"--timeout must be a positive number, not {self.timeout}")
+        if self.layout is not None:
+            file, _, function = self.layout.rpartition(":")
+            if not (file and function.isidentifier()):
+                raise UsageError(f"--layout takes file.py:function, not {self.layout}")
+            if not os.path.isfile(file):
+                raise UsageError(f"--layout: there is no file {file}")
         keep = self.keep
         if keep and os.path.lexists(keep) and (not keep.is_dir() or any(keep.iterdir())):
             raise UsageError(f"--keep needs a new or empty folder, which {keep} is not")
@@ -64,6 +71,8 @@ class Comparison:
         flags = []
         if self.baseline:
             flags += ["--baseline", self.masked(self.baseline)]
+        if self.layout:
+            flags += ["--layout", self.layout]
         if self.steps != STEPS:
             flags += ["--steps", str(self.steps)]
         if self.backend != "auto":

@@ -34,7 +34,7 @@ KEPT = "kept"  # beside the runs' folders: what the command wrote, until the las
 class Forced(Struct, frozen=True, kw_only=True):
     """How a baseline is given the command's weights."""
 
-    command_folder: str  # where they are
+    table: str  # the file that lists them, in the command's folder
     jitter: float = 0.0  # each weight is moved by up to this share of itself
     first_jittered_step: int = 1
     # If set, the baseline is given the weights that the command's optimizer left, and not those
@@ -51,6 +51,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     longer_launches: dict[int, int] = {}
     is_baseline: bool = False
     gradient_runs: int = 1  # how many runs will store gradients, for the estimate of the disk
+    keeps_gradients: bool = False  # and not only their sketches, so that they can be cut anew
     without_dropout: bool = False
     forced: Forced | None = None
     seeds: list[dict[str, Any]] = []  # that the command's ranks started from

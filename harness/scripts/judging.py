@@ -15,17 +15,19 @@ from harness.events.recording import Recording
 from harness.events.records import NO_MODULE, model_prefix
 from harness.events.steps import Ended, Step
 from harness.judge.verdict import CannotJudge
+from harness.placing.renaming import until_another_layout
 from harness.scripts.baseline import BaselineRuns, read_recording
 from harness.scripts.command import CommandRun
 from harness.scripts.comparison import Comparison
 from harness.scripts.launching import Launcher
+from harness.scripts.placed_results import as_far_as_confirmed, without_a_baseline
 from harness.scripts.result import ScriptResult
 
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
 def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> ScriptResult:
-    run = read_recording(command.folder)
+    run = until_another_layout(read_recording(command.folder))
     require_judgeable(run)
     is_emulated = comparison.backend == "emulated"
     baseline = None
@@ -33,8 +35,9 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         may_take_one_gpu = is_emulated and visible == emulated.variables()["CUDA_VISIBLE_DEVICES"]
         baseline = BaselineRuns(
-            comparison.baseline, run, command.folder, launcher, may_take_one_gpu
+            comparison.baseline, run, command.folder, launcher, may_take_one_gpu, comparison.layout
         )
+    run, of_the_layout = (baseline.command, []) if baseline else without_a_baseline(run)
     context = Context(
         run,
         baseline,
@@ -50,6 +53,7 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
     )
     results = results_of([*run.events(), ended], context)
     launcher.progress.end_line()
+    results += of_the_layout
     results += map(Note, (*races.notes(comparison.backend), *launcher.notes))
 
     # A race after the last step counts as that step's.
@@ -62,6 +66,8 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
     backend = "nccl" if any(process.uses_cuda for process in processes) else "gloo"
     settings = {repr(s): s for process in processes for s in process.engine_settings}
     both = processes + (baseline.run.processes if baseline else [])
+    if baseline and baseline.placement:
+        results = as_far_as_confirmed(results, baseline.placement, baseline.run)
     return ScriptResult(
         comparison=comparison,
         verdict=verdict_of(_with_short_names(results, run), first.world_size, found_races),

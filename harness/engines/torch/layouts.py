@@ -112,14 +112,21 @@ def zero_redundancy(model: LiveModel) -> Layout | None:
 
 def replicated(model: LiveModel) -> Layout:
     """Describes a model that nothing shards, under DDP or by itself."""
-    has_ddp = bool(_ddp_wrappers(model))
+    wrappers = _ddp_wrappers(model)
+    has_ddp = bool(wrappers)
     return Layout(
         engine="DDP" if has_ddp else "",
         settings={"engine": "ddp"} if has_ddp else {},
         reader=ModelReader(model.named, model.optimizer, model.scaler),
         dtypes=_compression_dtypes(model),
-        is_replicated=True,
+        # Otherwise the script may have cut the model by hand.
+        is_replicated=has_ddp and all(map(_covers_everything, wrappers)),
     )
+
+
+def _covers_everything(ddp: Any) -> bool:
+    world_size = torch.distributed.get_world_size()
+    return ddp.process_group.size() == world_size and not ddp.parameters_to_ignore
 
 
 def _ddp_wrappers(model: LiveModel) -> list[Any]:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from harness.emulated import races
-from harness.engines.layouts import Layout, Unreadable, layout_of
+from harness.engines.layouts import Layout, layout_of
 from harness.engines.reader import ModelReader
 from harness.events.records import Parts, StepBegan
 from harness.events.tensors import Keep, TensorStore, digest_of
@@ -24,6 +24,7 @@ from harness.judge.slices import Slice, local, plain
 from harness.judge.tensors import identical, is_packed
 from harness.scripts.folder import Forced, RunFolder
 from harness.scripts.forced_weights import NEVER_STEPPED, ForcedWeights
+from harness.scripts.watching import environment
 from harness.scripts.watching.copies import ExactCopies
 from harness.scripts.watching.models import Model
 from harness.scripts.watching.patching import around
@@ -33,10 +34,8 @@ PATTERN_ELEMENTS = 65_537  # a prime, so that the jitter of a matrix's rows does
 
 class Forcing:
     def __init__(self, forced: Forced, store: TensorStore) -> None:
-        command_folder = RunFolder(Path(forced.command_folder))
-        self._forced, self._table = forced, ForcedWeights.read_from(command_folder)
-        self._commands_store, self._store = TensorStore(command_folder.tensors), store
-        self._stepped = {n for n, by_step in self._table.before.items() if any(by_step)}
+        self._forced, self._store = forced, store
+        self._commands_store = TensorStore(RunFolder(Path(forced.table).parent).tensors)
         self._digests: dict[str, str] = {}  # of the master weights, as they were left
         self._met: set[Model] = set()
         self._checked: set[Model] = set()  # since the latest step
@@ -46,6 +45,15 @@ class Forcing:
         self._loaded: set[str] = set()
         is_a_plain_run = not (forced.jitter or forced.shows_changes_between_steps)
         self._loads = _Loads() if is_a_plain_run else None
+
+    @functools.cached_property
+    def _table(self) -> ForcedWeights:
+        """It is read at the first pass, as a spawned process does not know its rank before."""
+        return ForcedWeights.read(Path(self._forced.table), environment.rank())
+
+    @functools.cached_property
+    def _stepped(self) -> set[str]:
+        return {name for name, by_step in self._table.before.items() if any(by_step)}
 
     def before_pass(self, model: Model, step: int) -> None:
         """Only a step's first training pass counts: a script may swap weights in to evaluate."""
@@ -113,13 +121,14 @@ class Forcing:
         )
         for name, copies in targets.items():
             whole = self._commands_weights(name, step, is_new=names is None)
-            if whole is None:
+            # The supervisor sees other shapes in the recording, and then places the tensors.
+            if whole is None or any(_shape_of(copy) != whole.shape for copy in copies):
                 continue
             if loaded is not None:
                 self._note_initial(name, copies[0], whole, loaded)
             if others and not _holds(copies[0], whole):
                 copies.extend(others.of(copies[0]))
-            _overwrite(name, copies, whole)
+            _overwrite(copies, whole)
         for name, held in self._masters(model, reader).items():
             if name in targets:
                 self._digests[name] = digest_of(Slice.of(held).values)
@@ -149,7 +158,7 @@ class Forcing:
         """Those that its next step begins with, from this step on."""
         if self._forced.shows_changes_between_steps and not is_new:
             left = self._table.after.get(name, {}).get(step - 1)
-            return self._commands_store.whole(left) if left else None
+            return left.read(self._commands_store) if left else None
         by_step = self._table.before.get(name, {})
         number = min((number for number in by_step if number >= step), default=NEVER_STEPPED)
         is_frozen = number == NEVER_STEPPED
@@ -157,7 +166,7 @@ class Forcing:
             is_frozen and step not in (1, self._forced.first_jittered_step)
         ):
             return None
-        whole = self._commands_store.whole(by_step[number])
+        whole = by_step[number].read(self._commands_store)
         is_jittered = self._forced.jitter and step >= self._forced.first_jittered_step
         if is_jittered and whole.is_floating_point() and not (is_frozen and is_packed(whole)):
             return _jittered(whole, self._forced.jitter, number)
@@ -195,22 +204,19 @@ def _pattern(shift: int) -> Tensor:
 def _holds(target: Tensor | Slice, whole: Tensor) -> bool:
     """Whether it has these values, or had before one of the two was rounded to 16 bits."""
     region, values, _ = Slice.of(target)
-    if region.shape != whole.shape:
-        return False
     ours, theirs = values.cpu(), region.of(whole)
     dtypes = (ours.dtype, torch.bfloat16, torch.float16)
     return any(identical(ours.to(dtype), theirs.to(dtype)) for dtype in dtypes)
 
 
-def _overwrite(name: str, targets: list[Tensor | Slice], whole: Tensor) -> None:
+def _shape_of(target: Tensor | Slice) -> tuple[int, ...]:
+    return target.region.shape if isinstance(target, Slice) else tuple(target.shape)
+
+
+def _overwrite(targets: list[Tensor | Slice], whole: Tensor) -> None:
     """Through `data`, so that autograd does not refuse a graph that is still needed."""
     written = set()
     for target in targets:
-        shape = target.region.shape if isinstance(target, Slice) else tuple(target.shape)
-        if shape != tuple(whole.shape):
-            raise Unreadable(
-                f"{name} has the shape {shape}, and in the command {tuple(whole.shape)}"
-            )
         memory = (target.values if isinstance(target, Slice) else target).data
         place = memory.data_ptr(), memory.nbytes
         if place not in written:  # in fp32, the masters often are the working weights

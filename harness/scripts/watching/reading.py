@@ -58,7 +58,7 @@ class StepReader:
 
     def __init__(self, store: TensorStore, plan: Plan) -> None:
         self.store = store
-        self.is_baseline = plan.is_baseline
+        self.is_baseline, self.keeps_gradients = plan.is_baseline, plan.keeps_gradients
         # A baseline that is given the command's weights need not store them again.
         self.keep_before = Keep.DIGEST if plan.forced else Keep.VALUES
         self.keep_after = Keep.DIGEST if plan.is_baseline else Keep.VALUES
@@ -154,7 +154,7 @@ class StepReading:
             self._prepare_whole_replay(name)
         reader = self._reader
         is_replayed_whole = name in self._to_replay_whole and not reader.is_baseline
-        keep = Keep.VALUES if is_replayed_whole else Keep.SKETCH
+        keep = Keep.VALUES if is_replayed_whole or reader.keeps_gradients else Keep.SKETCH
         self._gradients[name] = self._store.add_gradient(gradient, keep, is_partial)
         self._note_flat_norm_rounding(span)
         if reader.is_baseline or is_replayed_whole:
