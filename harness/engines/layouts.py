@@ -37,7 +37,9 @@ LAYOUTS: list[Callable[[LiveModel], Layout | None]] = [
 
 # Each is given all the modules of the process, and returns the models that its library has cut
 # into chunks. `compare` asks when it meets a new module, and the answer is the `root` from then on.
-CHUNK_FINDERS: list[Callable[[Sequence[nn.Module]], list[Chunks]]] = []
+CHUNK_FINDERS: list[Callable[[Sequence[nn.Module]], list[Chunks]]] = [
+    megatron_layouts.virtual_stages,
+]
 
 
 def layout_of(

@@ -172,6 +172,7 @@ class Process(Struct, frozen=True, kw_only=True, omit_defaults=True):
     uses_cuda: bool = False
     had_dropout: bool = False
     compiles_functions: bool = False  # so its optimizer's step may be compiled
+    vocabularies: tuple[int, ...] = ()  # of Megatron's language models, with their padding
     has_process_group: bool = False
     versions: dict[str, str] = {}
     trainer: str = ""

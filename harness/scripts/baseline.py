@@ -56,6 +56,7 @@ class BaselineRuns:
             most_attempts=steps,
             is_baseline=True,
             without_dropout=True,
+            vocabularies=command.steps[0].process.vocabularies,
             seeds=[began.process.seeds for began in command.steps[0].began.values()],
         )
         if layout or has_distinct_ranks(command) or not self._runs_as_it_is(may_take_one_gpu):

@@ -55,6 +55,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     without_dropout: bool = False
     forced: Forced | None = None
     seeds: list[dict[str, Any]] = []  # that the command's ranks started from
+    vocabularies: tuple[int, ...] = ()  # that the command's Megatron models were built with
     other_random_numbers: bool = False  # to find out what depends on them
     # By rank and by the number of a batch, the indices that take the place of a DataLoader's own.
     indices: dict[int, dict[int, list[int]]] = {}

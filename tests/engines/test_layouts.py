@@ -171,7 +171,6 @@ class MegatronExperts(Megatron):
     def __init__(self, job):
         super().__init__(job)
         require_groups(self, Groups(pipeline=(1, 3), expert=(2, 3)))
-        require_refusal("pipeline and expert parallelism under Megatron", self.chunks[0])
 
 
 @pytest.mark.parametrize(

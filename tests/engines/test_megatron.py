@@ -75,7 +75,7 @@ def test_what_cannot_run_says_why(model, settings, error, words):
 class LeavesNormsUnreduced(Megatron):
     def __init__(self, job):
         super().__init__(job)
-        self.reader.networks[0].decoder.final_layernorm.weight.sequence_parallel = False
+        self.networks[0].decoder.final_layernorm.weight.sequence_parallel = False
 
 
 class LeavesTiedGradientsApart(Megatron):

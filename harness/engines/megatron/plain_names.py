@@ -49,7 +49,14 @@ MODULES = {
         _LAYER + _EXPERT + "linear_fc2": [_MOE + "experts.{expert}.w2"],
     },
 }
-ROTARY_BUFFER = "model.rotary_emb.inv_freq"
+_ROTARY = "model.rotary_emb"
+ROTARY_BUFFER = f"{_ROTARY}.inv_freq"
+
+
+def plain_rotary(network: Any) -> dict[str, Any]:
+    """By its plain path, the only module that has a buffer of the plain model's."""
+    rotary = getattr(network, "rotary_pos_emb", None)
+    return {} if rotary is None else {_ROTARY: rotary}
 
 
 class Piece(NamedTuple):

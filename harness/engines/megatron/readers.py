@@ -1,13 +1,18 @@
-"""Reads the state of Megatron's DDP and FSDP by the plain model's names."""
+"""Reads the state of Megatron's layers and optimizers by the plain model's names.
+
+A reader is told where the plain model's parameters lie in each of Megatron's: by `check` from the
+architecture (plain_names.py), and by `compare` from Megatron's own description (description.py).
+"""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from harness.engines.megatron.plain_names import ROTARY_BUFFER, NameMap, Piece
+from harness.engines.megatron.plain_names import NameMap, Piece
 from harness.engines.reader import (
     Given,
     Held,
@@ -36,7 +41,33 @@ class Shard(NamedTuple):
 
 def links_of(optimizer: Any) -> list[Any]:
     """Megatron chains one optimizer for the experts to one for the rest."""
-    return list(getattr(optimizer, "chained_optimizers", [optimizer]))
+    if not hasattr(optimizer, "chained_optimizers"):
+        return [optimizer]
+    return [link for member in optimizer.chained_optimizers for link in links_of(member)]
+
+
+def shards_of(optimizer: Any) -> Iterator[Shard]:
+    """All that one of Megatron's optimizers steps on this rank. Its FSDP has more to say."""
+    for link in links_of(optimizer):
+        inner = link.optimizer
+        if inner is None:  # this rank has nothing for it to train
+            continue
+        if hasattr(link, "shard_fp32_groups"):  # the distributed optimizer
+            in_fp32 = _paired(link.shard_fp32_groups, link.model_fp32_groups)
+            copies = _paired(link.shard_fp32_from_float16_groups, link.model_float16_groups)
+            for stepped, parameter in (in_fp32 | copies).items():
+                start = link._get_model_param_range_map(parameter)["param"].start
+                yield Shard(parameter, start, stepped, inner)
+        else:
+            masters = getattr(link, "fp32_from_float16_groups", ())
+            copies = _paired(masters, getattr(link, "float16_groups", ()))
+            for group in inner.param_groups:
+                yield from (Shard(copies.get(p, p), 0, p, inner) for p in group["params"])
+
+
+def _paired(masters: Sequence[Any], parameters: Sequence[Any]) -> dict[Any, Any]:
+    """Both have a list for each parameter group."""
+    return dict(zip(chain(*masters), chain(*parameters), strict=True))
 
 
 def pieces_of(networks: Sequence[Any], names: NameMap) -> dict[Any, list[Piece]]:
@@ -44,20 +75,18 @@ def pieces_of(networks: Sequence[Any], names: NameMap) -> dict[Any, list[Piece]]
     return {p: names.pieces(net, name) for net in networks for name, p in net.named_parameters()}
 
 
-class ChunksReader(ModelReader):
-    """Reads Megatron's DDP, with whole masters or with the distributed optimizer's runs."""
+class PiecesReader(ModelReader):
+    """Reads Megatron's layers under one of torch's optimizers, which steps their parameters."""
 
     def __init__(
         self,
-        networks: Sequence[Any],
-        chunks: Sequence[Any],
-        optimizer: Any,
+        modules: Mapping[str, nn.Module],
         pieces: Mapping[Any, Sequence[Piece]],
+        optimizer: Any,
     ) -> None:
-        """`chunks` are the `networks` of this rank, each in its wrappers."""
-        super().__init__(nn.ModuleList(networks), optimizer)
-        self.networks, self.chunks, self.pieces = networks, chunks, pieces
-        self.links = links_of(optimizer)
+        """`modules` are this rank's, by their paths in the plain model."""
+        super().__init__(nn.Module(), optimizer)
+        self.modules, self.pieces = dict(modules), pieces
         self.parameters = {piece.name: fused for fused in pieces for piece in pieces[fused]}
 
     def first_names(self) -> dict[str, str]:
@@ -73,40 +102,61 @@ class ChunksReader(ModelReader):
             yield Span(piece.name, region, shard.stepped, runs=runs)
 
     def shards(self) -> Iterator[Shard]:
-        for link in self.links:
-            inner = link.optimizer
-            if hasattr(link, "model_param_group_index_map"):
-                for parameter, (group, place) in link.model_param_group_index_map.items():
-                    start = link._get_model_param_range_map(parameter)["param"].start
-                    yield Shard(parameter, start, inner.param_groups[group]["params"][place], inner)
-                continue
-            copies = (getattr(link, n, ()) for n in ("fp32_from_float16_groups", "float16_groups"))
-            working = {
-                master: parameter
-                for groups in zip(*copies, strict=True)
-                for master, parameter in zip(*groups, strict=True)
-            }
-            for group in inner.param_groups:
-                yield from (Shard(working.get(p, p), 0, p, inner) for p in group["params"])
+        return (Shard(parameter, 0, parameter, self.optimizer) for parameter in self.pieces)
 
     def working(self) -> Iterator[tuple[Any, int, Tensor]]:
         """Each parameter, with the start and the values of the run that counts on this rank."""
-        awaited = {
-            parameter
-            for chunk in self.chunks
-            for parameter, buckets in chunk.param_to_bucket_group.items()
-            if chunk.ddp_config.overlap_param_gather and not buckets.param_gather_dispatched
-        }
-        yield from ((p, 0, p) for p in self.pieces if p not in awaited)
-        for parameter, start, stepped, _ in self.shards():
-            if parameter in awaited:  # the next forward pass gathers the others' runs
-                yield parameter, start, parameter.data.view(-1)[start : start + stepped.numel()]
+        return ((parameter, 0, parameter) for parameter in self.pieces)
 
     def _cut(self, parameter: Any, start: int, tensor: Any) -> dict[str, Slice]:
         return {piece.name: piece.cut(local(tensor), start) for piece in self.pieces[parameter]}
 
+    def stored(self, name: str, parameter: Any) -> Slice:
+        return self._cut(parameter, 0, parameter)[name]
+
     def working_weights(self) -> Held:
         return {name: part for run in self.working() for name, part in self._cut(*run).items()}
+
+    def buffers(self) -> Tensors:
+        """Megatron keeps the rotary frequencies as a plain attribute."""
+        frequencies = {
+            f"{path}.inv_freq": module.inv_freq
+            for path, module in self.modules.items()
+            if isinstance(vars(module).get("inv_freq"), Tensor)
+        }
+        return super().buffers() | frequencies
+
+
+class ChunksReader(PiecesReader):
+    """Reads Megatron's optimizers, with whole masters or with the distributed optimizer's runs."""
+
+    def __init__(
+        self,
+        modules: Mapping[str, nn.Module],
+        pieces: Mapping[Any, Sequence[Piece]],
+        optimizer: Any,
+        chunks: Sequence[Any],
+    ) -> None:
+        """`chunks` are Megatron's DDP or FSDP around each network of this rank."""
+        super().__init__(modules, pieces, optimizer)
+        self.chunks, self.links = chunks, links_of(optimizer)
+
+    def shards(self) -> Iterator[Shard]:
+        return (shard for shard in shards_of(self.optimizer) if shard.parameter in self.pieces)
+
+    def working(self) -> Iterator[tuple[Any, int, Tensor]]:
+        awaited = {
+            parameter
+            for chunk in self.chunks
+            # Its hooks gather the weights. Megatron-LM takes them off for its first step.
+            if chunk.remove_forward_pre_hook_handles
+            for parameter, buckets in chunk.param_to_bucket_group.items()
+            if not buckets.param_gather_dispatched or buckets.param_gather_handle is not None
+        }
+        yield from ((p, 0, p) for p in self.pieces if p not in awaited)
+        for parameter, start, stepped, _ in self.shards():
+            if parameter in awaited:  # a forward pass is yet to bring the others' runs
+                yield parameter, start, parameter.data.view(-1)[start : start + stepped.numel()]
 
     def gradients(self, optimizer: torch.optim.Optimizer) -> Mapping[str, Given]:
         shards = (shard for shard in self.shards() if shard.optimizer is optimizer)
@@ -120,14 +170,10 @@ class ChunksReader(ModelReader):
             counted = (g["step"] for g in shard.optimizer.param_groups if "step" in g)
             by_group = {"step": next(counted, None)} if shard.state else {}
             for key, value in (by_group | shard.state).items():
+                by_element = key != "step" and getattr(value, "shape", None) == shard.stepped.shape
                 for span in self._spans_in(shard):
-                    kept = value if key == "step" else span.cut(value)
-                    state.setdefault(span.name, {})[key] = kept
+                    state.setdefault(span.name, {})[key] = span.cut(value) if by_element else value
         return state
-
-    def buffers(self) -> Tensors:
-        rotary = getattr(self.networks[0], "rotary_pos_emb", None)
-        return {} if rotary is None else {ROTARY_BUFFER: rotary.inv_freq}
 
     def loss_scale(self) -> float:
         return float(self.optimizer.get_loss_scale())
@@ -164,15 +210,20 @@ class FsdpReader(ChunksReader):
 
     def _groups(self) -> Iterator[tuple[Any, int, Any]]:
         """Each parameter, with its place in its group of buffers."""
-        for group in self.chunks[0].param_and_grad_buffer.parameter_groups:
-            yield from ((parameter, item, group) for item, parameter in enumerate(group.params))
+        for chunk in self.chunks:
+            for group in chunk.param_and_grad_buffer.parameter_groups:
+                yield from ((parameter, item, group) for item, parameter in enumerate(group.params))
 
     def shards(self) -> Iterator[Shard]:
-        (link,) = self.links
-        stepped = {p.orig_param: p for group in link.param_groups for p in group["params"]}
+        stepped = {shard.stepped.orig_param: shard for shard in shards_of(self.optimizer)}
         for parameter, item, group in self._groups():
-            start, _ = group.main_weight_buffer.locate_item_in_global_item(item)
-            yield Shard(parameter, start, stepped[parameter], link.optimizer)
+            if parameter in stepped:
+                start, _ = group.main_weight_buffer.locate_item_in_global_item(item)
+                yield stepped[parameter]._replace(parameter=parameter, start=start)
+
+    def stored(self, name: str, parameter: Any) -> Slice:
+        (run,) = (run for run in self.working() if run[0] is parameter)
+        return self._cut(*run)[name]
 
     def working(self) -> Iterator[tuple[Any, int, Tensor]]:
         """Under every strategy that shards, a forward pass begins by gathering."""

@@ -70,9 +70,12 @@ class MovingAverages:
         self._seen.append(_beginning(followed))
         if len(self._seen) == 1:
             return False
+        # Megatron's chain of optimizers has only `items`, and its groups have the master weights.
+        by_tensor = dict(getattr(optimizer, "state", {}).items())
+        masters = [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
         # ZeroRedundancyOptimizer loads None for what other ranks hold.
-        states = (s for s in getattr(optimizer, "state", {}).values() if isinstance(s, dict))
-        known = [*parameters, *(value for state in states for value in state.values())]
+        states = (state for state in by_tensor.values() if isinstance(state, dict))
+        known = [*parameters, *masters, *(value for state in states for value in state.values())]
         in_frozen_models = {id(p) for m in models if m.is_frozen for p in m.root.parameters()}
         ignored = {id(t) for tensor in known for t in (tensor, local(tensor))} - in_frozen_models
         return any(

@@ -102,6 +102,7 @@ class Recorder:
         self.dtypes: set[torch.dtype] = set()
         self.dropout_rates: set[float] = set()
         self.compiles_functions = False
+        self.vocabularies: dict[int, int] = {}  # by the size that was asked for, the one built
         self.needs_whole_gradients = False  # some optimizer cannot be replayed on its rank
 
         self._count: StepCount | None = None
@@ -124,6 +125,10 @@ class Recorder:
         self._reader = StepReader(self._store, plan)
         self._forcing = Forcing(plan.forced, self._store) if plan.forced else None
         self.loaders.replacements = plan.indices
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
 
     @property
     def count(self) -> StepCount:
@@ -311,6 +316,7 @@ class Recorder:
             uses_cuda=torch.cuda.is_initialized(),
             had_dropout=bool(self.dropout_rates),
             compiles_functions=self.compiles_functions,
+            vocabularies=tuple(self.vocabularies.values()),
             has_process_group=dist.is_initialized(),
             stand_ins=stand_ins.in_use(),
             python_path=[os.path.abspath(entry) for entry in sys.path],

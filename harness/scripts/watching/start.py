@@ -45,4 +45,11 @@ import_after(
     f"{__package__}.colossalai_steps",
     "watch_hybrid_plugin",
 )
+for _module, _function in {
+    "optimizer.optimizer": "watch_optimizers",
+    "pipeline_parallel.schedules": "watch_schedules",
+    "distributed.fsdp.mcore_fsdp_adapter": "watch_fsdp",
+    "models.common.language_module.language_module": "watch_vocabularies",
+}.items():
+    import_after(f"megatron.core.{_module}", f"{__package__}.megatron_steps", _function)
 import_after("torch.distributed.fsdp", f"{__package__}.fsdp_clipping")

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from harness.case import Case
+from harness.engines.layout_protocol import Chunks
 from harness.engines.layouts import layout_of
 from harness.engines.megatron import standins
 from harness.engines.megatron.declarations import engine as declared
@@ -52,7 +53,7 @@ class Megatron(declared.Megatron, Engine):
         family = declared.FAMILIES[job.traits.class_name]
         architecture = architecture_of(family, plain.config)
         self._vocabulary = plain.config.vocab_size
-        networks = build_networks(job, self.options, grid, architecture)
+        self.networks = networks = build_networks(job, self.options, grid, architecture)
         pieces = _give_weights(networks, family, plain)
         self.modules = plain_modules(networks, pieces)
 
@@ -65,7 +66,7 @@ class Megatron(declared.Megatron, Engine):
         self.optimizer = build_optimizer(job, self.options, self.chunks)
         networks[0].config.grad_scale_func = self.optimizer.scale_loss
         self.scheduler = Schedules(job.optimizer, self.optimizer) if job.case.schedule else None
-        self.use_layout(layout_of(nn.ModuleList(self.chunks), self.optimizer, pieces=pieces))
+        self.use_layout(layout_of(Chunks(self.chunks), self.optimizer, pieces=pieces))
         self._checkpoints = (FsdpCheckpoints if fsdp else Checkpoints)(
             self.chunks, self.optimizer, self.options
         )
