@@ -28,8 +28,9 @@ def engine_of(step: Step) -> str:
 
 
 def never_ran(asked: Mapping[str, str], ran: Collection[str]) -> dict[str, str]:
-    """`ran` has the names of layouts, such as "FSDP2 with tensor parallelism"."""
+    """`ran` has the names of layouts, such as "FSDP2 with tensor and pipeline parallelism"."""
     parts = [part for layout in ran for part in layout.split(" with ")]
+    parts += [f"{word.strip(',')} parallelism" for part in parts for word in part.split()[:-1]]
     return {
         engine: source
         for engine, source in asked.items()

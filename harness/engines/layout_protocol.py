@@ -40,6 +40,8 @@ class Layout:
     # The dtypes that it computes or communicates in, and that no tensor shows between steps.
     dtypes: tuple[torch.dtype | None, ...] = ()
     groups: Groups = field(default_factory=Groups)
+    # Ranks of its tensor or expert group of which only a run can tell if they share their samples.
+    undecided: tuple[int, ...] = ()
     # The engine's own optimizer, if the engine's step goes around that of torch's optimizer.
     wrapper: Any = None
     # Every rank holds all the master weights whole, and should step them alike.
@@ -55,12 +57,20 @@ class Chunks(nn.Module):
     never called. In what `compare` reports, a child's key is left out if it begins with `CHUNK`.
     """
 
-    def __init__(self, chunks: Sequence[nn.Module], pipeline: tuple[int, ...] = ()) -> None:
-        """`pipeline` lists the stages' ranks, for a library whose modules do not show them."""
+    def __init__(
+        self,
+        chunks: Sequence[nn.Module],
+        pipeline: tuple[int, ...] = (),
+        prefixes: Mapping[int, str] | None = None,
+    ) -> None:
+        """`pipeline` lists the stages' ranks, for a library whose modules do not show them.
+
+        `prefixes` has, by a chunk's index, a word that is to stand before its parameters' names.
+        """
         super().__init__()
         self.pipeline = pipeline
         for index, chunk in enumerate(chunks):
-            self.add_module(f"{CHUNK}{index}", chunk)
+            self.add_module((prefixes or {}).get(index, f"{CHUNK}{index}"), chunk)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,7 @@ from harness.engines.layout_protocol import (
 )
 from harness.engines.megatron import layouts as megatron_layouts
 from harness.engines.torch import layouts as torch_layouts
+from harness.engines.torch import pipelining as torch_pipelining
 
 __all__ = ["LAYOUTS", "Layout", "Unreadable", "is_instance", "layout_of", "modules_in"]
 
@@ -39,6 +40,7 @@ LAYOUTS: list[Callable[[LiveModel], Layout | None]] = [
 # into chunks. `compare` asks when it meets a new module, and the answer is the `root` from then on.
 CHUNK_FINDERS: list[Callable[[Sequence[nn.Module]], list[Chunks]]] = [
     megatron_layouts.virtual_stages,
+    torch_pipelining.pipelines,
 ]
 
 

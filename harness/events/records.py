@@ -54,7 +54,11 @@ class Gradient(Struct, frozen=True, omit_defaults=True):
     norm: float
     total: float  # the sum of its elements
     norm_rounding: float = 0.0  # by what share torch's fp32 norm of it is off
-    is_partial: bool = False  # the tensor-parallel ranks' slices are yet to be summed
+    summed_over: tuple[int, ...] = ()  # the ranks whose slices are yet to be added up, if any
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.summed_over)
 
 
 class StateEntry(Struct, frozen=True, omit_defaults=True):
@@ -162,6 +166,7 @@ class Process(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     world_size: int = 1
     groups: Groups = Groups()
+    undecided: tuple[int, ...] = ()  # of those: tensor-parallel only if they read the same
     first_step: int = 1  # of its launch, or since it built a new optimizer
     is_new_launch: bool = True  # at `first_step`; otherwise it resumed within the process
     engines: tuple[str, ...] = ()

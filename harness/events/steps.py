@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from harness import topology
+from harness.events.decided_groups import decided_groups
 from harness.events.records import (
     ForwardPass,
     Gradient,
@@ -163,7 +164,7 @@ class Step:
 
     @functools.cached_property
     def topology(self) -> topology.Topology:
-        return topology.Topology({rank: began.process.groups for rank, began in self.began.items()})
+        return topology.Topology(decided_groups(self.began, self.read_the_same))
 
     @property
     def data_ranks(self) -> list[int]:
@@ -313,7 +314,7 @@ class Step:
         return {event.rank: event.clip_factor for event in self.stepped if event.clip_factor}
 
     def is_partial(self, name: str) -> bool:
-        """Whether the tensor-parallel ranks each hold one term of its gradient."""
+        """Whether some ranks each hold one term of its gradient."""
         return any(gradient.is_partial for gradient in self.gradient_slices[name].values())
 
     def gradient(self, name: str) -> WholeGradient | None:
@@ -340,10 +341,9 @@ class Step:
         by_rank = self.gradient_slices[name]
         if name in self.averaged:
             return list(by_rank.values()), len(by_rank)
-        if self.is_partial(name):
-            ranks = [rank for rank in by_rank if self.topology.place(rank).data == 0]
-        else:
-            ranks = [ranks[0] for ranks in self.gradients.replicas[name].values()]
+        firsts = [ranks[0] for ranks in self.gradients.replicas[name].values()]
+        terms = (rank for first in firsts for rank in by_rank[first].summed_over or [first])
+        ranks = [rank for rank in terms if rank in by_rank]
         return [by_rank[rank] for rank in ranks], 1
 
     # Its samples.

@@ -76,7 +76,7 @@ class TensorStore:
             read_as=read_as,
         )
 
-    def add_gradient(self, held: Slice, keep: Keep, is_partial: bool = False) -> Gradient:
+    def add_gradient(self, held: Slice, keep: Keep, summed_over: tuple[int, ...] = ()) -> Gradient:
         held = held._replace(values=held.values.cpu())
         squares = total = 0.0
         for piece in pieces(held.values):
@@ -89,7 +89,7 @@ class TensorStore:
             norm=norm,
             total=total,
             norm_rounding=norm_rounding(held.values, norm),
-            is_partial=is_partial,
+            summed_over=summed_over,
         )
 
     def _add_sketch(self, region: Region, values: Tensor) -> Part:

@@ -73,6 +73,57 @@ def test_compare_refuses_an_axis_that_it_cannot_judge(monkeypatch, axis):
         layout_of(nn.Linear(2, 2))
 
 
+def holder_of(**weights):
+    holder = nn.Module()
+    for name, weight in weights.items():
+        holder.register_parameter(name, nn.Parameter(weight))
+    return holder
+
+
+def require_true_regions(mesh, fully_shard):
+    """Each element is its own index, so a shard shows where it lies."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    def require(model, whole):
+        region, values, _ = layout_of(model).reader.masters()["weight"]
+        assert (region.shape, values.tolist()) == (whole.shape, region.of(whole).tolist())
+
+    even, uneven = torch.arange(48.0).view(12, 4), torch.arange(15.0).view(5, 3)
+    fused = _StridedShard(0, split_factor=3)
+    for whole, placements in [
+        (uneven, [Shard(0), Shard(0)]),
+        (uneven, [Shard(1), Shard(1)]),  # the last rank holds nothing
+        (uneven, [Shard(1), Shard(0)]),
+        (even, [_StridedShard(0, split_factor=2), Shard(0)]),
+        (even, [Replicate(), fused]),
+    ]:
+        require(holder_of(weight=distribute_tensor(whole, mesh, placements)), whole)
+    for whole, placement in [(uneven, Shard(0)), (even, fused)]:
+        model = holder_of(weight=distribute_tensor(whole, mesh["tp"], [placement]))
+        require(fully_shard(model, mesh=mesh["shard"]), whole)
+
+    misdescribed = DTensor.from_local(even, mesh["tp"], [Shard(0)], shape=(20, 4), stride=(4, 1))
+    with pytest.raises(Unreadable, match="holds 48 elements of weight"):
+        layout_of(holder_of(weight=misdescribed))
+
+
+def require_experts(mesh, fully_shard):
+    """They lie on the dimension that is named "tp"."""
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    def experts(*shape):
+        return holder_of(weight=distribute_tensor(torch.zeros(shape), mesh["tp"], [Shard(0)]))
+
+    ranks = tuple(mesh["tp"].mesh.tolist())
+    stacked = layout_of(experts(4, 2, 2))
+    assert (stacked.groups, stacked.undecided) == (Groups(expert=ranks), ranks)
+    beside_fsdp = nn.Sequential(nn.Linear(2, 2), fully_shard(experts(8, 2), mesh=mesh["shard"]))
+    flat = layout_of(fully_shard(beside_fsdp, mesh=mesh._flatten()))
+    assert (flat.groups, flat.undecided) == (Groups(expert=ranks), ())
+    assert flat.engine == "FSDP2 with expert parallelism"
+
+
 def torch_layouts(env):
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
     from torch.distributed.fsdp import FullyShardedDataParallel
@@ -94,8 +145,8 @@ def torch_layouts(env):
     ddp = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
     ddp.register_comm_hook(None, fp16_compress_hook)
     assert layout_of(ddp).dtypes == (torch.float16,)
-    with pytest.raises(Unreadable, match="the first FSDP cannot be read over tensor parallelism"):
-        layout_of(first_fsdp(split(), device_mesh=mesh["shard"]))
+    require_true_regions(mesh, fully_shard)
+    require_experts(mesh, fully_shard)
     found = [
         layout_of(ddp),
         layout_of(ddp, ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.SGD, lr=1)),
@@ -103,6 +154,8 @@ def torch_layouts(env):
         layout_of(fully_shard(nn.Linear(4, 4), mesh=mesh)),
         layout_of(fully_shard(split(), mesh=mesh["shard"])),
         layout_of(split()),
+        layout_of(first_fsdp(split(), device_mesh=mesh["shard"])),
+        layout_of(nn.parallel.DistributedDataParallel(split(), device_mesh=mesh["shard"])),
     ]
     return [
         (layout.engine, layout.groups.tensor, layout.is_replicated, layout.shares_updates)
@@ -118,6 +171,8 @@ def test_torchs_layouts_on_four_ranks():
         ("FSDP2", (), False, False),  # both dimensions of its mesh are data-parallel
         ("FSDP2 with tensor parallelism", (2, 3), False, False),
         ("tensor parallelism", (2, 3), False, False),
+        ("FSDP with tensor parallelism", (2, 3), False, False),
+        ("DDP with tensor parallelism", (2, 3), False, False),
     ]
 
 

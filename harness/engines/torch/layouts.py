@@ -1,14 +1,24 @@
-"""Recognises torch's own layouts: both FSDPs, tensor parallelism, ZeroRedundancyOptimizer, DDP."""
+"""Recognises torch's own layouts: both FSDPs, DTensors, ZeroRedundancyOptimizer and DDP.
 
-from collections.abc import Iterable
+Each may be a stage of a pipeline, and may run under context parallelism.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from harness.engines.layout_protocol import Layout, LiveModel, Unreadable, is_instance
+from harness.engines.layout_protocol import Layout, LiveModel, is_instance, ranks_in
 from harness.engines.reader import ModelReader, Span
-from harness.engines.torch.readers.dtensors import DTensorReader, fsdp_groups
+from harness.engines.torch.axes import Placed, groups_of, observed
+from harness.engines.torch.readers.dtensors import (
+    DTensorReader,
+    fsdp_groups,
+    parameters_under_ddp,
+    spec_before_fsdp,
+)
 from harness.engines.torch.readers.flat_parameters import FlatParameterReader
+from harness.engines.torch.readers.placements import is_dtensor, spec_of
 from harness.topology import Groups
 
 
@@ -18,72 +28,81 @@ def flat_parameters(model: LiveModel) -> Layout | None:
     )
     if not units:
         return None
-    if any(getattr(unit, "_fsdp_extension", None) for unit in units):
-        raise Unreadable("the first FSDP cannot be read over tensor parallelism; FSDP2 can")
+    placed = [Placed(spec_of(parameter), data_ranks=()) for parameter in model.parameters]
+    for unit in units:
+        if unit._handle is not None:
+            data_ranks = ranks_in(unit.process_group)
+            placed += [
+                Placed(spec, data_ranks) for spec in unit._handle.flat_param._param_extensions
+            ]
+    groups, undecided = groups_of(placed, model.pipeline)
     return Layout(
-        engine="FSDP",
+        engine=_name_with("FSDP", groups),
         settings={"engine": "fsdp"},
         reader=FlatParameterReader(model.named, model.optimizer, model.scaler),
         dtypes=tuple({unit.mixed_precision.reduce_dtype for unit in units}),
+        groups=groups,
+        undecided=undecided,
     )
 
 
 def dtensors(model: LiveModel) -> Layout | None:
-    """Recognises FSDP2, tensor parallelism by DTensor, and the one over the other."""
+    """Recognises FSDP2, and parameters that are DTensors: alone, under FSDP2 or under DDP."""
     # FSDP2 became public in torch 2.6. While it has gathered its parameters they are no DTensors.
     homes = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
     has_fsdp = any(model.instances_of(home, "FSDPModule") for home in homes)
-    if not has_fsdp and not any(map(_is_dtensor, model.parameters)):
+    # Only a DDP with a mesh takes DTensors.
+    has_ddp = any(getattr(ddp, "device_mesh", None) for ddp in _ddp_wrappers(model))
+    has_dtensors = any(spec_of(parameter) for parameter in model.parameters) or (
+        has_ddp and any(map(parameters_under_ddp, model.modules))
+    )
+    if not has_fsdp and not has_dtensors:
         return None
 
-    reader = DTensorReader(model.named, model.optimizer, model.scaler)
+    reader = DTensorReader(model.named, model.optimizer, model.scaler, has_ddp)
     parameter_groups = list(fsdp_groups(model.root))
-    dtypes = set()
+    dtypes: set[torch.dtype | None] = set(_compression_dtypes(model))
     for group in parameter_groups:
         for managed in group.fsdp_params:
             policy = getattr(managed, "mp_policy", None) or group.mp_policy
             dtypes |= {policy.param_dtype, policy.reduce_dtype}
 
-    tensor_group = _tensor_group(reader, parameter_groups)
-    names = ["FSDP2"] if parameter_groups else []
+    groups, undecided = groups_of(_placed(model, reader, parameter_groups), model.pipeline)
     settings = {"engine": "fsdp2"}
-    if tensor_group:
-        names.append("tensor parallelism")
+    if groups.tensor:
         settings["parallelism"] = "tp"
-    if model.pipeline:
-        names.append("pipeline parallelism")
+    if groups.pipeline:
         settings["parallelism"] = "pp"
+    wrapper = "FSDP2" if parameter_groups else "DDP" if _ddp_wrappers(model) else ""
     return Layout(
-        engine=" with ".join(names),
-        settings=settings if names else {},
+        engine=_name_with(wrapper, groups),
+        settings=settings if parameter_groups or groups.axes else {},
         reader=reader,
         dtypes=tuple(dtypes),
-        groups=Groups(tensor=tensor_group, pipeline=model.pipeline),
+        groups=groups,
+        undecided=undecided,
     )
 
 
-def _is_dtensor(tensor: Any) -> bool:
-    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+def _placed(model: LiveModel, reader: DTensorReader, fsdp: list[Any]) -> Iterator[Placed]:
+    managed_by_id = {id(m.sharded_param): m for group in fsdp for m in group.fsdp_params}
+    meshes = {id(m.mesh_info.mesh): m.mesh_info.mesh for m in managed_by_id.values()}
+    fsdp_ranks = {key: mesh.mesh.reshape(-1).tolist() for key, mesh in meshes.items()}
+    ddp_ranks = {rank for ddp in _ddp_wrappers(model) for rank in ranks_in(ddp.process_group)}
+    for parameter in reader.parameters.values():
+        if managed := managed_by_id.get(id(parameter)):
+            yield Placed(spec_before_fsdp(managed), fsdp_ranks[id(managed.mesh_info.mesh)])
+        else:  # what is still a DTensor has been left out of DDP
+            yield Placed(spec_of(parameter), () if is_dtensor(parameter) else ddp_ranks)
 
 
-def _tensor_group(reader: DTensorReader, parameter_groups: list[Any]) -> tuple[int, ...]:
-    """FSDP2's dimensions come first in a parameter's mesh. The rest are tensor-parallel."""
-    data_dimensions = {
-        id(managed.sharded_param): managed.mesh_info.mesh.ndim
-        for group in parameter_groups
-        for managed in group.fsdp_params
-    }
-    # Parameters share a few meshes, and indexing one is slow.
-    meshes = {
-        (id(parameter.device_mesh), data_dimensions.get(id(parameter), 0)): parameter.device_mesh
-        for parameter in reader.parameters.values()
-        if _is_dtensor(parameter)
-    }
-    ranks: set[int] = set()
-    for (_, dimensions), mesh in meshes.items():
-        place = tuple(mesh.get_coordinate()[:dimensions])
-        ranks.update(mesh.mesh[place].reshape(-1).tolist())
-    return tuple(sorted(ranks)) if len(ranks) > 1 else ()
+def _name_with(wrapper: str, groups: Groups) -> str:
+    """Such as "FSDP2 with tensor and pipeline parallelism"."""
+    if not groups.axes:
+        return wrapper
+    *others, last = groups.axes
+    axes = f"{', '.join(others)} and {last}" if others else last
+    return f"{wrapper} with {axes} parallelism" if wrapper else f"{axes} parallelism"
 
 
 class ZeroRedundancyReader(ModelReader):
@@ -101,11 +120,13 @@ def zero_redundancy(model: LiveModel) -> Layout | None:
     home = "torch.distributed.optim.zero_redundancy_optimizer"
     if not is_instance(model.optimizer, home, "ZeroRedundancyOptimizer"):
         return None
+    groups = Groups(context=observed.context, pipeline=model.pipeline)
     return Layout(
-        engine="ZeroRedundancyOptimizer",
+        engine=_name_with("ZeroRedundancyOptimizer", groups),
         settings={"engine": "zero-redundancy"},
         reader=ZeroRedundancyReader(model.named, model.optimizer.optim, model.scaler),
         dtypes=_compression_dtypes(model),
+        groups=groups,
         shares_updates=True,
     )
 
@@ -114,11 +135,13 @@ def replicated(model: LiveModel) -> Layout:
     """Describes a model that nothing shards, under DDP or by itself."""
     wrappers = _ddp_wrappers(model)
     has_ddp = bool(wrappers)
+    groups = Groups(context=observed.context, pipeline=model.pipeline)
     return Layout(
-        engine="DDP" if has_ddp else "",
+        engine=_name_with("DDP" if has_ddp else "", groups),
         settings={"engine": "ddp"} if has_ddp else {},
         reader=ModelReader(model.named, model.optimizer, model.scaler),
         dtypes=_compression_dtypes(model),
+        groups=groups,
         # Otherwise the script may have cut the model by hand.
         is_replicated=has_ddp and all(map(_covers_everything, wrappers)),
     )

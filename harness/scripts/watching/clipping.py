@@ -1,8 +1,10 @@
 """By how much a step's gradient was clipped, since clipping hides an error of scale."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from harness.emulated import races
@@ -14,6 +16,7 @@ ELEMENTS_READ = 4096
 class Clipping:
     def __init__(self) -> None:
         self._factors: list[float] = []
+        self._clipped: set[int] = set()  # the ids of the parameters in the calls so far
         self._is_measuring = False
 
     def add(self, factor: float) -> None:
@@ -21,7 +24,7 @@ class Clipping:
 
     def take(self) -> float | None:
         """None unless the gradient was clipped just once."""
-        factors, self._factors = self._factors, []
+        factors, self._factors, self._clipped = self._factors, [], set()
         return factors[0] if len(factors) == 1 else None
 
     @contextlib.contextmanager
@@ -36,7 +39,17 @@ class Clipping:
         finally:
             self._is_measuring = False
         if before > 0:
-            self.add(_size(parameters) / before)
+            factor = _size(parameters) / before
+            if not self._continues(parameters, factor):
+                self.add(factor)
+            self._clipped.update(map(id, parameters))
+
+    def _continues(self, parameters: Sequence[Tensor], factor: float) -> bool:
+        """Gradients on several meshes, or in several stages, are scaled by a call for each."""
+        if not self._clipped or not self._clipped.isdisjoint(map(id, parameters)):
+            return False
+        eps = max(torch.finfo(p.grad.dtype).eps for p in parameters if p.grad is not None)
+        return math.isclose(factor, self._factors[-1], rel_tol=2 * eps)
 
 
 @races.unwatched()

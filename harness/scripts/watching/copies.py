@@ -22,7 +22,12 @@ def _live_tensors() -> list[Tensor]:
     """Those that hold floating-point values and are no result of a differentiated operation."""
     # By type, since `isinstance` would ask lazy objects for their class.
     tensors = (thing for thing in gc.get_objects() if issubclass(type(thing), Tensor))
-    return [tensor for tensor in tensors if _can_be_read(tensor) and not tensor.grad_fn]
+    return [tensor for tensor in tensors if _can_be_read(tensor) and _is_no_result(tensor)]
+
+
+def _is_no_result(tensor: Tensor) -> bool:
+    # A view of a parameter raises when asked for its `grad_fn`, if it was made without gradients.
+    return not (tensor.requires_grad and (tensor._is_view() or tensor.grad_fn))
 
 
 def _can_be_read(tensor: Any) -> bool:

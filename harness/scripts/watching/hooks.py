@@ -88,7 +88,7 @@ def _watch_backward(watcher: Watcher) -> None:
 
     @functools.wraps(original)
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if watcher.has_an_optimizer:
+        if watcher.has_an_optimizer and not watcher.is_in_a_trial:
             note(tensors)
         original(tensors, *args, **kwargs)
 

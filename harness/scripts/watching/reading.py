@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness.engines.layouts import Layout, Unreadable
 from harness.engines.reader import Held, ModelReader, Span
-from harness.engines.torch.readers.dtensors import region_of
+from harness.engines.torch.readers.placements import ranks_along, region_of
 from harness.events.records import (
     Gradient,
     Optimizer,
@@ -149,13 +149,13 @@ class StepReading:
                 self._read_gradient(name, span, divisor, name not in replayed_elsewhere)
 
     def _read_gradient(self, name: str, span: Span, divisor: float, is_ours: bool) -> None:
-        gradient, is_partial = _gradient_of(span, divisor)
-        if is_partial or gradient.region != span.region:
+        gradient, summed_over = _gradient_of(span, divisor)
+        if summed_over or gradient.region != span.region:
             self._prepare_whole_replay(name)
         reader = self._reader
         is_replayed_whole = name in self._to_replay_whole and not reader.is_baseline
         keep = Keep.VALUES if is_replayed_whole or reader.keeps_gradients else Keep.SKETCH
-        self._gradients[name] = self._store.add_gradient(gradient, keep, is_partial)
+        self._gradients[name] = self._store.add_gradient(gradient, keep, summed_over)
         self._note_flat_norm_rounding(span)
         if reader.is_baseline or is_replayed_whole:
             return
@@ -299,19 +299,23 @@ def _optimizer_state(reader: ModelReader) -> dict[str, dict[str, Any]]:
     return state
 
 
-def _gradient_of(span: Span, divisor: float) -> tuple[Slice, bool]:
-    """On the CPU and without a loss scale, and whether it is one term of a sum over ranks."""
+def _gradient_of(span: Span, divisor: float) -> tuple[Slice, tuple[int, ...]]:
+    """On the CPU and without a loss scale, and the ranks over which it is yet to be summed."""
     gradient: Any = span.stepped.grad
     if gradient.is_sparse:
         gradient = gradient.to_dense()
     held, placements = span.cut(gradient), getattr(gradient, "placements", ())
     if placements != getattr(span.stepped, "placements", ()):
         held = Slice.within(region_of(gradient), local(gradient))
-    partials = [placement for placement in placements if placement.is_partial()]
-    if any(placement.reduce_op != "sum" for placement in partials):
-        raise Unreadable(f"the gradient of {span.name} is yet to be reduced, and not by a sum")
+    partial = {axis: p.reduce_op for axis, p in enumerate(placements) if p.is_partial()}
+    for axis, reduction in partial.items():
+        if reduction == "avg":
+            divisor *= gradient.device_mesh.size(axis)
+        elif reduction != "sum":
+            raise Unreadable(f"the gradient of {span.name} is yet to be reduced, by {reduction}")
     values = held.values if divisor == 1 else held.values.float() / divisor
-    return held._replace(values=values.cpu()), bool(partials)
+    summed_over = ranks_along(gradient.device_mesh, partial) if partial else ()
+    return held._replace(values=values.cpu()), summed_over
 
 
 def _with_its_own_changes(group: ParamGroup, live: Mapping[str, Any]) -> ParamGroup:

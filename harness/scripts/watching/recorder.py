@@ -307,6 +307,7 @@ class Recorder:
             self._process,
             world_size=environment.world_size(),
             groups=max((layout.groups for layout in layouts), key=_ranks_in, default=Groups()),
+            undecided=max((layout.undecided for layout in layouts), key=len, default=()),
             first_step=self.count.first_step,
             is_new_launch=self.count.first_step == self.count.first_step_of_launch,
             engines=tuple(layout.engine for layout in layouts if layout.engine),

@@ -92,7 +92,9 @@ def _draw_after_each_seed(module: Any) -> None:
 class _DrawingTwice(TorchDispatchMode):
     """Runs each random operator twice. This reaches the generators that a script makes too."""
 
+    supports_higher_order_operators = True  # such as FlexAttention, which have no tags
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
             op(*args, **kwargs or {})
         return op(*args, **kwargs or {})

@@ -53,3 +53,10 @@ for _module, _function in {
 }.items():
     import_after(f"megatron.core.{_module}", f"{__package__}.megatron_steps", _function)
 import_after("torch.distributed.fsdp", f"{__package__}.fsdp_clipping")
+import_after("torch.distributed.pipelining.schedules", f"{__package__}.torch_pipelining")
+_meshes = f"{__package__}.torch_meshes"
+import_after("torch.distributed.tensor._api", _meshes, "watch_activations")
+for _home in ("_attention", "_context_parallel._attention"):  # it has moved
+    import_after(
+        f"torch.distributed.tensor.experimental.{_home}", _meshes, "watch_context_parallelism"
+    )

@@ -2,15 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from harness.engines.torch.axes import observed
+from harness.engines.torch.readers.placements import spec_of
+from harness.events.samples import tensors_in
 from harness.scripts.folder import RunFolder
 from harness.scripts.watching import seeds
-from harness.scripts.watching.models import Model
+from harness.scripts.watching.models import Model, Models
 from harness.scripts.watching.optimizers import tensors_of, torch_class_of
 from harness.scripts.watching.passes import OpenPass
 from harness.scripts.watching.patching import guarded
@@ -33,7 +36,7 @@ class Watcher:
         self.recorder = Recorder()
         self.steps, self.clipping = Steps(self.recorder), self.recorder.clipping
         self.has_an_optimizer = False  # what runs before there is one is no training
-        self.is_in_a_call = False
+        self.is_in_a_call = self.is_in_a_trial = False
         self._first_tensors: list[Any] = []  # by which a model is found that is never seen to run
         self._patches = contextlib.ExitStack()
 
@@ -59,12 +62,28 @@ class Watcher:
         if optimizer.param_groups and torch_class_of(optimizer) not in ELEMENTWISE:
             self.recorder.needs_whole_gradients = True
 
+    def stage_built(self) -> None:
+        """A module that was run for its shapes may now turn out to be a chunk of a larger model."""
+        if not self.recorder.has_stepped:
+            self.recorder.models = Models()
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Goes around passes that a library makes only to learn the shapes of tensors."""
+        was_in_a_call, self.is_in_a_call, self.is_in_a_trial = self.is_in_a_call, True, True
+        try:
+            yield
+        finally:
+            self.is_in_a_call, self.is_in_a_trial = was_in_a_call, False
+
     def watching(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """A compiled function hides the modules that it calls, so its own inputs must do."""
 
         @functools.wraps(compiled)
         def watched(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or self.is_in_a_call or not self.has_an_optimizer:
+                return compiled(*args, **kwargs)
+            if torch._C._current_graph_task_id() != -1:  # it is part of a backward pass
                 return compiled(*args, **kwargs)
             call, output = self.begin_call(compiled, args, kwargs), None
             try:
@@ -95,6 +114,10 @@ class Watcher:
         if model and _is_around_a_lightning_module(called):
             return None
         self.is_in_a_call = True
+        if not recorder.has_stepped:
+            for _, tensor in tensors_in((args, kwargs)):
+                if spec := spec_of(tensor):
+                    observed.note_activation(spec.mesh, spec.placements)
         if torch.is_grad_enabled():
             return Call(model, recorder.passes.begin(called, model, (args, kwargs)))
         # A frozen model, or a part of one that trains, may run without gradients in each step.

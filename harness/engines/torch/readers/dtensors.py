@@ -6,22 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.engines.reader import ModelReader, ShardEnds, Span
+from harness.engines.layout_protocol import Unreadable
+from harness.engines.reader import Held, ModelReader, ShardEnds, Span
+from harness.engines.torch.readers.placements import (
+    is_dtensor,
+    is_shard,
+    region_in,
+    region_of,
+    spec_of,
+)
 from harness.judge.slices import Region, Slice, local
-
-
-def region_of(tensor: Any) -> Region:
-    """Of a DTensor's local part, or of a whole tensor."""
-    kept: dict[int, range] = {}
-    # A strided shard cuts what a later mesh dimension has cut already.
-    placements = enumerate(getattr(tensor, "placements", ()))
-    for axis, placement in sorted(placements, key=lambda p: hasattr(p[1], "split_factor")):
-        if hasattr(placement, "dim"):
-            mesh, indices = tensor.device_mesh, range(tensor.shape[placement.dim])
-            indices = kept.get(placement.dim, indices)
-            share, place = -(-len(indices) // mesh.size(axis)), mesh.get_local_rank(axis)
-            kept[placement.dim] = indices[place * share : (place + 1) * share]
-    return Region.box(tensor.shape, {dimension: [indices] for dimension, indices in kept.items()})
 
 
 def fsdp_groups(model: nn.Module) -> Iterator[Any]:
@@ -32,11 +26,48 @@ def fsdp_groups(model: nn.Module) -> Iterator[Any]:
             yield from filter(None, [state._fsdp_param_group] if groups is None else groups)
 
 
+def spec_before_fsdp(managed: Any) -> Any:
+    """Of a parameter that FSDP2 manages: how it lay before, or None if it was a plain tensor."""
+    return getattr(managed, "_unsharded_dtensor_spec", None) or getattr(managed, "_tp_spec", None)
+
+
+def _fsdp_axes(managed: Any) -> list[int]:
+    """FSDP2's shard comes first in a parameter's mesh, after any dimensions that replicate it."""
+    placements = managed.sharded_param.placements
+    shards = [axis for axis, placement in enumerate(placements) if is_shard(placement)]
+    return shards[:1] if hasattr(managed.mesh_info, "shard_mesh_rank") else []
+
+
+def parameters_under_ddp(module: nn.Module) -> dict[str, Any]:
+    """Those of the module's own that DDP has taken out of it.
+
+    DDP steps a DTensor's local part as a plain parameter. In the first forward pass it replaces
+    that parameter by an attribute, a DTensor that is computed from it.
+    """
+    found = {}
+    for name, value in vars(module).items():
+        if is_dtensor(value) and value.grad_fn is not None:
+            source = getattr(value.grad_fn.next_functions[0][0], "variable", None)
+            if hasattr(source, "_st_info"):
+                found[name] = source
+    return found
+
+
 class DTensorReader(ModelReader):
     def __init__(
-        self, model: nn.Module, optimizer: Any, scaler: torch.amp.GradScaler | None = None
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        scaler: torch.amp.GradScaler | None = None,
+        has_ddp: bool = False,
     ) -> None:
         super().__init__(model, optimizer, scaler)
+        self._taken_by_ddp = {
+            f"{path}.{name}".lstrip("."): parameter
+            for path, module in (self.modules.items() if has_ddp else ())
+            for name, parameter in parameters_under_ddp(module).items()
+        }
+        self.parameters |= self._taken_by_ddp
         # FSDP2's own record of each parameter, under every name, and the dtype that it gathers in.
         self._managed: dict[str, tuple[Any, torch.dtype | None]] = {}
         paths = {module: path for path, module in self.modules.items()}
@@ -56,7 +87,30 @@ class DTensorReader(ModelReader):
         # The modules may hold gathered parameters just now.
         for name in self.parameters.keys() & self._managed.keys():
             self.parameters[name] = self._managed[name][0].sharded_param
-        self._regions = {name: region_of(tensor) for name, tensor in self.parameters.items()}
+        self._regions = {name: self._region(name, p) for name, p in self.parameters.items()}
+
+    def _region(self, name: str, parameter: Any) -> Region:
+        spec = spec_of(parameter)
+        if spec is None:
+            return Region.whole(parameter.shape)
+        if any(placement.is_partial() for placement in spec.placements):
+            raise Unreadable(f"each rank holds a term of the weights of {name}, and not a slice")
+        managed, _ = self._managed.get(name, (None, None))
+        is_fsdps_shard = managed is not None and parameter is managed.sharded_param
+        region = region_of(parameter, _fsdp_axes(managed) if is_fsdps_shard else ())
+        if region.size != local(parameter).numel():
+            raise Unreadable(
+                f"a rank holds {local(parameter).numel()} elements of {name}, and by its shape "
+                f"and placements it would hold {region.size}: give `DTensor.from_local` the shape"
+            )
+        return region
+
+    def first_names(self) -> dict[str, str]:
+        return super().first_names() | {name: name for name in self._taken_by_ddp}
+
+    def working_weights(self) -> Held:
+        taken = {name: self.stored(name, p) for name, p in self._taken_by_ddp.items()}
+        return {**super().working_weights(), **taken}
 
     def spans(self) -> Iterator[Span]:
         return (Span(name, self._regions[name], p) for name, p in self.parameters.items())
@@ -85,9 +139,13 @@ class DTensorReader(ModelReader):
             # After an evaluation pass: even parts of the padded flat tensor, on fewer ranks.
             values = managed._sharded_post_forward_param_data
             start = managed.post_forward_mesh_info.shard_mesh_rank * len(values)
-            return Slice.within(Region.whole(managed._orig_size).part(start, len(values)), values)
+            spec = spec_before_fsdp(managed)
+            gathered = region_in(spec) if spec else Region.whole(managed._orig_size)
+            return Slice.within(gathered.part(start, len(values)), values)
+        if spec_of(parameter) is None:
+            return parameter
         values = local(parameter)
         if managed and parameter is managed.sharded_param:
             padded = managed._sharded_param_data.view(managed.padded_sharded_param_size)
             values = padded[tuple(map(slice, managed.sharded_size))].to(dtype or padded.dtype)
-        return Slice.within(region_of(parameter), values)
+        return Slice.within(self._region(name, parameter), values)

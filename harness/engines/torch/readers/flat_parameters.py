@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from harness.engines.reader import Held, ModelReader, Span, plain_name
-from harness.judge.slices import Region, Slice
+from harness.engines.torch.readers.placements import is_dtensor, region_in, region_of
+from harness.judge.slices import Region, Slice, local
 
 
 class _Slot(NamedTuple):
     """One parameter's place in a flat parameter."""
 
     span: Span
+    gathered: Region  # all of it, or this rank's shard under tensor parallelism
     tied_names: list[str]
     handle: Any
     in_shard: int  # where this rank's part of it begins
@@ -29,7 +31,7 @@ class FlatParameterReader(ModelReader):
 
     def spans(self) -> Iterator[Span]:
         yield from (slot.span for slot in self._slots())
-        yield from (Span(name, Region.whole(p.shape), p) for name, p in self._ignored().items())
+        yield from (Span(name, region_of(p), p) for name, p in self._ignored().items())
 
     def first_names(self) -> dict[str, str]:
         slots = self._slots()
@@ -46,7 +48,10 @@ class FlatParameterReader(ModelReader):
 
     def working_weights(self) -> Held:
         """A gathered copy if one was left, else the shards."""
-        weights: dict[str, Tensor | Slice] = dict(self._ignored())
+        weights: dict[str, Tensor | Slice] = {
+            name: Slice.within(region_of(p), local(p)) if is_dtensor(p) else p
+            for name, p in self._ignored().items()
+        }
         for slot in self._slots():
             weights |= dict.fromkeys([slot.span.name, *slot.tied_names], _next_read(slot))
         return weights
@@ -69,14 +74,20 @@ class FlatParameterReader(ModelReader):
             for shared in flat._shared_param_infos:
                 tied[shared.prim_module, shared.prim_param_name].append(name_of(shared))
             for index, info in enumerate(flat._param_infos):
-                place, whole = flat._shard_param_infos[index], Region.whole(flat._shapes[index])
+                place, spec = flat._shard_param_infos[index], flat._param_extensions[index]
+                whole = region_in(spec) if spec else Region.whole(flat._shapes[index])
                 region = whole.part(place.intra_param_start_idx or 0, place.numel_in_shard or 0)
                 in_shard = place.offset_in_shard or 0
                 # Under use_orig_params the optimizer holds each parameter's part by itself.
                 stepped = (flat._params[index], 0) if flat._params else (flat, in_shard)
                 span = Span(name_of(info), region, *stepped)
                 yield _Slot(
-                    span, tied[info.module, info.param_name], handle, in_shard, in_whole[index]
+                    span,
+                    whole,
+                    tied[info.module, info.param_name],
+                    handle,
+                    in_shard,
+                    in_whole[index],
                 )
 
 
@@ -84,7 +95,7 @@ def _next_read(slot: _Slot) -> Slice:
     flat, span = slot.handle.flat_param, slot.span
     gathered = getattr(flat, "_full_param_padded", None)
     if gathered is not None and gathered.untyped_storage().size():
-        return Slice.within(Region.whole(span.region.shape), gathered, slot.in_whole)
+        return Slice.within(slot.gathered, gathered, slot.in_whole)
     part = span.cut(span.stepped)
     # An original parameter that left the flat one's memory is written back before the gather.
     if part.values.untyped_storage().data_ptr() == flat.untyped_storage().data_ptr():
