@@ -94,6 +94,11 @@ class _DrawingTwice(TorchDispatchMode):
 
     supports_higher_order_operators = True  # such as FlexAttention, which have no tags
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise nothing is compiled, which is an error under `fullgraph`."""
+        return True
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
             op(*args, **kwargs or {})
