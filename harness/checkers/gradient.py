@@ -4,6 +4,7 @@ A gradient that differs is not always the command's fault. The two may have been
 samples, batch statistics or random numbers, and then the user is told what to change.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -20,7 +21,9 @@ from harness.checkers.base import (
     Required,
     Result,
 )
+from harness.checkers.effect import Effects
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
+from harness.checkers.reducing_optimizers import has_an_open_scale
 from harness.checkers.replicas import compare_gradients, failing_tensors, require_equal_replicas
 from harness.checkers.sample_order import swaps_by_step, why_repeated
 from harness.events.records import Samples
@@ -28,6 +31,7 @@ from harness.events.samples import Match, match_samples
 from harness.events.sketch import sketch_region
 from harness.events.steps import Step
 from harness.judge.tensors import Gap, all_finite, distance, holds
+from harness.judge.trace import Figure
 
 
 class Gradients(Checker):
@@ -46,14 +50,18 @@ class Gradients(Checker):
         require_equal_replicas(self._baseline)
         uses_cuda = any(process.uses_cuda for process in self._run.processes)
         on_gpus = uses_cuda and not self.context.is_emulated
-        calibration = Calibration(self._run, self.context.baseline, on_gpus)
+        self._effects = effects = Effects(self._run, self.context.baseline)
+        calibration = Calibration(self._run, self.context.baseline, on_gpus, effects.note_noise)
         calibration.calibrate()
+        alike = list(itertools.takewhile(lambda p: _feeds_alike(p, calibration), calibration.pairs))
+        effects.calibrate(last_step=alike[-1].ours.number if alike else 0)
         compared = {pair.ours.number for pair in calibration.pairs}
         for step in self._run.steps[: len(self._baseline.steps)]:
             if step.number not in compared:
                 yield NotJudged("the gradient", "as a loss scaler skipped it", step.number)
         yield from self._judge_steps(calibration)
         yield from gradient_causes.locate_a_bias(calibration, self._run, self._baseline)
+        yield from effects.results(_why_the_effect_may_differ(alike))
 
     def _judge_steps(self, calibration: Calibration) -> Iterator[Result]:
         """A wrong gradient over other samples is a fault of the samples, if they once matched.
@@ -81,24 +89,35 @@ class Gradients(Checker):
             else:
                 yield from self._compare(pair, calibration)
                 has_agreed |= not wrong
-                is_judged |= pair.size > 0
+                is_judged |= pair.size > 0 or bool(self._effects.names)
             samples_were_same |= match.is_same
         if not (is_judged or has_doubts):
             yield Doubt("no step had a gradient that could be compared")
 
     def _compare(self, pair: StepPair, calibration: Calibration) -> Iterator[Result]:
         step, wrong = pair.ours, calibration.wrong(pair)
-        cause = None
+        cause, names = None, list(pair.names)
         if wrong or failing_tensors(compare_gradients(step)):
             cause, located = gradient_causes.explain(pair, calibration, self._run, self._baseline)
             yield located
         for figure in calibration.figures(pair):
+            if not figure.passes and self._is_not_what_it_steps_with(figure, step):
+                why = "as its step is right, and the mean of the ranks' is not what it steps with"
+                yield NotJudged("the gradient that the script's own optimizer is given", why)
+                names.remove(figure.tensor)
+                continue
             ranks = [] if figure.passes else _wrong_ranks(pair, figure.tensor, figure.bound)
             yield Compared(step.moment, figure._replace(cause=cause), ranks)
-        yield Required("gradient", pair.names)
+        yield Required("gradient", names)
         if not wrong and (norm := calibration.norm_figure(pair)) and norm.fit:
             cause = causes.other_norm(gradient_causes.explain_factor(norm.fit.factor, pair))
             yield Compared(step.moment, norm._replace(cause=cause))
+
+    def _is_not_what_it_steps_with(self, figure: Figure, step: Step) -> bool:
+        """As after a reduce-scatter in place, which leaves the other ranks' shards unreduced."""
+        if not (has_an_open_scale(step, figure.tensor) and figure.fit and figure.fit.truth):
+            return False
+        return self._effects.vouches_for(figure.tensor, figure.fit.rest / figure.fit.truth)
 
     def _why_left_out(self, pair: StepPair, is_wrong: bool) -> str:
         if not math.isfinite(pair.size):
@@ -133,6 +152,26 @@ class Gradients(Checker):
         return causes.other_samples(match.ours - match.shared, match.ours, step.resumes)
 
 
+def _feeds_alike(pair: StepPair, calibration: Calibration) -> bool:
+    """Whether the two optimizers may have had the same gradient, so that their steps compare."""
+    wrong = calibration.wrong(pair)
+    if wrong:
+        return pair.match.is_same and all(has_an_open_scale(pair.ours, name) for name in wrong)
+    return math.isfinite(pair.size)
+
+
+def _why_the_effect_may_differ(pairs: list[StepPair]) -> str:
+    """Empty if some gradient has shown that the commands are set up alike, or they look so."""
+    for pair in pairs:
+        if any(gap.squared < gap.truth / 100 for gap in pair.gaps.values()):
+            continue
+        if pair.match.is_seen and not pair.match.is_same:
+            return _advice_on_samples(pair)
+        if doubt := _why_it_must_differ(pair, pair.match.is_seen):
+            return doubt
+    return ""
+
+
 def _wrong_ranks(pair: StepPair, name: str, bound: float) -> list[int]:
     """Those whose slice has more than its share of the bound."""
     ours, theirs = pair.sketches(name)
@@ -163,7 +202,7 @@ def _why_it_must_differ(pair: StepPair, samples_are_known: bool) -> str:
     if not samples_are_known:
         return "the gradients differ, but the samples were not seen, and may differ too"
     # Neither other statistics nor other noise would give an exact multiple.
-    if Gap.total(pair.gaps.values()).fit().rest < pair.error / 100:
+    if pair.gaps and Gap.total(pair.gaps.values()).fit().rest < pair.error / 100:
         return ""
     advice = _advice_to_split_alike(pair)
     has_batch_norm = any(forward.batch_norm for _, forward in pair.ours.all_micro_batches())

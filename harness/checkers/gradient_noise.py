@@ -13,13 +13,14 @@ that is wrong, the baseline runs with larger moves, which cross the same corners
 
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from harness.checkers.base import Baseline, Rerun
+from harness.checkers.reducing_optimizers import multiplied, reduction_factors
 from harness.events.recording import Recording
 from harness.events.steps import Step, WholeGradient
 from harness.judge.bias import BiasTests
@@ -98,6 +99,7 @@ class StepPair:
         self.ours, self.theirs = ours, theirs
         self.match = ours.match(theirs)
         self.names = _shared_names(ours, theirs)  # by the command's, the baseline's
+        self._factors = reduction_factors(ours, theirs, self.names)
         self.gaps = {name: gap_between(*self._gradients(name)) for name in self.names}
         self.size = math.sqrt(sum(gap.truth for gap in self.gaps.values()))
         self.error = math.sqrt(sum(gap.squared for gap in self.gaps.values()))
@@ -106,7 +108,8 @@ class StepPair:
         self.corners: dict[str, float] = {}  # what is allowed for them
 
     def _gradients(self, name: str) -> tuple[WholeGradient | None, WholeGradient | None]:
-        return self.ours.gradient(name), self.theirs.gradient(self.names[name])
+        ours = multiplied(self.ours.gradient(name), self._factors.get(name, 1.0))
+        return ours, self.theirs.gradient(self.names[name])
 
     def sketches(self, name: str) -> tuple[Tensor, Tensor]:
         return _or_zeros(*self._gradients(name))
@@ -161,6 +164,7 @@ def _shared_names(ours: Step, theirs: Step) -> dict[str, str]:
         for name, their_name in names.items()
         if name in ours.gradients or their_name in theirs.gradients
         if not _was_skipped(ours, name) and not _was_skipped(theirs, their_name)
+        if not ours.has_unseen_gradient(name) and not theirs.has_unseen_gradient(their_name)
         # A gradient that no optimizer was given has not been recorded.
         if name in ours.before or name not in ours.with_gradient
     }
@@ -173,8 +177,15 @@ def _was_skipped(step: Step, name: str) -> bool:
 class Calibration:
     """The pairs of steps that no loss scaler skipped, with the bounds of their tensors."""
 
-    def __init__(self, run: Recording, baseline: Baseline, on_gpus: bool) -> None:
-        self._baseline = baseline
+    def __init__(
+        self,
+        run: Recording,
+        baseline: Baseline,
+        on_gpus: bool,
+        share_noise: Callable[[Recording], None] = lambda moved: None,
+    ) -> None:
+        """`share_noise` is shown each run whose weights were moved by one rounding error."""
+        self._baseline, self._share_noise = baseline, share_noise
         self.eps = max(run.eps, baseline.run.eps)
         self.pairs = [
             StepPair(ours, theirs)
@@ -245,6 +256,7 @@ class Calibration:
             self._require_a_repeat(up_to=pairs[-1])
 
     def _note_noise(self, pairs: Iterable[StepPair], moved: Recording) -> None:
+        self._share_noise(moved)
         for pair, step in _beside(pairs, moved):
             gaps = pair.gaps_in(step)
             pair.noise = {name: math.sqrt(gap.squared) for name, gap in gaps.items()}

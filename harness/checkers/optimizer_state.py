@@ -64,6 +64,9 @@ def _change(last: Step, step: Step, name: str) -> Compared | None:
     keys = {key for entries in old.values() for key in entries}
     for key in sorted(keys, key=lambda key: (key == "step", key)):
         if is_resharded:
+            # The replay keeps its own state, and so judges what is known only by a copy's digest.
+            if any(e[key].copys_digest for e in (*old.values(), *new.values()) if key in e):
+                continue
             was, now = _summary(key, old), _summary(key, new) or (0.0, 0.0)
             if was and not math.dist(was, now) <= RESHARDED_TOLERANCE * was[0]:
                 return _failure(step, name, key, was=was[0], now=now[0], ranks=list(new))
@@ -94,6 +97,8 @@ def _differs(new: StateEntry | None, old: StateEntry | None) -> bool:
         return False
     if new is None:
         return old.norm != 0
+    if new.copys_digest or old.copys_digest:
+        return new.copys_digest != old.copys_digest
     if new.part and old.part and new.part.dtype == old.part.dtype:
         return new.part.digest != old.part.digest
     return new.norm != old.norm

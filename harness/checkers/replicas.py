@@ -1,11 +1,13 @@
 """Ranks that hold the same slice of a tensor must hold the same values."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 from harness.causes import Cause
 from harness.causes import scripts as causes
 from harness.causes.state import not_as_on_rank
 from harness.checkers.base import Checker, Compared, Context, Located, Note, Result
+from harness.checkers.effect_causes import is_reduced_unseen, why_replicas_end_apart
 from harness.checkers.first_module import last_to_differ
 from harness.checkers.layout_causes import of_unequal_replicas
 from harness.events.recording import Recording
@@ -43,14 +45,19 @@ class Replicas(Checker):
             yield from _compare_digests(event)
         elif self._agree_so_far:
             names = list(event.weights)
-            yield from _compare(self._step, event.weights, names, causes.replica_steps_otherwise)
+            reduced = [name for name in names if is_reduced_unseen(self._step, name)]
+            others = [name for name in names if name not in reduced]
+            yield from _compare(self._step, event.weights, others, causes.replica_steps_otherwise)
+            for name in reduced:
+                explain = functools.partial(why_replicas_end_apart, self._step, name)
+                yield from _compare(self._step, event.weights, [name], explain)
 
     def _feed_step(self, step: Step) -> Iterator[Result]:
         self._step = step
         self._first_step = self._first_step or step
         if step.averaged:
             yield Note(
-                "the optimizer averages the ranks' gradients itself, so their mean was judged"
+                "the optimizer reduces the ranks' gradients itself, so their mean or sum was judged"
             )
         if step.skipping_ranks and not step.is_skipped:
             cause = causes.skipped_on_some_ranks(rank=step.skipping_ranks[0])

@@ -136,7 +136,7 @@ def _replayed_figures(step: Step) -> list[Figure]:
 
 def _resting_figures(step: Step) -> Iterator[Figure]:
     for name in step.groups:
-        if name in step.gradients:
+        if name in step.gradients or step.has_unseen_gradient(name):
             continue
         if step.after.digests(name) == step.before.digests(name):
             yield Figure("update", name, 0.0)

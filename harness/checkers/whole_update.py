@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.checkers.base import Checker, Compared, Doubt, Need, Result
+from harness.checkers.effect import judged_by_effect
 from harness.checkers.optimizer_state import intended_resets
 from harness.checkers.update import (
     in_the_scripts_terms,
@@ -30,6 +31,7 @@ from harness.events.records import INSIDE, NOT_REPLAYED, Optimizer, StateEntry
 from harness.events.steps import Step
 from harness.judge.tensors import all_finite
 from harness.judge.unsharded import UnshardedReplay, WholeStep
+from harness.judge.verdict import shortlist
 
 # torch's optimizers step each tensor by itself, so they are replayed on a few at a time.
 ELEMENTS_AT_A_TIME = 2**23
@@ -44,21 +46,33 @@ class WholeUpdates(Checker):
 
     def finish(self) -> Iterator[Result]:
         run = self.context.run
-        batches = list(_batches_of_parameters(run))
+        baseline = self.context.baseline.run if self.context.offers(Need.BASELINE) else None
+        left_out = judged_by_effect(run, baseline) if baseline else _without_a_replay(run)
+        if left_out and not baseline:
+            yield Doubt(
+                f"the update of {shortlist(tuple(sorted(left_out)))} cannot be replayed, as the "
+                "gradient that it is made of was not found in `.grad`: give a baseline"
+            )
+        batches = list(_batches_of_parameters(run, left_out))
         if not batches:
             return
-        baseline = self.context.baseline.run if self.context.offers(Need.BASELINE) else None
         resets = intended_resets(self.context)
         groups = (group for step in run.taken for event in step.stepped for group in event.groups)
         if any(group.optimizer.torch_class is None for group in groups):
             self.context.enter_sandbox()
         is_conclusive = any(event.updates for step in run.taken for event in step.stepped)
+        is_conclusive |= bool(left_out)  # of which more is said elsewhere
+        averaged = {name for step in run.taken for name in step.averaged}
         for names in batches:
             rebuilt = _RebuiltOptimizer(run, baseline, names)
             try:
                 for results in _replay(run, rebuilt, resets):
                     is_conclusive |= would_show_a_missing_step([r.figure for r in results])
-                    yield from results
+                    for result in results:
+                        if result.figure.tensor in averaged and not result.figure.passes:
+                            yield Doubt(_may_reduce_otherwise(rebuilt.recorded.name))
+                        else:
+                            yield result
             except Exception as error:  # the script's own code runs here
                 is_distributed = (baseline or run).steps[0].process.world_size > 1
                 yield Doubt(_why_not_replayed(rebuilt.recorded.name, error, is_distributed))
@@ -67,17 +81,29 @@ class WholeUpdates(Checker):
             yield too_small_to_judge(self.context)
 
 
+def _without_a_replay(run: Recording) -> frozenset[str]:
+    groups = (item for step in run.taken for item in step.groups.items())
+    return frozenset(name for name, (group, *_) in groups if group.optimizer.gradients != "grad")
+
+
+def _may_reduce_otherwise(optimizer: str) -> str:
+    return (
+        f"{optimizer} reduces the ranks' gradients itself, and makes another step of their mean "
+        "in one process. It may sum them on purpose: give a baseline of one process"
+    )
+
+
 def _why_not_replayed(optimizer: str, error: Exception, is_distributed: bool) -> str:
     first_line = str(error).strip().partition("\n")[0]
     text = f"{optimizer} cannot be replayed unsharded ({type(error).__name__}: {first_line})"
     return f"{text}: give a baseline of one process" if is_distributed else text
 
 
-def _batches_of_parameters(run: Recording) -> Iterator[list[str]]:
+def _batches_of_parameters(run: Recording, left_out: frozenset[str]) -> Iterator[list[str]]:
     """Those that are replayed together. They are all of one optimizer."""
     sizes_by_optimizer: dict[tuple[int, str, bool], dict[str, int]] = {}
     for step in run.taken:
-        wanted = {name for event in step.stepped for name in event.to_replay_whole}
+        wanted = {name for event in step.stepped for name in event.to_replay_whole} - left_out
         for name in filter(wanted.__contains__, step.groups):
             optimizer = step.groups[name][0].optimizer
             key = optimizer.number, optimizer.name, optimizer.torch_class is not None

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from harness.events import log
+from harness.events.own_optimizers import with_averaging, with_later_gathers, with_unseen_gradients
 from harness.events.records import Noticed, OptimizerStepped, Process, StepBegan
+from harness.events.stepped_copies import with_copies_placed
 from harness.events.steps import State, Step
 from harness.events.tensors import TensorStore
 from harness.judge.verdict import CannotJudge
@@ -45,7 +47,10 @@ class Recording:
                 stepped[event.step].append(event)
             elif isinstance(event, Noticed):
                 self.noticed.append(event)
-        steps = _with_averaging(self._complete_steps(began, stepped))
+        steps = with_copies_placed(self._complete_steps(began, stepped))
+        if not is_baseline:
+            steps = with_later_gathers(steps)
+        steps = with_averaging(with_unseen_gradients(steps))
         self.steps = steps if is_baseline else _without_abandoned(steps)
         self.abandoned = len(steps) - len(self.steps)
 
@@ -131,30 +136,3 @@ def _redoes(step: Step, earlier: Step) -> bool:
     if (match.is_seen and not match.is_same) or set(step.before) != set(earlier.before):
         return False
     return all(step.before.equals(earlier.before, name) for name in step.before)
-
-
-def _with_averaging(steps: list[Step]) -> list[Step]:
-    """Finds the parameters whose gradient the script's own optimizer averages over the ranks.
-
-    Their replicas get different gradients, move, and still end on the same weights.
-    """
-
-    def averaged_in(step: Step) -> frozenset[str]:
-        return frozenset(
-            name
-            for name in step.gradients
-            if step.groups[name][0].optimizer.torch_class is None
-            and step.gradients.unequal_replicas(name)
-            and not step.is_partial(name)
-            and not step.after.unequal_replicas(name)
-        )
-
-    averaged = {step: averaged_in(step) for step in steps}
-    moves = (
-        step.after.digests(name) != step.before.digests(name)
-        for step, names in averaged.items()
-        for name in names
-    )
-    if not any(moves):
-        return steps
-    return [dataclasses.replace(step, averaged=names) for step, names in averaged.items()]

@@ -18,15 +18,25 @@ from harness.topology import Groups
 
 # A tensor that trains and belongs to no module is named like `optimizer1.tensor2`.
 NO_MODULE = "optimizer"
+COPIES = "copies"  # the same for one that an optimizer steps in the place of parameters
 INSIDE = "/"  # in the key of a tensor that is part of a quantized state
 # A replay leaves these settings out. They ask for a GPU or a graph, and change only the rounding.
 NOT_REPLAYED = ("capturable", "differentiable")
+# The classes of torch.optim that step each element apart from the others.
+ELEMENTWISE_CLASSES = (
+    *("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD"),
+    *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
+)
 
 
 def model_prefix(name: str) -> str:
     """What a parameter's name begins with, if it is of any model of the script but the first."""
-    found = re.match(rf"(model|frozen|{NO_MODULE})\d+\.", name)
+    found = re.match(rf"(model|frozen|{NO_MODULE}|{COPIES})\d+\.", name)
     return found[0] if found else ""
+
+
+def is_a_copy(name: str) -> bool:
+    return name.startswith(COPIES) and bool(model_prefix(name))
 
 
 class Part(Struct, frozen=True, omit_defaults=True):
@@ -69,6 +79,10 @@ class StateEntry(Struct, frozen=True, omit_defaults=True):
     part: Part | None = None
     # Only of a tensor that is sharded as its parameter is. It adds up over the slices.
     projection: float | None = None
+    # Of a tensor that stacks the states of several parameters of one shape: the norm of each.
+    stacked: tuple[float, ...] = ()
+    # If the optimizer keeps it for a flat copy or a shard: the digest of all that. So is `norm`.
+    copys_digest: str = ""
 
 
 # By parameter, and then by torch's key, such as exp_avg.
@@ -141,6 +155,8 @@ class Optimizer(Struct, frozen=True, omit_defaults=True):
     # its class and its attributes, and it is unpickled only inside a sandbox.
     pickled: Part | None = None
     tensor_settings: tuple[str, ...] = ()  # the settings that it keeps as tensors
+    communicates: bool = False  # it is none of torch's, and has called a collective in a step
+    gradients: Literal["grad", "main_grad", "unseen"] = "grad"  # where it takes them from
 
 
 class ParamGroup(Struct, frozen=True, omit_defaults=True):
@@ -148,6 +164,8 @@ class ParamGroup(Struct, frozen=True, omit_defaults=True):
     index: int
     settings: dict[str, Any]  # such as lr and betas, as the step began
     changed_by_step: frozenset[str] = frozenset()  # the settings that the step itself changed
+    is_guessed: bool = False  # its copies would fit other parameters too
+    is_unfinished: bool = False  # the run ended before it showed what became of its weights
 
 
 class Update(Struct, frozen=True, omit_defaults=True):
@@ -205,6 +223,8 @@ class StepBegan(Event, frozen=True, kw_only=True):
     loaded: frozenset[str] = frozenset()  # those of them that came through `load_state_dict`
     # A baseline's parameters that its script changed since the last step, and that were put back.
     altered: frozenset[str] = frozenset()
+    # Of a baseline's parameters that may have a copy: their values before it was given others.
+    left: Parts = {}
 
 
 class OptimizerStepped(Event, frozen=True, kw_only=True):
@@ -229,6 +249,9 @@ class OptimizerStepped(Event, frozen=True, kw_only=True):
     shard_shapes: dict[str, tuple[int, ...]] = {}
     strays: int = 0  # tensors of the optimizer that have no gradient, and are in no model
     changed: Parts = {}  # a baseline's weights that are no longer those that it was given
+    # If an optimizer steps copies: the model's weights that none holds, as the step began.
+    copied: Parts = {}
+    copy_names: frozenset[str] = frozenset()  # of the copies that are among the model's parameters
 
 
 class StateRead(Event, frozen=True, kw_only=True):

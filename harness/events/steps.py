@@ -313,6 +313,10 @@ class Step:
         """By rank, if clipping was seen. A factor of 1 means a norm below the threshold."""
         return {event.rank: event.clip_factor for event in self.stepped if event.clip_factor}
 
+    def has_unseen_gradient(self, name: str) -> bool:
+        """Whether it is stepped with a gradient that could not be found."""
+        return any(group.optimizer.gradients == "unseen" for group in self.groups.get(name, ()))
+
     def is_partial(self, name: str) -> bool:
         """Whether some ranks each hold one term of its gradient."""
         return any(gradient.is_partial for gradient in self.gradient_slices[name].values())

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from harness.checkers.base import Rerun
+from harness.checkers.effect import judged_by_effect
 from harness.checkers.replicas import require_equal_replicas
 from harness.checkers.sample_order import (
     baselines_indices,
@@ -55,6 +56,7 @@ class BaselineRuns:
             steps=steps,
             most_attempts=steps,
             is_baseline=True,
+            keeps_weights=bool(judged_by_effect(command)),
             without_dropout=True,
             vocabularies=command.steps[0].process.vocabularies,
             seeds=[began.process.seeds for began in command.steps[0].began.values()],
@@ -111,6 +113,7 @@ class BaselineRuns:
 
     def _use(self, placement: Placement) -> None:
         self.command = placement.command
+        self._plan = replace(self._plan, keeps_weights=bool(judged_by_effect(self.command)))
         if placement.changes_nothing:
             self._force(ForcedWeights.of(self.command))
         else:

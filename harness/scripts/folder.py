@@ -52,6 +52,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     is_baseline: bool = False
     gradient_runs: int = 1  # how many runs will store gradients, for the estimate of the disk
     keeps_gradients: bool = False  # and not only their sketches, so that they can be cut anew
+    keeps_weights: bool = False  # a baseline stores its own, so that its steps' effect is known
     without_dropout: bool = False
     forced: Forced | None = None
     seeds: list[dict[str, Any]] = []  # that the command's ranks started from

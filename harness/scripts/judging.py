@@ -8,6 +8,7 @@ import torch
 from harness import emulated
 from harness.checkers.asked_engines import engine_of
 from harness.checkers.base import Compared, Context, Doubt, Need, Note, NotJudged, Required, Result
+from harness.checkers.effect import doubting_guesses
 from harness.checkers.feeding import can_run, run_checkers, verdict_of
 from harness.checkers.registry import CHECKERS
 from harness.emulated import races
@@ -98,6 +99,8 @@ def results_of(events: list[object], context: Context) -> list[Result]:
     sandboxed = [kind for kind in CHECKERS if Need.SCRIPTS_CODE in kind.needs]
     results += run_checkers([kind for kind in CHECKERS if kind not in sandboxed], events, context)
     results += run_checkers(sandboxed, events, context)
+    runs = [run, context.baseline.run] if context.offers(Need.BASELINE) else [run]
+    results = doubting_guesses(results, runs)
     if run.doubt:
         results.append(Doubt(run.doubt))
     if run.abandoned:
@@ -112,7 +115,8 @@ def require_judgeable(run: Recording) -> None:
         has_unheld = any(began.with_gradient - run.trained for began in step.began.values())
         if has_unheld and any(model_prefix(name).startswith(NO_MODULE) for name in step.gradients):
             raise CannotJudge(
-                "the optimizer steps copies of the model's parameters, which cannot be read"
+                "the optimizer steps copies of parameters that a library has sharded, "
+                "which cannot be read"
             )
 
 

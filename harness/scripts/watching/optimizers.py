@@ -1,13 +1,16 @@
 """Describes a live optimizer, so that its step can be replayed."""
 
+import contextlib
 import io
 import numbers
+import sys
 import types
 from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from harness.engines.layouts import is_instance
@@ -20,6 +23,7 @@ _COMPILED_ADAMS = {
     "deepspeed.ops.adam": ("FusedAdam", "DeepSpeedCPUAdam"),
     "colossalai.nn.optimizer": ("FusedAdam", "CPUAdam", "HybridAdam"),
     "apex.optimizers": ("FusedAdam",),
+    "transformer_engine.pytorch.optimizers": ("FusedAdam",),
 }
 _ADAMW_SWITCHES = ("adam_w_mode", "adamw_mode")
 # The replay gives a rebuilt optimizer its own of these, or does without.
@@ -46,6 +50,18 @@ def only_wraps(optimizer: Any) -> bool:
         if any(isinstance(m, torch.optim.Optimizer) and m is not optimizer for m in members):
             return True
     return False
+
+
+def collectives_so_far() -> int:
+    """A number that grows with each collective that this process calls, in any group."""
+    groups: Any = dist.distributed_c10d._world.pg_map if dist.is_initialized() else ()
+    count = 0
+    for group in groups:
+        with contextlib.suppress(RuntimeError):  # its backend does not count
+            count += group._get_sequence_number_for_group()
+    if emulated_tasks := sys.modules.get("harness.emulated.tasks"):
+        count += sum(issued.total() for issued in emulated_tasks.issued_by_group.values())
+    return count
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 from torch import Tensor
@@ -19,6 +19,7 @@ from harness.events.records import (
     Parts,
     StateEntry,
     StepBegan,
+    is_a_copy,
 )
 from harness.events.sketch import projection_of
 from harness.events.tensors import Keep, TensorStore
@@ -27,7 +28,13 @@ from harness.judge.tensors import norm, norm_rounding
 from harness.scripts.folder import Plan
 from harness.scripts.watching import environment
 from harness.scripts.watching.models import Model
-from harness.scripts.watching.optimizers import describe, plain_number, settings_of, tensors_of
+from harness.scripts.watching.optimizers import (
+    collectives_so_far,
+    describe,
+    plain_number,
+    settings_of,
+    tensors_of,
+)
 from harness.scripts.watching.replay import ELEMENTWISE, Replay
 from harness.training.given_gradients import divisor_of
 
@@ -62,6 +69,8 @@ class StepReader:
         # A baseline that is given the command's weights need not store them again.
         self.keep_before = Keep.DIGEST if plan.forced else Keep.VALUES
         self.keep_after = Keep.DIGEST if plan.is_baseline else Keep.VALUES
+        if plan.keeps_weights:
+            self.keep_before = self.keep_after = Keep.VALUES
         self.replay = Replay()
         self.last_state: OptimizerState = {}
         # The parameters whose state a replay can go on with. For any other, the replay on this rank
@@ -78,6 +87,8 @@ class StepReader:
                 id(s.stepped): n for n, s in spans.items() if s.stepped.shape == s.region.shape
             }
             description = describe(optimizer, len(self._optimizers), names, self.store)
+            if description.torch_class is None and any(map(_has_a_main_grad, spans.values())):
+                description = replace(description, gradients="main_grad")
             self._optimizers[id(optimizer)] = optimizer, description
         return self._optimizers[id(optimizer)][1]
 
@@ -96,13 +107,16 @@ class StepReading:
         self.layouts, self.began = layouts, began
         self.is_skipped, self.strays = False, 0
         self.changed: Parts = {}
+        self.copied: Parts = {}
+        self.copy_names: frozenset[str] = frozenset()
+        self._collectives_before = 0
         # By model, the parameters that the optimizer holds, as the model's reader names them.
         self.names = {
             model: {s.name for s in layout.reader.spans() if held is None or id(s.stepped) in held}
             for model, layout in layouts.items()
         }
         self._before = {
-            name: self._store.add(weights, reader.keep_before)
+            name: self._store.add(weights, _keep(name, reader.keep_before))
             for name, weights in self._read_masters().items()
         }
         self._live_state = self._read_state()
@@ -133,6 +147,8 @@ class StepReading:
         }
         spans = {name: span for name, span in self._spans() if id(span.stepped) in index_of}
         description = self._reader.description_of(optimizer, spans)
+        if description.torch_class is None and not self._groups:
+            self._collectives_before = collectives_so_far()
         for index, group in enumerate(optimizer.param_groups):
             self._groups.append((ParamGroup(description, index, settings_of(group)), group))
         divisor, replayed_elsewhere = divisor_of(optimizer, kwargs), self._left_to_others(optimizer)
@@ -143,20 +159,25 @@ class StepReading:
             self._group_of[name] = index_of[id(span.stepped)]
             if tuple(span.stepped.shape) != span.region.shape:
                 self._shard_shapes[name] = tuple(span.stepped.shape)
-            if description.torch_class not in ELEMENTWISE:
+            if description.torch_class not in ELEMENTWISE or is_a_copy(name):
                 self._prepare_whole_replay(name)
-            if span.stepped.grad is not None:
-                self._read_gradient(name, span, divisor, name not in replayed_elsewhere)
+            given = span.stepped.grad
+            if description.gradients == "main_grad" and _has_a_main_grad(span):
+                given = given if has_gradient(span.stepped) else cast(Any, span.stepped).main_grad
+            if given is not None:
+                self._read_gradient(name, span, given, divisor, name not in replayed_elsewhere)
 
-    def _read_gradient(self, name: str, span: Span, divisor: float, is_ours: bool) -> None:
-        gradient, summed_over = _gradient_of(span, divisor)
+    def _read_gradient(
+        self, name: str, span: Span, given: Tensor, divisor: float, is_ours: bool
+    ) -> None:
+        gradient, summed_over = _gradient_of(span, given, divisor)
         if summed_over or gradient.region != span.region:
             self._prepare_whole_replay(name)
         reader = self._reader
         is_replayed_whole = name in self._to_replay_whole and not reader.is_baseline
         keep = Keep.VALUES if is_replayed_whole or reader.keeps_gradients else Keep.SKETCH
-        self._gradients[name] = self._store.add_gradient(gradient, keep, summed_over)
-        self._note_flat_norm_rounding(span)
+        self._gradients[name] = self._store.add_gradient(gradient, _keep(name, keep), summed_over)
+        self._note_flat_norm_rounding(span, given)
         if reader.is_baseline or is_replayed_whole:
             return
         if not (is_ours and math.isfinite(self._gradients[name].norm)):
@@ -197,9 +218,9 @@ class StepReading:
                         others.add(model.name_of(name))
         return others
 
-    def _note_flat_norm_rounding(self, span: Span) -> None:
+    def _note_flat_norm_rounding(self, span: Span, gradient: Tensor) -> None:
         """An engine may clip by the norm of a flat shard that is longer than any one tensor."""
-        flat = plain(local(span.stepped.grad))
+        flat = plain(local(gradient))
         if flat.numel() > span.region.size and id(span.stepped) not in self._flat_norm_roundings:
             flat = flat.cpu()
             self._flat_norm_roundings[id(span.stepped)] = norm_rounding(flat, norm(flat))
@@ -214,10 +235,12 @@ class StepReading:
             rank=rank,
             step=step,
             is_skipped=self.is_skipped,
-            groups=[_with_its_own_changes(group, live) for group, live in self._groups],
+            groups=[self._as_it_ended(group, live) for group, live in self._groups],
             group_of=self._group_of,
             before=self._before,
-            after={n: self._store.add(w, reader.keep_after) for n, w in new_weights.items()},
+            after={
+                n: self._store.add(w, _keep(n, reader.keep_after)) for n, w in new_weights.items()
+            },
             gradients=self._gradients,
             flat_norm_rounding=max(self._flat_norm_roundings.values(), default=0.0),
             state_before=self._state_before,
@@ -228,7 +251,16 @@ class StepReading:
             shard_shapes=self._shard_shapes,
             strays=self.strays,
             changed=self.changed,
+            copied=self.copied,
+            copy_names=self.copy_names,
         )
+
+    def _as_it_ended(self, group: ParamGroup, live: Mapping[str, Any]) -> ParamGroup:
+        now, optimizer = settings_of(live), group.optimizer
+        changed = frozenset(key for key, value in group.settings.items() if now.get(key) != value)
+        if optimizer.torch_class is None and collectives_so_far() > self._collectives_before:
+            optimizer = replace(optimizer, communicates=True)
+        return replace(group, optimizer=optimizer, changed_by_step=changed)
 
     def _spans(self) -> Iterator[tuple[str, Span]]:
         for model, layout in self.layouts.items():
@@ -275,7 +307,10 @@ class StepReading:
             return replace(known, part=part)
         is_sharded_alike = isinstance(value, Slice)
         projection = projection_of(held.region, held.values) if is_sharded_alike else None
-        return StateEntry(norm=norm(held.values), part=part, projection=projection)
+        stacked: tuple[float, ...] = ()
+        if not is_sharded_alike and len(held.region.shape) > 2:
+            stacked = tuple(map(norm, held.values.view(held.region.shape)))
+        return StateEntry(norm=norm(held.values), part=part, projection=projection, stacked=stacked)
 
 
 def _digests(entries: Mapping[str, StateEntry]) -> dict[str, object]:
@@ -299,9 +334,19 @@ def _optimizer_state(reader: ModelReader) -> dict[str, dict[str, Any]]:
     return state
 
 
-def _gradient_of(span: Span, divisor: float) -> tuple[Slice, tuple[int, ...]]:
+def _keep(name: str, otherwise: Keep) -> Keep:
+    """A copy is placed by its values, and then cut into its parameters."""
+    return Keep.VALUES if is_a_copy(name) else otherwise
+
+
+def _has_a_main_grad(span: Span) -> bool:
+    """Megatron and its followers accumulate a parameter's gradient there, in fp32."""
+    main_grad = getattr(span.stepped, "main_grad", None)
+    return isinstance(main_grad, Tensor) and main_grad.shape == span.stepped.shape
+
+
+def _gradient_of(span: Span, gradient: Any, divisor: float) -> tuple[Slice, tuple[int, ...]]:
     """On the CPU and without a loss scale, and the ranks over which it is yet to be summed."""
-    gradient: Any = span.stepped.grad
     if gradient.is_sparse:
         gradient = gradient.to_dense()
     held, placements = span.cut(gradient), getattr(gradient, "placements", ())
@@ -316,9 +361,3 @@ def _gradient_of(span: Span, divisor: float) -> tuple[Slice, tuple[int, ...]]:
     values = held.values if divisor == 1 else held.values.float() / divisor
     summed_over = ranks_along(gradient.device_mesh, partial) if partial else ()
     return held._replace(values=values.cpu()), summed_over
-
-
-def _with_its_own_changes(group: ParamGroup, live: Mapping[str, Any]) -> ParamGroup:
-    now = settings_of(live)
-    changed = frozenset(key for key, value in group.settings.items() if now.get(key) != value)
-    return replace(group, changed_by_step=changed)

@@ -30,6 +30,7 @@ from harness.scripts.watching.module_runs import ModuleRuns
 from harness.scripts.watching.passes import Passes
 from harness.scripts.watching.reading import StepReader, StepReading, has_gradient, parts_of
 from harness.scripts.watching.refusing import DRY_RUN, wait_for_the_end
+from harness.scripts.watching.stepped_copies import SteppedCopies
 from harness.topology import Groups
 from harness.workload import dropout
 
@@ -98,6 +99,7 @@ class Recorder:
         self.passes = Passes(self.loaders)
         self.clipping = Clipping()
         self.module_runs = ModuleRuns()
+        self.copies = SteppedCopies()
         # What the hooks have seen so far.
         self.dtypes: set[torch.dtype] = set()
         self.dropout_rates: set[float] = set()
@@ -115,6 +117,9 @@ class Recorder:
         self._initial_weights: Parts = {}
         self._working: dict[Model, list[Parts]] = {}
         self._has_stepped: set[Model] = set()
+        self._left: Parts = {}
+        # A baseline's models whose copies have been stepped. They are forced at their next pass.
+        self._awaiting_copies: set[Model] = set()
         self._losses: list[torch.Tensor] = []
 
     def begin_run(self, folder: RunFolder, plan: Plan, seeds: dict[str, Any]) -> None:
@@ -142,6 +147,7 @@ class Recorder:
     def resume_in_process(self) -> None:
         """The script has built a new optimizer, and maybe a new model."""
         self.models = Models()
+        self.copies.forget_models()
         self.count.resume_in_process()
         self._reader.forget_optimizers()
 
@@ -166,12 +172,20 @@ class Recorder:
     def before_pass(self, model: Model) -> None:
         self._meet(model)
         if self._forcing:
+            if model in self._awaiting_copies and torch.is_grad_enabled():
+                self._awaiting_copies.remove(model)
+                self._left |= self.copies.read_weights([model], self._store)
+                layouts = {model: layout_of(model.root)}
+                self._forcing.after_step(layouts, self.copies.copied_names, self.count.step)
             self._forcing.before_pass(model, self.count.step + 1)
 
     def _meet(self, model: Model) -> None:
         if model in self._met:
             return
         self._met.add(model)
+        self.copies.meet(model)
+        if self._forcing:
+            self._left |= self.copies.read_weights([model], self._store)
         if self._plan.without_dropout and dropout.zero_rates(model.root):
             self.dropout_rates.add(1.0)
         if self.count.step > 0 or self._forcing:
@@ -218,6 +232,8 @@ class Recorder:
         began = None if self.continues_step(optimizer) else self._begin_step(optimizer)
         self.count.begin_turn(optimizer)
         reading = StepReading(self._reader, layouts, held, began)
+        if self.copies.are_stepped:
+            reading.copied = self.copies.read_weights(self.models.all, self._store)
         if self._forcing:
             reading.changed = self._forcing.changed_weights(layouts)
         return reading
@@ -233,6 +249,8 @@ class Recorder:
             self.stop_if_done()
         if self._forcing:
             self._forcing.after_step(reading.layouts, reading.names, self.count.step)
+            if self.copies.are_stepped:
+                self._awaiting_copies = set(self.copies.copied_names)
 
     def _begin_step(self, optimizer: Any) -> StepBegan:
         models = self.models.all
@@ -271,7 +289,9 @@ class Recorder:
             buffers=buffers,
             modules=self.module_runs.take(models),
             initial_weights=self._initial_weights,
+            left=self._left if self.copies.are_stepped else {},
         )
+        self._left = {}
         self._initial_weights, self._losses = {}, []
         self._has_stepped.update(models)
         looks_for_averages = environment.rank() == 0 and not self._plan.is_baseline

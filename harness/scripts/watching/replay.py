@@ -17,7 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.events.records import NOT_REPLAYED, OptimizerState, ParamGroup, StateEntry, Update
+from harness.events.records import (
+    ELEMENTWISE_CLASSES,
+    NOT_REPLAYED,
+    OptimizerState,
+    ParamGroup,
+    StateEntry,
+    Update,
+)
 from harness.judge.slices import Slice
 from harness.judge.tensors import distance, fit, norm
 from harness.judge.trace import Figure, Fit
@@ -25,10 +32,9 @@ from harness.judge.update import update_allowance, update_cause
 from harness.unexpected import described
 
 PIECE_ELEMENTS = 2**18
-_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
 # All this is taken straight after torch's import. A script's patch of one of torch's optimizers
 # would otherwise be compared with itself.
-ELEMENTWISE = {name: getattr(torch.optim, name) for name in _ELEMENTWISE.split()}
+ELEMENTWISE = {name: getattr(torch.optim, name) for name in ELEMENTWISE_CLASSES}
 _STEPS = {name: inspect.unwrap(kind.step) for name, kind in ELEMENTWISE.items()}  # without hooks
 _FUNCTIONS = [
     (owner, name, function)

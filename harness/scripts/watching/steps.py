@@ -118,12 +118,17 @@ class Steps:
         return self._recorder.begin_turn(wrapper, stepped, held=None)
 
     def _begin_for_torch(self, optimizer: Any) -> StepReading:
+        models, copies = self._recorder.models, self._recorder.copies
+        holder = copies.holder_of(optimizer, models.all)
         strays = self._adopt_strays(optimizer)
-        models = self._recorder.models.all
-        layouts = {model: layout_of(model.root, optimizer) for model in models}
+        layouts = {model: layout_of(model.root, optimizer) for model in models.all}
         stepped = {model: layout for model, layout in layouts.items() if layout.wrapper is None}
+        if holder:
+            stepped[holder] = layout_of(holder.root, optimizer)
         held = set(map(id, tensors_of(optimizer)))
         reading = self._recorder.begin_turn(optimizer, stepped, held)
+        if copies.are_stepped:
+            reading.copy_names = copies.names_in(layouts)
         reading.strays = strays
         return reading
 
@@ -137,7 +142,8 @@ class Steps:
         def find_strays() -> list[Any]:
             readers = (layout_of(model.root).reader for model in models.all)
             known = {id(span.stepped) for reader in readers for span in reader.spans()}
-            return [tensor for tensor in tensors_of(optimizer) if id(tensor) not in known]
+            unknown = (tensor for tensor in tensors_of(optimizer) if id(tensor) not in known)
+            return [tensor for tensor in unknown if not self._recorder.copies.is_a_copy(tensor)]
 
         strays = find_strays()
         if strays and id(optimizer) not in models.searched_optimizers:

@@ -58,6 +58,7 @@ class Watcher:
         if self.recorder.has_stepped:
             self._first_tensors = []
             self.recorder.resume_in_process()
+        self.recorder.copies.optimizer_built(optimizer)
         self._first_tensors += [t for group in optimizer.param_groups for t in group["params"][:1]]
         if optimizer.param_groups and torch_class_of(optimizer) not in ELEMENTWISE:
             self.recorder.needs_whole_gradients = True
