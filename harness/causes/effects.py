@@ -47,6 +47,14 @@ def steps_with_one_ranks_gradient() -> str:
 
 
 @cause
+def wrong_in_the_copies() -> str:
+    return (
+        "the first layer's is right, so theirs may go wrong on its way to the "
+        "optimizer's copies: is it reduced over the ranks, and cut at the right place?"
+    )
+
+
+@cause
 def wrong_only_with_a_state() -> str:
     return (
         "the first step is the baseline's, and this one is not: "

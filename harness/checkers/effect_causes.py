@@ -1,6 +1,6 @@
 """Names what is wrong with the move that a step made."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -40,6 +40,15 @@ def why_replicas_end_apart(step: Step, name: str, rank: int, first: int) -> Caus
 
     moved, first_moved = (values(step.after, r) != values(step.before, r) for r in (rank, first))
     return causes.replicas_not_joined(rank, first, is_stale=not (moved & first_moved).any())
+
+
+def why_copies_differ(step: Step, wrong: Collection[str]) -> Cause | None:
+    """For wrong gradients that nothing else explains. A wrong pass would spoil the first layer's."""
+    names = [name for name in step.first_names if name in step.gradients]
+    are_copies = all(name in step.groups and step.groups[name][0].is_of_copies for name in wrong)
+    if len(step.data_ranks) > 1 and wrong and are_copies and names[0] not in wrong:
+        return causes.wrong_in_the_copies()
+    return None
 
 
 def is_plain(cause: Cause | None) -> bool:

@@ -22,6 +22,7 @@ from harness.checkers.base import (
     Result,
 )
 from harness.checkers.effect import Effects
+from harness.checkers.effect_causes import why_copies_differ
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
 from harness.checkers.reducing_optimizers import has_an_open_scale
 from harness.checkers.replicas import compare_gradients, failing_tensors, require_equal_replicas
@@ -99,6 +100,7 @@ class Gradients(Checker):
         cause, names = None, list(pair.names)
         if wrong or failing_tensors(compare_gradients(step)):
             cause, located = gradient_causes.explain(pair, calibration, self._run, self._baseline)
+            cause = cause or why_copies_differ(step, wrong)
             yield located
         for figure in calibration.figures(pair):
             if not figure.passes and self._is_not_what_it_steps_with(figure, step):

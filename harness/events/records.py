@@ -164,6 +164,7 @@ class ParamGroup(Struct, frozen=True, omit_defaults=True):
     index: int
     settings: dict[str, Any]  # such as lr and betas, as the step began
     changed_by_step: frozenset[str] = frozenset()  # the settings that the step itself changed
+    is_of_copies: bool = False  # it holds copies, which were placed by their values
     is_guessed: bool = False  # its copies would fit other parameters too
     is_unfinished: bool = False  # the run ended before it showed what became of its weights
 

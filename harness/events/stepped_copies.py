@@ -149,7 +149,8 @@ class _Launch:
                     entries = old.get(copy, {}).items()
                     state[name] = {k: _cut_state(e, shape, run, region, store) for k, e in entries}
                 if copy in event.group_of:
-                    group = replace(event.groups[event.group_of[copy]], is_guessed=run.is_guessed)
+                    group = event.groups[event.group_of[copy]]
+                    group = replace(group, is_of_copies=True, is_guessed=run.is_guessed)
                     new.group_of[name] = _index_in(new.groups, group)
                     whole_replays.add(name)
                 if shape != region.shape:
