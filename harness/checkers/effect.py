@@ -210,7 +210,7 @@ class Effects:
         return any(not is_plain(f.cause) for number, f in failures if number == failures[0][0])
 
     def vouches_for(self, name: str, share: float) -> bool:
-        """Whether all moves are right, and its own would not be with a gradient that is so far off."""
+        """Whether all moves are right, and a gradient that is so far off would show in its own."""
         figures = [by_name[name] for by_name in self._figures.values() if name in by_name]
         is_sharp = any(f.fit and f.bound < share / 2 * f.fit.truth for f in figures)
         return is_sharp and not self._failures()

@@ -43,7 +43,7 @@ def why_replicas_end_apart(step: Step, name: str, rank: int, first: int) -> Caus
 
 
 def why_copies_differ(step: Step, wrong: Collection[str]) -> Cause | None:
-    """For wrong gradients that nothing else explains. A wrong pass would spoil the first layer's."""
+    """For gradients that nothing else explains. A wrong pass would spoil the first layer's too."""
     names = [name for name in step.first_names if name in step.gradients]
     are_copies = all(name in step.groups and step.groups[name][0].is_of_copies for name in wrong)
     if len(step.data_ranks) > 1 and wrong and are_copies and names[0] not in wrong:
@@ -64,9 +64,10 @@ def _explanations(
         yield causes.not_moved()
     if not expected.any():
         yield causes.moved_only_by_the_command()
-    multiple = fit(move, expected)
-    is_a_multiple = multiple.rest < UNEXPLAINED * min(error, norm(move))
-    if is_a_multiple and abs(multiple.factor - 1) > LEAST_FACTOR:
+    multiple = fit(without(move, old), without(expected, old))  # and so without weight decay
+    excess = abs(multiple.factor - 1)
+    explained = multiple.truth * min(excess, abs(multiple.factor))
+    if excess > LEAST_FACTOR and multiple.rest < UNEXPLAINED * explained:
         why = why_this_factor(multiple.factor, ranks=len(step.data_ranks))
         yield causes.multiple_of_the_step(multiple.factor, why)
     first, last = _longest_standstill(move)
@@ -78,6 +79,11 @@ def _explanations(
         yield causes.other_weight_decay(is_less=decay.factor > 0)
     if name in step.averaged and _follows_single_ranks(step, name, move, expected):
         yield causes.steps_with_one_ranks_gradient()
+
+
+def without(vector: Tensor, direction: Tensor) -> Tensor:
+    """The part of it that is at right angles to that direction."""
+    return vector - fit(vector, direction).factor * direction if direction.any() else vector
 
 
 def why_this_factor(factor: float, ranks: int) -> Cause | None:
@@ -104,7 +110,8 @@ def _follows_single_ranks(step: Step, name: str, move: Tensor, expected: Tensor)
     if not all(part.has_values and part.region.is_whole for part in parts):
         return False
     gradients = torch.stack([step.store.values(part).double() for part in parts])
-    surpluses = gradients - gradients.mean(0)
+    mean = gradients.mean(0)
+    surpluses = torch.stack([without(gradient - mean, mean) for gradient in gradients])
     cosines = [
         torch.cosine_similarity(shares, error[None], dim=1, eps=1e-30).max().item()
         for shares, error in zip(

@@ -15,10 +15,10 @@ import torch
 
 from harness.causes import effects as causes
 from harness.checkers.base import Compared, Doubt, NotJudged, Result
-from harness.checkers.effect_causes import FEWEST_ELEMENTS, why_this_factor
+from harness.checkers.effect_causes import FEWEST_ELEMENTS, why_this_factor, without
 from harness.events.records import StateEntry
 from harness.events.steps import Step, WholeGradient
-from harness.judge.tensors import distance, fit, norm
+from harness.judge.tensors import distance, norm
 from harness.judge.trace import Figure
 from harness.judge.verdict import shortlist
 
@@ -158,8 +158,7 @@ def _moved_by_their_gradient(pairs: Sequence[tuple[Step, Step]], names: Sequence
         if slices and all(g.part.has_values for g in slices) and len(old) >= FEWEST_ELEMENTS:
             move = step.after.whole(name).double().flatten() - old
             gradient = step.gradient_values(name).double().flatten()
-            if old.any():  # weight decay goes along the weights
-                move, gradient = (t - fit(t, old).factor * old for t in (move, gradient))
+            move, gradient = without(move, old), without(gradient, old)  # of weight decay
             is_a_multiple = torch.cosine_similarity(move, gradient, dim=0, eps=1e-30) < -0.9995
             verdicts[key] = verdicts.get(key, True) and bool(is_a_multiple)
     return {name for name, key in group_of.items() if verdicts.get(key)}

@@ -162,6 +162,8 @@ class _Search:
         if not run.is_guessed:
             if self._last_index is not None:
                 self._forward_votes += 1 if index > self._last_index else -1
+            elif index == len(self._index) - 1 and run.start == 0:
+                self._forward_votes -= 1
             begins_inside = run.start > 0 and run.offset > 0
             ends_inside = end < size and run.offset + run.length < self._padding_from
             self._joins_shards |= begins_inside or ends_inside
