@@ -26,7 +26,7 @@ def infer_groups(step: Step, holdings: Mapping[int, Holdings]) -> dict[int, Grou
     """An axis that a library has described stays as it is."""
 
     def are_one_stage(rank: int, other: int) -> bool:
-        if step.began[rank].process.groups.pipeline:
+        if step.topology.groups[rank].pipeline:
             return step.topology.place(rank).pipeline == step.topology.place(other).pipeline
         if (rank in step.losses) != (other in step.losses):
             return False
@@ -57,8 +57,8 @@ def infer_groups(step: Step, holdings: Mapping[int, Holdings]) -> dict[int, Grou
         pipeline = tuple(stage[index % len(stage)] for stage in stages)
         inferred |= {rank: inferred[rank]._replace(pipeline=pipeline) for rank in pipeline}
     return {
-        rank: Groups(*(a or b for a, b in zip(began.process.groups, inferred[rank], strict=True)))
-        for rank, began in step.began.items()
+        rank: Groups(*(known or guess for known, guess in zip(groups, inferred[rank], strict=True)))
+        for rank, groups in step.topology.groups.items()
     }
 
 

@@ -61,7 +61,7 @@ def renamed(
             new = names.get(rank, {})
             yield replace(
                 with_names(began, new),
-                process=replace(began.process, groups=groups[rank]),
+                process=replace(began.process, groups=groups[rank], undecided=()),
                 working=[_renamed(parts, new) for parts in began.working],
                 first_names={new[name]: new[name] for name in began.first_names if name in new},
             )

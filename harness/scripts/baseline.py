@@ -103,7 +103,8 @@ class BaselineRuns:
     def _place(self, layout: str | None, may_take_one_gpu: bool) -> None:
         """Finds the command's tensors in the baseline's own weights, and makes the first run."""
         steps = max(held.step.number for held in held_tensors(self.command))
-        steps = max(steps, self.command.taken[0].number)
+        # Only in its second step does a rank know when the last of its optimizers has stepped.
+        steps = min(max(steps, self.command.taken[0].number, 2), self._plan.steps)
         plan = replace(
             self._plan, steps=steps, most_attempts=steps, forced=None, keeps_gradients=True
         )

@@ -245,7 +245,9 @@ class Recorder:
         else:
             self._log.append(stepped)
         self.count.end_turn(stepped.is_skipped)
-        if self.count.all_have_had_their_turn:
+        # A pipeline's later stage may never begin another pass, so it must not wait for one.
+        steps_everything = reading.began and reading.began.with_gradient <= stepped.before.keys()
+        if self.count.all_have_had_their_turn or (self.count.step == 1 and steps_everything):
             self.stop_if_done()
         if self._forcing:
             self._forcing.after_step(reading.layouts, reading.names, self.count.step)
