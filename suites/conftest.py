@@ -15,7 +15,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """pytest does not ask about a file that is named on its command line, so that one runs."""
-    is_public_bugs = collection_path == Path(__file__).with_name("test_public_bugs.py")
-    if is_public_bugs and config.getoption("dist_tier") != "nightly":
+    nightly = [Path(__file__).with_name(f"test_{name}.py") for name in ("public_bugs", "layouts")]
+    if collection_path in nightly and config.getoption("dist_tier") != "nightly":
         return True
     return None

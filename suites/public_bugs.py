@@ -1,25 +1,12 @@
 """Runs `shardcheck compare` on the publicly reported bugs that script_bugs/cases.toml lists."""
 
-import os
-import shutil
-import subprocess
-import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
-
-from packaging.requirements import Requirement
 
 from harness.bisect.release_cache import NotInstalled, installed
 from harness.results.record import Record
-from harness.results.store import read_results
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from suites.comparing import cases_in, compare, why_unavailable
 
 SCRIPTS = Path(__file__).with_name("script_bugs")
 
@@ -41,13 +28,8 @@ class PublicBug:
 
     def why_unavailable(self) -> str | None:
         """Says what this environment lacks, after trying to install the `wrong_packages`."""
-        for requirement in map(Requirement, self.needs):
-            try:
-                release = metadata.version(requirement.name)
-            except metadata.PackageNotFoundError:
-                return f"{requirement.name} is not installed"
-            if not requirement.specifier.contains(release, prereleases=True):
-                return f"not in these releases: the script needs {requirement}"
+        if reason := why_unavailable(self.needs):
+            return reason
         for pin in self.wrong_packages:
             try:
                 _folder_of(pin)
@@ -66,35 +48,15 @@ class PublicBug:
         return record.findings[:1] == (self.quantity,)
 
     def _judge(self, command: str, packages: Sequence[str]) -> Record:
-        path = [str(_folder_of(pin)) for pin in packages]
-        if inherited := os.environ.get("PYTHONPATH"):
-            path.append(inherited)
-        # The commands run in another folder, from which a plain checkout would not be found.
-        path.append(str(Path(__file__).parents[1]))
-        variables = {
-            "PYTHONPATH": os.pathsep.join(path),
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
-        with tempfile.TemporaryDirectory() as scratch:
-            results = Path(scratch, "results")
-            flags = ["--baseline", self.baseline, "--backend", self.backend]
-            flags += ["--results", str(results)]
-            done = subprocess.run(
-                [sys.executable, "-m", "harness", "compare", *flags, "--", command],
-                cwd=shutil.copytree(SCRIPTS, Path(scratch, "scripts")),
-                env=os.environ | variables,
-                capture_output=True,
-                text=True,
-            )
-            if not results.exists():
-                raise RuntimeError(f"compare stored no verdict on {self.name}:\n{done.stderr}")
-            return read_results(results)[0]
+        flags = ["--baseline", self.baseline, "--backend", self.backend]
+        answer = compare(SCRIPTS, flags, command, [_folder_of(pin) for pin in packages])
+        if not answer.records:
+            raise RuntimeError(f"compare stored no verdict on {self.name}:\n{answer.output}")
+        return answer.records[0]
 
 
 def public_bugs() -> list[PublicBug]:
-    entries = tomllib.loads((SCRIPTS / "cases.toml").read_text(encoding="utf-8"))["case"]
-    return [PublicBug(**entry) for entry in entries]
+    return [PublicBug(**entry) for entry in cases_in(SCRIPTS / "cases.toml")]
 
 
 def _folder_of(pin: str) -> Path:

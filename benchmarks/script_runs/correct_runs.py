@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
@@ -24,6 +24,9 @@ _DEEPSPEEDS = (*(f"deepspeed{stage}" for stage in range(4)), "offload2", "offloa
 _COLOSSALS = ("colossalai1", "colossalai2", "gemini")
 _WHOLE_TENSORS = ("ddp", "fsdp2", "hsdp")
 _TWO_IN_FP16 = ("muon", "fp16")
+
+# It draws a comparison from a generator, its seed, and a folder for its files.
+Family = Callable[[random.Random, int, str], Comparison]
 
 
 def _python(*words: object) -> str:
@@ -95,10 +98,14 @@ def _trainer(draw: random.Random, seed: int, folder: str) -> Comparison:
     return Comparison(command=command, baseline=_python(script, *both), backend="gloo")
 
 
-def _verdict_of(seed: int) -> Verdict | None:
+def draw_data_parallel(draw: random.Random, seed: int, folder: str) -> Comparison:
+    (family,) = draw.choices([_recipe, _loop, _trainer], [85, 12, 3])
+    return family(draw, seed, folder)
+
+
+def _verdict_of(family: Family, seed: int) -> Verdict | None:
     draw = random.Random(seed)
     with tempfile.TemporaryDirectory() as folder:
-        (family,) = draw.choices([_recipe, _loop, _trainer], [85, 12, 3])
         comparison = family(draw, seed, folder)
         try:
             result = run_comparison(comparison)
@@ -111,13 +118,13 @@ def _verdict_of(seed: int) -> Verdict | None:
     return verdict
 
 
-def measure(seeds: Iterable[int]) -> None:
+def measure(family: Family, seeds: Iterable[int]) -> None:
     """On Ctrl-C or SIGTERM, it counts the runs that had ended by then."""
     verdicts = []
     with ThreadPoolExecutor(AT_A_TIME) as pool:
         try:
             with sigterm_interrupts():
-                for run in as_completed([pool.submit(_verdict_of, seed) for seed in seeds]):
+                for run in as_completed([pool.submit(_verdict_of, family, seed) for seed in seeds]):
                     verdicts.append(run.result())
         except KeyboardInterrupt:
             print("Stopped early. The runs under way will end, and are not counted.")

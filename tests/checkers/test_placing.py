@@ -287,7 +287,10 @@ def test_elements_that_only_the_baseline_trains_are_no_padding():
     [
         ("torch.cat([whole.chunk(2)[rank] for whole in baseline.values()])", None),
         ("baseline['q.weight'] / 3", "changed the values"),
-        ("baseline['k.weight']", r"gave the shape \(4, 8\), and not a tensor of the shape \(8, 8\)"),
+        (
+            "baseline['k.weight']",
+            r"gave the shape \(4, 8\), and not a tensor of the shape \(8, 8\)",
+        ),
         ("baseline['lost']", "for qkv.weight on rank 0, failed with KeyError"),
     ],
 )

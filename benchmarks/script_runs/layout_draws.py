@@ -1,0 +1,61 @@
+"""Correct model-parallel scripts, drawn over layouts, precisions and seeds."""
+
+import math
+import random
+import shlex
+import sys
+
+from harness.scripts.comparison import Comparison
+
+SCRIPTS = "suites.script_layouts"
+MOST_RANKS = 4
+# Of each hundred seeds, these get more ranks.
+RANKS_BY_SEED = {0: 16, 25: 8, 50: 8, 75: 8}
+
+
+def _line(ranks: int, script: str, flags: list[str]) -> str:
+    launcher = ["suites.scripts.torchrun", str(ranks), "-m"] if ranks > 1 else []
+    return shlex.join([sys.executable, "-m", *launcher, f"{SCRIPTS}.{script}", *flags])
+
+
+def _sizes(draw: random.Random, ranks: int) -> dict[str, int]:
+    """Of the axes. Data parallelism is never the only one."""
+    while True:
+        sizes = {axis: draw.choice((1, 1, 2, 2, 4)) for axis in ("dp", "tp", "cp", "pp")}
+        if math.prod(sizes.values()) == ranks > sizes["dp"]:
+            return sizes
+
+
+def _by_hand(draw: random.Random, seed: int) -> Comparison:
+    ranks = RANKS_BY_SEED.get(seed % 100) or draw.choice((2, 2, MOST_RANKS))
+    sizes = dict.fromkeys(("dp", "tp", "cp", "pp"), 2) if ranks == 16 else _sizes(draw, ranks)
+    both = [f"--seed={seed}", f"--precision={draw.choice(('fp32', 'fp32', 'bf16', 'fp16'))}"]
+    both += [f"--layers={max(2, sizes['pp'])}", f"--width={draw.choice((32, 48, 64))}"]
+    if draw.random() < 0.4:
+        both.append("--clip")
+    if ranks == 2 and draw.random() < 0.2:
+        sizes = {"dp": 2, "tp": 1, "cp": 1, "pp": 1}
+    flags = [f"--{axis}={sizes[axis]}" for axis in ("tp", "cp", "pp")]
+    if sizes["tp"] > 1 and draw.random() < 0.5:
+        flags.append("--sp")
+    has_experts = sizes["dp"] == ranks or (sizes["dp"] > 1 and draw.random() < 0.3)
+    if has_experts:
+        both.append("--experts=4")
+        flags.append("--ep")
+    elif sizes["dp"] > 1:
+        # DDP's own reduction does not expect several forward passes before a backward pass.
+        kinds = ["none", "zero", "fsdp"] + (["ddp"] if sizes["pp"] == 1 else [])
+        flags.append(f"--shard={draw.choice(kinds)}")
+    # Where stages and experts both renumber, other weights need a `--layout` function.
+    if draw.random() < 0.4 and not (has_experts and sizes["pp"] > 1):
+        flags.append("--redraw")
+    baseline = _line(1, "by_hand", both)
+    if draw.random() < 0.1 and "--redraw" not in flags:
+        baseline = _line(2, "by_hand", [*both, draw.choice(("--tp=2", "--pp=2"))])
+    return Comparison(
+        command=_line(ranks, "by_hand", both + flags), baseline=baseline, steps=5, backend="gloo"
+    )
+
+
+def draw_layout(draw: random.Random, seed: int, folder: str) -> Comparison:
+    return _by_hand(draw, seed)
