@@ -11,12 +11,13 @@ from harness.results.record import Standing
 from harness.results.run import Run, new_run_id
 from harness.results.store import Store
 from harness.scripts.comparison import STEPS, TIMEOUT, Comparison, shell_line
+from harness.scripts.machines.lines import tasks_of_srun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s [--baseline 'COMMAND'] [--steps N] [--backend NAME] [--timeout SECONDS] "
-        "[--keep DIR] [--results DIR] -- COMMAND..."
+        "[--nodes N] [--keep DIR] [--results DIR] -- COMMAND..."
     )
     parser.epilog = "exit status: 0 agrees, 1 diverges, 2 wrong usage, 125 cannot judge"
     add = parser.add_argument
@@ -40,6 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.py:FUNCTION",
         help="how the script cuts its tensors, if they cannot be placed in the baseline's",
     )
+    add(
+        "--nodes",
+        type=int,
+        metavar="N",
+        help="how many nodes each run this command, with one TMPDIR (default: as --nnodes or "
+        "srun says)",
+    )
     add("--keep", type=Path, metavar="DIR", help="keep what the command writes, in this folder")
     add("--results", type=Path, metavar="DIR", help="store the verdict in this folder")
     add("words", nargs="+", metavar="COMMAND", help="as you would type it")
@@ -62,6 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
         backend=arguments.backend,
         timeout=arguments.timeout,
         keep=arguments.keep,
+        nodes=arguments.nodes,
         layout=arguments.layout,
     )
     backend = backend_of(comparison)
@@ -76,8 +85,12 @@ def run(arguments: argparse.Namespace) -> int:
         if store:
             store.put(record_of_comparison(comparison, Standing.CANNOT_JUDGE, backend, str(error)))
         raise
-    print(result)
-    if store:
+    # The tasks of an `srun` print to one place.
+    if not (result.is_a_copy and tasks_of_srun(os.environ) > 1):
+        print(result)
+    if store and result.is_a_copy:
+        store.remove(outline)
+    elif store:
         store.put(result.record())
         if result.backend != backend:  # the script kept off the GPUs
             store.remove(outline)

@@ -8,7 +8,6 @@ it can follow a run that is still going, or one that was killed in the middle of
 
 import os
 import secrets
-import socket
 import struct
 import sys
 from collections.abc import Iterator
@@ -36,7 +35,7 @@ class Event(msgspec.Struct, tag=True, tag_field="kind", frozen=True, omit_defaul
 
 class Opened(msgspec.Struct, frozen=True):
     format: int
-    host: str
+    node: str  # as `RunFolder` names it
     pid: int
 
 
@@ -77,8 +76,8 @@ def for_the_owner(path: str, flags: int) -> int:
 
 
 class LogWriter:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, node: str = "") -> None:
+        self._folder, self._node = folder, node
         self._files: dict[int, Path] = {}  # by process, so that a forked rank gets its own
 
     def append(self, *events: Event) -> None:
@@ -86,7 +85,7 @@ class LogWriter:
         frames: list[object] = list(events)
         if pid not in self._files:
             self._files[pid] = self._folder / f"{secrets.token_hex(8)}.events"
-            frames.insert(0, Opened(format=FORMAT, host=socket.gethostname(), pid=pid))
+            frames.insert(0, Opened(format=FORMAT, node=self._node, pid=pid))
         with open(self._files[pid], "ab", opener=for_the_owner) as file:
             file.write(b"".join(_LENGTH.pack(len(frame)) + frame for frame in map(encode, frames)))
 
@@ -101,10 +100,15 @@ class LogReader:
         """What was appended since the last call. Each process's events come in their order."""
         for path in sorted(self._folder.glob("*.events")):
             for frame in self._new_frames(path):
-                if path in self._writers:
-                    yield Entry(self._writers[path], decode(frame, Summary), frame)
-                else:
+                if path not in self._writers:
                     self._writers[path] = _opened(frame)
+                    continue
+                try:
+                    summary = decode(frame, Summary)
+                except msgspec.DecodeError:  # a part of it has yet to arrive
+                    self._offsets[path] -= _LENGTH.size + len(frame)
+                    break
+                yield Entry(self._writers[path], summary, frame)
 
     def _new_frames(self, path: Path) -> Iterator[bytes]:
         with path.open("rb") as file:
@@ -112,7 +116,8 @@ class LogReader:
             while len(prefix := file.read(_LENGTH.size)) == _LENGTH.size:
                 (length,) = _LENGTH.unpack(prefix)
                 frame = file.read(length)
-                if len(frame) < length:
+                # Under NFS, what another machine is still writing can read as zeros.
+                if len(frame) < length or not length:
                     return
                 self._offsets[path] = file.tell()
                 yield frame

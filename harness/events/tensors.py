@@ -4,7 +4,6 @@ Each is a file of raw bytes that is named by its digest, so what several ranks o
 written once. Tiny ones travel inside their event.
 """
 
-import contextlib
 import enum
 import math
 import os
@@ -49,6 +48,7 @@ class TensorStore:
         """Without a folder, all values travel inside their events."""
         self.folder = folder
         self._written: set[str] = set()
+        self._written_by_others: set[str] = set()  # and not yet seen to be whole
 
     def add(self, held: Tensor | Slice, keep: Keep) -> Part:
         region, values, read_as = Slice.of(held)
@@ -98,18 +98,28 @@ class TensorStore:
 
     def _write(self, digest: str, data: memoryview) -> None:
         if digest not in self._written:
-            with (
-                contextlib.suppress(FileExistsError),  # a replica was first
-                open(f"{self.folder}/{digest}", "xb", opener=for_the_owner) as file,
-            ):
-                file.write(data)
+            try:
+                with open(f"{self.folder}/{digest}", "xb", opener=for_the_owner) as file:
+                    file.write(data)
+            except FileExistsError:  # a replica was first
+                self._written_by_others.add(digest)
             self._written.add(digest)
 
     def wait_for(self, part: Part) -> None:
         """For a rank that reads what a replica may still be writing."""
-        size = part.region.size * part.dtype.itemsize
-        while part.inline is None and os.path.getsize(f"{self.folder}/{part.digest}") < size:
+        while part.inline is None and not self._is_whole(part):
             time.sleep(0.01)
+
+    def _is_whole(self, part: Part) -> bool:
+        # Under NFS only opening a file makes sure of its size, and its blocks come in any order.
+        with open(f"{self.folder}/{part.digest}", "rb") as file:
+            if os.fstat(file.fileno()).st_size < part.region.size * part.dtype.itemsize:
+                return False
+        if part.digest in self._written_by_others:
+            if digest_of(self.values(part)) != part.digest:
+                return False
+            self._written_by_others.remove(part.digest)
+        return True
 
     def values(self, part: Part) -> Tensor:
         """The slice's elements, in one dimension."""

@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import harness
@@ -21,6 +23,10 @@ from harness.sandbox.control import discard
 from harness.scripts.comparison import STEPS, TIMEOUT, Comparison, shell_line
 from harness.scripts.failures import full_disk
 from harness.scripts.folder import KEPT
+from harness.scripts.launching import with_shims
+from harness.scripts.machines.lines import agents_of
+from harness.scripts.machines.meeting import Agent
+from harness.scripts.machines.pulse import POLL_SECONDS
 from harness.scripts.result import ScriptResult
 from harness.startup.imports import WATCHED
 from harness.termination import sigterm_interrupts
@@ -44,6 +50,7 @@ def compare(
     timeout: float = TIMEOUT,
     keep: str | os.PathLike[str] | None = None,
     layout: str | None = None,
+    nodes: int | None = None,
 ) -> ScriptResult:
     """Judges the first optimizer steps of a training command, and raises `Divergence` on a fault.
 
@@ -61,6 +68,7 @@ def compare(
         timeout=timeout,
         keep=None if keep is None else Path(keep),
         layout=layout,
+        nodes=nodes,
     )
     result = run_comparison(comparison)
     result.require_agreement()
@@ -89,7 +97,7 @@ def run_comparison(comparison: Comparison) -> ScriptResult:
     except OSError as error:
         raise CannotJudge(f"no scratch folder can be made: {error}. Set TMPDIR") from None
     with sigterm_interrupts(), folder as home:
-        outcome = _supervised(comparison, Path(home), variables)
+        outcome = _on_all_nodes(comparison, Path(home), variables)
         if comparison.keep and Path(home, KEPT).exists():
             _deliver(Path(home, KEPT), comparison.keep)
     if isinstance(outcome, str):
@@ -108,8 +116,27 @@ def _deliver(files: Path, folder: Path) -> None:
         raise CannotJudge(f"the command's files cannot be kept in {folder}: {error}") from None
 
 
-def _supervised(
+def _on_all_nodes(
     comparison: Comparison, home: Path, variables: dict[str, str]
+) -> ScriptResult | str:
+    agents = comparison.nodes or agents_of(comparison.command, variables)
+    if agents == 1:
+        return _supervised(comparison, home, variables)
+    with Agent(comparison, agents, home) as agent:
+        if agent.leads:
+            outcome = _supervised(comparison, home, variables, agent)
+            if not (home / "outcome").exists():
+                raise CannotJudge(outcome)
+            agent.conclude()
+            return outcome
+        # The leader's folder is this user's, and closed to all others.
+        leaders_home = agent.follow(with_shims(variables, home))
+        outcome = pickle.loads((leaders_home / "outcome").read_bytes())
+        return outcome if isinstance(outcome, str) else replace(outcome, is_a_copy=True)
+
+
+def _supervised(
+    comparison: Comparison, home: Path, variables: dict[str, str], agent: Agent | None = None
 ) -> ScriptResult | str:
     with open(home / "comparison", "wb", opener=for_the_owner) as file:
         pickle.dump(comparison, file)
@@ -122,6 +149,9 @@ def _supervised(
         start_new_session=True,
     ) as supervisor:
         try:
+            while agent and supervisor.poll() is None:
+                agent.require_all()
+                time.sleep(POLL_SECONDS)
             supervisor.wait()
         finally:
             supervisor.terminate()

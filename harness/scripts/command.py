@@ -12,17 +12,14 @@ import contextlib
 import os
 import re
 import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from harness.sandbox.control import Sandbox
 from harness.scripts.comparison import MOST_STEPS, Comparison
 from harness.scripts.folder import ANOTHER_LAUNCH, KEPT, MOST_SKIPPED, Plan, RunFolder
-from harness.scripts.launching import Launcher
-from harness.scripts.watching.refusing import DRY_RUN
+from harness.scripts.launching import Launcher, Sandboxes
 
 MOST_LAUNCHES = 4  # that are given all their steps
 DRY_RUN_SECONDS = 20
@@ -33,7 +30,9 @@ _NAMED_FOR_TRAINING = re.compile(r"train|resum|tun(e|ing)|continu")
 _CODE_THAT_TRAINS = re.compile(rb"\.(backward|step|fit)\(|[tT]rainer.*\.train\(")
 _CONDITION = re.compile(r"(^|[\s;&|(])(if|while|until|test|\[\[?) ")
 _LONGEST_SCRIPT = 2**20  # bytes that are read
-_ONE_LAUNCH = re.compile(r"(\w+=\S* )*(\S*/)?(torchrun|accelerate|deepspeed) [^;&|`\n]*")
+_ONE_LAUNCH = re.compile(
+    r"(\w+=\S* )*(srun ([^;&|`\n'\"]* )?)?(\S*/)?(torchrun|accelerate|deepspeed) [^;&|`\n]*"
+)
 
 
 @dataclass
@@ -82,18 +81,20 @@ def _run_once(comparison: Comparison, launcher: Launcher, plan: Plan, purpose: s
     saved_files: list[str] = []
     following: list[str] = []
 
-    def look_ahead(folder: RunFolder, sandbox: Sandbox) -> None:
+    def look_ahead(folder: RunFolder, sandboxes: Sandboxes) -> None:
         if not _ONE_LAUNCH.fullmatch(comparison.command):
-            following.extend(_what_follows(folder, sandbox))
+            following.extend(_what_follows(folder, sandboxes))
 
-    def read_files(folder: RunFolder, sandbox: Sandbox) -> None:
-        for path, location in sandbox.written.items():
+    def read_files(folder: RunFolder, sandboxes: Sandboxes) -> None:
+        written = {path: at for files in sandboxes.files() for path, at in files.written.items()}
+        for path, location in written.items():
             if _holds_tensors(location):
                 saved_files.append(_shown(path))
         if comparison.keep:
             kept = folder.path.parent / KEPT
             shutil.rmtree(kept, ignore_errors=True)  # from an earlier run of the command
-            sandbox.keep(kept)
+            for files in sandboxes.files():
+                files.keep(kept)
 
     folder = launcher.run(
         comparison.command,
@@ -133,18 +134,16 @@ def _may_launch_again(command: str, script: str) -> bool:
     return len(launches) > 1 and _CONDITION.search(text) is not None
 
 
-def _what_follows(folder: RunFolder, sandbox: Sandbox) -> list[str]:
+def _what_follows(folder: RunFolder, sandboxes: Sandboxes) -> list[str]:
     """The words of the Python programs that would run after the stopped launch."""
-    sandbox.begin_dry_run()
-    folder.tell(DRY_RUN, "yes")
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        sandbox.process.wait(DRY_RUN_SECONDS)
+    sandboxes.dry_run(folder, DRY_RUN_SECONDS)
     if script := folder.told(ANOTHER_LAUNCH):  # which was forked, and is no program of its own
         return [script]
     following = []
-    for file, *words in sandbox.programs_not_run:
-        if _is_python(file, words):
-            following += words
+    for files in sandboxes.files():
+        for file, *words in files.programs_not_run:
+            if _is_python(file, words):
+                following += words
     return following
 
 

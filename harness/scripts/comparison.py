@@ -25,6 +25,7 @@ class Comparison:
     timeout: float = TIMEOUT  # of each run of a command
     keep: Path | None = None  # a folder for what the command writes
     layout: str | None = None  # file.py:function, which says how the script cuts its tensors
+    nodes: int | None = None  # that each run `compare`; by default as the command or Slurm says
     name: str = ""  # for its result, if not its commands
 
     def __post_init__(self) -> None:
@@ -43,6 +44,8 @@ class Comparison:
                 raise UsageError(f"--layout takes file.py:function, not {self.layout}")
             if not os.path.isfile(file):
                 raise UsageError(f"--layout: there is no file {file}")
+        if self.nodes is not None and self.nodes < 1:
+            raise UsageError(f"--nodes must be at least 1, not {self.nodes}")
         keep = self.keep
         if keep and os.path.lexists(keep) and (not keep.is_dir() or any(keep.iterdir())):
             raise UsageError(f"--keep needs a new or empty folder, which {keep} is not")
@@ -79,6 +82,8 @@ class Comparison:
             flags += ["--backend", self.backend]
         if self.timeout != TIMEOUT:
             flags += ["--timeout", f"{self.timeout:g}"]
+        if self.nodes:
+            flags += ["--nodes", str(self.nodes)]
         words = _words(self.masked(self.command))
         return shlex.join(["shardcheck", "compare", *flags, "--", *words])
 

@@ -3,6 +3,7 @@
     plan        what the ranks are to do, from the supervisor
     log/        the ranks' events
     tensors/    the tensors that those refer to
+    node-*/     for each other machine, the files below, which this folder has for the leader's
     races-N     on emulated GPUs, the races of step N
     stack-PID   where a process writes its stack when it is asked
     sandbox/    the files that the command has written
@@ -11,8 +12,8 @@ Any other file is a short message in plain text, such as the reason for a refusa
 """
 
 import os
+import secrets
 import signal
-import socket
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,13 +71,17 @@ class Progress(NamedTuple):
 class RunFolder:
     """Only its owner can read it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.log, self.tensors, self.sandbox = path / "log", path / "tensors", path / "sandbox"
+    def __init__(self, path: Path, node: str = "") -> None:
+        """`node` is this machine's name in a run on several, and empty on the one that leads."""
+        self.path, self.node = path, node
+        self.log, self.tensors = path / "log", path / "tensors"
+        self.local = path / node  # for what goes by a process's id, or has several writers
+        self.sandbox = self.local / "sandbox"
         self._reader = log.LogReader(self.log)
         self._attempts = 0
         self._steps_taken: set[int] = set()
         self._stopped: dict[int, log.Stopped] = {}
+        self._ranks: set[int] = set()
         self._ranks_by_process: dict[int, int] = {}
 
     def create(self, plan: Plan) -> None:
@@ -93,7 +98,8 @@ class RunFolder:
                 self._attempts = max(self._attempts, event.step)
                 if not event.is_skipped:
                     self._steps_taken.add(event.step)
-                if writer.host == socket.gethostname():
+                self._ranks.add(event.rank)
+                if writer.node == self.node:
                     self._ranks_by_process[writer.pid] = event.rank
             elif event.kind == "Stopped":
                 self._stopped[event.rank] = log.decode(encoded, log.Stopped)
@@ -108,6 +114,12 @@ class RunFolder:
         world_sizes = [event.world_size for event in self._stopped.values()]
         return bool(world_sizes) and len(world_sizes) >= max(world_sizes)
 
+    def unseen_ranks(self) -> list[int]:
+        """Those of a stopped launch that have logged no step at all."""
+        self._catch_up()
+        world_size = max((event.world_size for event in self._stopped.values()), default=0)
+        return sorted(set(range(world_size)) - self._ranks)
+
     def stopped_launch(self) -> log.Stopped:
         self._catch_up()
         return self._stopped[min(self._stopped)]
@@ -118,22 +130,19 @@ class RunFolder:
         return self._ranks_by_process
 
     def stack_file(self, process: int) -> Path:
-        return self.path / f"stack-{process}"
+        return self.local / f"stack-{process}"
 
     def processes(self) -> list[int]:
         """Those that have imported torch."""
-        return self._numbers_of("stack")
+        return sorted(map(_number_in, self.local.glob("stack-*")))
 
     def race_log(self, step: int) -> Path:
-        return self.path / f"races-{step}"
+        return self.local / f"races-{step}"
 
     def races(self) -> list[tuple[int, Race]]:
         """Each with the step that was under way."""
-        steps = self._numbers_of("races")
-        return [(step, race) for step in steps for race in read_log(self.race_log(step))]
-
-    def _numbers_of(self, kind: str) -> list[int]:
-        return sorted(int(path.name.partition("-")[2]) for path in self.path.glob(f"{kind}-*"))
+        logs = sorted([*self.path.glob("races-*"), *self.path.glob("*/races-*")], key=_number_in)
+        return [(_number_in(path), race) for path in logs for race in read_log(path)]
 
     def tell(self, kind: str, text: str) -> None:
         self.write(kind, os.fsencode(text))
@@ -143,8 +152,16 @@ class RunFolder:
         return os.fsdecode(path.read_bytes()) if path.exists() else None
 
     def write(self, name: str, content: bytes) -> None:
-        """The file appears whole or not at all."""
-        partial = self.path / f"partial-{os.getpid()}"
-        with open(partial, "wb", opener=for_the_owner) as file:
-            file.write(content)
-        partial.replace(self.path / name)
+        write_whole(self.path / name, content)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """The file appears whole or not at all."""
+    partial = path.with_name(f"partial-{secrets.token_hex(8)}")  # ids repeat on other machines
+    with open(partial, "wb", opener=for_the_owner) as file:
+        file.write(content)
+    partial.replace(path)
+
+
+def _number_in(path: Path) -> int:
+    return int(path.name.partition("-")[2])

@@ -21,6 +21,10 @@ FRAMES_SHOWN = 8
 _OUR_CODE = str(Path(harness.__file__).parent)
 
 
+def hang_seconds(attempts: int) -> float:
+    return HANG_SECONDS if attempts else HANG_SECONDS_AT_THE_START
+
+
 class HangWatch:
     """Ranks hang if they take no step, and none of them uses the CPU or waits for a disk."""
 
@@ -30,6 +34,7 @@ class HangWatch:
         self._attempts = 0
         self._cpu_seconds = 0.0
         self._checked_at = self._busy_at = self._stepped_at = time.monotonic()
+        self.has_ranks = False  # on this machine
         self.stacks = ""  # if the ranks are idle
 
     @property
@@ -47,9 +52,13 @@ class HangWatch:
             self._attempts = attempts
             self._busy_at = self._stepped_at = now
             self.stacks = ""
-        if now < self._checked_at + 1:
-            return False
+        if now >= self._checked_at + 1:
+            self._check(now)
+        return self.idle_seconds > hang_seconds(attempts)
+
+    def _check(self, now: float) -> None:
         ranks = self._ranks()
+        self.has_ranks = bool(ranks)
         cpu_seconds, waits_for_disk = _activity(list(ranks))
         share = abs(cpu_seconds - self._cpu_seconds) / (now - self._checked_at)
         self._cpu_seconds = cpu_seconds
@@ -58,7 +67,6 @@ class HangWatch:
             self._busy_at = now
         elif not self.stacks and self.idle_seconds > SECONDS_UNTIL_STACKS:
             self.take_stacks()
-        return self.idle_seconds > (HANG_SECONDS if attempts else HANG_SECONDS_AT_THE_START)
 
     def take_stacks(self) -> None:
         ranks = self._ranks()

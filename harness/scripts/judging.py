@@ -55,6 +55,8 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
     results = results_of([*run.events(), ended], context)
     launcher.progress.end_line()
     results += of_the_layout
+    if launcher.has_used_other_nodes:
+        results = _without_blame_for_a_resume(results, run)
     results += map(Note, (*races.notes(comparison.backend), *launcher.notes))
 
     # A race after the last step counts as that step's.
@@ -118,6 +120,22 @@ def require_judgeable(run: Recording) -> None:
                 "the optimizer steps copies of parameters that a library has sharded, "
                 "which cannot be read"
             )
+
+
+def _without_blame_for_a_resume(results: list[Result], run: Recording) -> list[Result]:
+    """Each node has its own sandbox, so a resume may have missed what another node had saved."""
+    resume = next((step.number for step in run.steps if step.resumes), len(run.steps) + 1)
+    doubt = Doubt(
+        "something is wrong after the resume, but no node saw the files that the others had "
+        "written: test the resume on one machine"
+    )
+
+    def is_in_doubt(result: Result) -> bool:
+        if isinstance(result, Compared):
+            return result.moment.step >= resume and not result.figure.passes
+        return False
+
+    return [doubt if is_in_doubt(result) else result for result in results]
 
 
 def _with_short_names(results: list[Result], run: Recording) -> list[Result]:

@@ -1,6 +1,7 @@
 """Runs one command in a sandbox and under watch, and ends it once it has taken its steps."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -11,19 +12,24 @@ from typing import NamedTuple
 
 from harness import startup
 from harness.emulated import races
+from harness.events import log
 from harness.events.log import for_the_owner
 from harness.judge.verdict import CannotJudge
 from harness.ranks.descendants import kill_descendants
-from harness.sandbox.control import Sandbox, discard, python_calling
+from harness.sandbox.control import Sandbox, SandboxFiles, discard, python_calling
 from harness.scripts import failures, uploads
 from harness.scripts.folder import Plan, RunFolder
-from harness.scripts.hangs import SECONDS_UNTIL_STACKS, HangWatch
+from harness.scripts.hangs import SECONDS_UNTIL_STACKS, HangWatch, hang_seconds
+from harness.scripts.machines import lines
+from harness.scripts.machines.meeting import LINE, Line, followers_in
+from harness.scripts.machines.parts import OtherNodes
 from harness.scripts.progress import Progress
 from harness.scripts.warm import WarmBaseline, can_pause, holds_a_port
-from harness.scripts.watching.refusing import REFUSAL
+from harness.scripts.watching.refusing import DRY_RUN, REFUSAL
 from harness.startup.imports import EMULATED, WATCHED
 
 POLL_SECONDS = 0.02
+SECONDS_FOR_UNSEEN_RANKS = 20  # to log a step, once others have taken all theirs
 _PROGRAMS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "colossalai")
 _SHIM = """#!/bin/sh
 case "$PYTHONPATH:" in
@@ -33,7 +39,34 @@ esac
 exec {program} "$@"
 """
 
-Callback = Callable[[RunFolder, Sandbox], None]
+_UNSEEN = (
+    "has ranks that took no step here, such as rank {rank}. If they are on other machines, start "
+    "`shardcheck compare --nodes N` on each, with TMPDIR in a folder that they share"
+)
+_SEPARATE_FILES = "\nWhat one node writes is not seen on the others, as each has its own sandbox."
+
+
+class Sandboxes(NamedTuple):
+    """Those of one run."""
+
+    here: Sandbox
+    elsewhere: OtherNodes
+
+    def files(self) -> list[SandboxFiles]:
+        return [*self.elsewhere.sandboxes(), self.here]
+
+    def dry_run(self, folder: RunFolder, seconds: float) -> None:
+        """Lets the stopped ranks exit, and waits for the lines to end without running anything."""
+        self.here.begin_dry_run()
+        self.elsewhere.begin_dry_run()
+        folder.tell(DRY_RUN, "yes")
+        deadline = time.monotonic() + seconds
+        while self.here.process.poll() is None and time.monotonic() < deadline:
+            self.elsewhere.poll()
+            time.sleep(POLL_SECONDS)
+
+
+Callback = Callable[[RunFolder, Sandboxes], None]
 
 
 class _Ending(NamedTuple):
@@ -42,6 +75,7 @@ class _Ending(NamedTuple):
     problem: str = ""  # such as "failed with exit status 1"; empty if all went well
     stacks: str = ""  # of the ranks, if they hung
     timed_out: bool = False
+    is_elsewhere: bool = False  # this machine's output does not tell why
 
 
 class Launcher:
@@ -52,18 +86,19 @@ class Launcher:
         self.progress = Progress()
         self.notes: list[str] = []  # for the verdict
         self.has_forked = False  # whether any run so far was a fork, and not a real start
+        self.has_used_other_nodes = False
         self._home = home
         self._timeout = timeout
         self._may_download = False
         self._warm: WarmBaseline | None = None
         self._warm_starts = 0
         self._not_to_fork: set[str] = set()  # lines with which that has failed
-        path = f"{_make_shims(home / 'bin')}:{variables.get('PATH', '')}"
-        self._variables = {**variables, "PYTHONPATH": startup.python_path(), "PATH": path}
+        self._variables = with_shims(variables, home)
+        self._followers = followers_in(home)
 
     def prepare_baseline(self, line: str) -> None:
         """Lets it import its libraries while the command runs."""
-        if can_pause(line) and not holds_a_port(line):
+        if can_pause(line) and not holds_a_port(line) and not self._spans_nodes(line):
             self._warm_baseline(line)
 
     def run(
@@ -86,11 +121,15 @@ class Launcher:
         steps and wait. `when_ended` is called in any case, while its files are still there.
         """
         may_fork = plan.is_baseline and not fresh and line not in self._not_to_fork
-        if may_fork and can_pause(line):
+        if may_fork and can_pause(line) and not self._spans_nodes(line):
             folder = self._run_a_fork(line, plan, who, purpose)
         else:
             folder = self._run_afresh(line, plan, who, purpose, when_stopped, when_ended)
         return folder or self.run(line, plan, who, purpose, fresh=fresh)
+
+    def _spans_nodes(self, baseline: str) -> bool:
+        agents = 1 + len(self._followers)
+        return agents > 1 and lines.spans_nodes(baseline, agents, self._variables)
 
     def close(self) -> None:
         """Ends the paused baseline, if there is one."""
@@ -123,7 +162,8 @@ class Launcher:
         folder = self._new_folder(plan)
         warm.begin_run(self._variables_of(folder, is_baseline=True))
         try:
-            ending = self._wait(warm.poll, warm.sandbox, folder, plan, title=who + purpose)
+            sandboxes = Sandboxes(warm.sandbox, OtherNodes(folder))
+            ending = self._wait(warm.poll, sandboxes, folder, plan, title=who + purpose)
         finally:
             self.progress.end_line()
         warm.end_run()
@@ -154,34 +194,35 @@ class Launcher:
         if self._warm and holds_a_port(self._warm.line):
             self.close()
         folder = self._new_folder(plan)
-        with open(folder.path / "output", "wb", opener=for_the_owner) as file:
-            sandbox = Sandbox(
-                line,
-                folder=folder.sandbox,
-                shared=self._home,
-                variables=self._variables_of(folder, plan.is_baseline),
-                output=file,
-            )
+        sandboxes = self._start(line, folder, plan.is_baseline)
+        sandbox, others = sandboxes
+        ending = _Ending("was interrupted")
         try:
             try:
-                ending = self._wait(sandbox.process.poll, sandbox, folder, plan, who + purpose)
+                ending = self._wait(sandbox.process.poll, sandboxes, folder, plan, who + purpose)
                 if when_stopped and folder.is_finished():
-                    when_stopped(folder, sandbox)
+                    when_stopped(folder, sandboxes)
             finally:
-                sandbox.end()
-                kill_descendants(spared=self._warm.sandbox.process.pid if self._warm else None)
-                self.progress.end_line()
+                try:
+                    sandbox.hold_what_follows_srun()
+                    loss = others.end(bool(ending.problem), wants_stacks=ending.timed_out)
+                finally:
+                    sandbox.end()
+                    kill_descendants(spared=self._warm.sandbox.process.pid if self._warm else None)
+                    self.progress.end_line()
             full_disk = failures.full_disk(self._home)  # before its files make room
             if when_ended:
-                when_ended(folder, sandbox)
+                when_ended(folder, sandboxes)
         finally:
-            discard(folder.sandbox)
+            for files in sandboxes.files():
+                discard(files.folder)
 
+        self.has_used_other_nodes |= bool(others)
         refusal = folder.told(REFUSAL)
         if not refusal and not folder.is_finished():
-            refusal = sandbox.refusal
-        if refusal:
-            raise CannotJudge(f"{who}: {refusal}")
+            refusal = next(filter(None, (files.refusal for files in sandboxes.files())), None)
+        if refusal or loss:
+            raise CannotJudge(f"{who}: {refusal or loss}")
         problem = ending.problem or _why_no_step(folder)
         if not problem:
             return folder
@@ -190,7 +231,21 @@ class Launcher:
             return None
         if full_disk := full_disk or failures.full_disk(self._home, output):
             raise CannotJudge(f"{who} failed, as {full_disk}")
-        raise self._failure(who, ending._replace(problem=problem), output)
+        ending = ending._replace(problem=problem, stacks=ending.stacks + others.stacks)
+        raise self._failure(who, ending, output, others)
+
+    def _start(self, line: str, folder: RunFolder, is_baseline: bool) -> Sandboxes:
+        """On the other agents' nodes too, unless it is a baseline for one machine."""
+        variables, followers = self._variables_of(folder, is_baseline), []
+        if self._followers and (not is_baseline or self._spans_nodes(line)):
+            added = dict(variables.items() - self._variables.items())
+            folder.write(LINE, log.encode(Line(line, is_baseline, added)))
+            variables, followers = self._variables | added, self._followers
+        with open(folder.path / "output", "wb", opener=for_the_owner) as file:
+            sandbox = Sandbox(
+                line, folder=folder.sandbox, shared=self._home, variables=variables, output=file
+            )
+        return Sandboxes(sandbox, OtherNodes(folder, expected=followers))
 
     def _warm_baseline(self, line: str) -> WarmBaseline:
         if self._warm is None or self._warm.line != line:
@@ -212,6 +267,8 @@ class Launcher:
         variables |= uploads.variables(is_baseline, folder.path, may_download=self._may_download)
         if is_baseline:  # a baseline's races do not change what it computes here
             variables[races.SWITCH] = "0"
+        if is_baseline and self._followers:
+            return lines.for_a_lone_process(variables)
         return variables
 
     def _allow_downloads(self, output: str) -> bool:
@@ -223,33 +280,55 @@ class Launcher:
         self.close()  # the hub's library reads its variable as it is imported
         return True
 
-    def _failure(self, who: str, ending: _Ending, output: str) -> CannotJudge:
-        lines = failures.last_lines(output, is_emulated=EMULATED in self._variables)
-        return CannotJudge(f"{who} {ending.problem}{lines}{ending.stacks}")
+    def _failure(
+        self, who: str, ending: _Ending, output: str, others: OtherNodes | None = None
+    ) -> CannotJudge:
+        is_emulated = EMULATED in self._variables
+        text = f"{who} {ending.problem}"
+        if not ending.is_elsewhere:
+            text += failures.last_lines(output, is_emulated)
+        if others and (failure := others.failure()):
+            report, path = failure
+            theirs = failures.end_of(path)
+            text += f"\nOn {report.host} it failed with exit status {report.status}"
+            text += failures.last_lines(theirs, is_emulated)
+            output += theirs
+        if others and re.search(r"No such file|FileNotFoundError|does not exist", output):
+            text += _SEPARATE_FILES
+        return CannotJudge(text + ending.stacks)
 
     def _wait(
         self,
         exit_status: Callable[[], int | None],
-        sandbox: Sandbox,
+        sandboxes: Sandboxes,
         folder: RunFolder,
         plan: Plan,
         title: str,
     ) -> _Ending:
         deadline = time.monotonic() + self._timeout
-        watch = HangWatch(folder, sandbox)
+        watch, others = HangWatch(folder, sandboxes.here), sandboxes.elsewhere
         while True:
             status = exit_status()
-            if folder.is_finished() or folder.told(REFUSAL) or status == 0:
+            others.poll()
+            if folder.is_finished() or folder.told(REFUSAL) or (status == 0 and others.succeeded):
                 return _Ending()
-            if status is not None:
+            if status:
                 if watch.stacks:
                     return _Ending(f"hung, and then failed with exit status {status}", watch.stacks)
                 return _Ending(f"failed with exit status {status}")
+            if loss := others.loss():
+                return _Ending(f"was ended, as {loss}", is_elsewhere=True)
+            if others.failure():
+                return _Ending("failed on another node", is_elsewhere=True)
             done = folder.progress()
-            if watch.hangs(done.attempts):
-                idle = f"no rank has done anything for {watch.idle_seconds:.0f} s"
+            hangs_here = watch.hangs(done.attempts) or (bool(others) and not watch.has_ranks)
+            if hangs_here and others.all_hang and (watch.has_ranks or not others.have_ended):
                 watch.take_stacks()
+                idle = f"no rank has done anything for {hang_seconds(done.attempts):.0f} s"
                 return _Ending(f"hung after {done.steps} steps: {idle}", watch.stacks)
+            is_late = not others and watch.seconds_without_a_step > SECONDS_FOR_UNSEEN_RANKS
+            if is_late and (unseen := folder.unseen_ranks()):
+                return _Ending(_UNSEEN.format(rank=unseen[0]), is_elsewhere=True)
             if time.monotonic() > deadline:
                 return self._time_out(watch, done.steps)
             stage = "starting"
@@ -269,6 +348,12 @@ class Launcher:
         if watch.stacks and waited > SECONDS_UNTIL_STACKS:
             problem += f": a rank hung, or took over {waited:.0f} s for a step"
         return _Ending(problem, watch.stacks, timed_out=True)
+
+
+def with_shims(variables: Mapping[str, str], home: Path) -> dict[str, str]:
+    """The variables that all runs on this machine start from."""
+    path = f"{_make_shims(home / 'bin')}:{variables.get('PATH', '')}"
+    return {**variables, "PYTHONPATH": startup.python_path(), "PATH": path}
 
 
 def _make_shims(folder: Path) -> Path:

@@ -36,6 +36,7 @@ class ScriptResult(Judged):
     launches: tuple[str, ...] = ()  # what each of them ran
     trainer: str = ""
     uses_tf32: bool = False
+    is_a_copy: bool = False  # of the result of the node that has judged
 
     @property
     def headline(self) -> str:

@@ -124,7 +124,7 @@ class Recorder:
 
     def begin_run(self, folder: RunFolder, plan: Plan, seeds: dict[str, Any]) -> None:
         self._folder, self._plan, self._seeds = folder, plan, seeds
-        self._log, self._store = LogWriter(folder.log), TensorStore(folder.tensors)
+        self._log, self._store = LogWriter(folder.log, folder.node), TensorStore(folder.tensors)
         self._count = StepCount(folder, plan)
         self.module_runs.is_on = self._count.step == 0 and not (plan.forced and plan.forced.jitter)
         self._reader = StepReader(self._store, plan)

@@ -18,7 +18,7 @@ DRY_RUN = "dry_run"  # from the supervisor, when it wants to see what follows a 
 def refuse(reason: str) -> NoReturn:
     """It raises no `Exception`, which the script could catch and carry on from."""
     folder = os.environ[WATCHED]
-    partial = os.path.join(folder, f"partial-{os.getpid()}")
+    partial = os.path.join(folder, f"partial-{os.urandom(8).hex()}")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(os.fsencode(reason))

@@ -8,6 +8,7 @@ import faulthandler
 import os
 from pathlib import Path
 
+from harness.sandbox.joining import NODE
 from harness.scripts import paused
 from harness.scripts.watching.refusing import refuse
 from harness.startup.imports import WATCHED, import_after
@@ -22,7 +23,7 @@ except ImportError as error:
 
 
 def _begin_run() -> None:
-    folder = RunFolder(Path(os.environ[WATCHED]))
+    folder = RunFolder(Path(os.environ[WATCHED]), os.environ.get(NODE, ""))
 
     def answer_with_the_stack() -> None:
         """The supervisor asks for it by a signal, when the ranks hang."""

@@ -1,0 +1,104 @@
+"""`compare` with one agent on each of two machines, which are namespaces of this one."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import harness
+from suites.machines import ADDRESSES, two_machines, wait_until_there_is, why_impossible
+
+ROOT = Path(harness.__file__).parents[1]
+TRAIN = f"{ROOT}/examples/train.py"
+ONE_PROCESS = f"python {TRAIN} --batch 16"
+SECONDS = 600
+
+
+def launch(node, flags):
+    return (
+        f"torchrun --nnodes 2 --node-rank {node} --master-addr {ADDRESSES[0]} --master-port 29500 "
+        f"--nproc-per-node 1 {TRAIN} {flags}"
+    )
+
+
+@pytest.fixture
+def machines():
+    if why := why_impossible():
+        pytest.skip(why)
+    with two_machines() as made:
+        yield made
+
+
+@pytest.fixture
+def shared(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (tmp_path / "shared").mkdir()
+    return tmp_path / "shared"
+
+
+@pytest.fixture
+def start(machines, shared):
+    """Starts both agents. `command` and `baseline` are functions of the node's rank."""
+
+    def both(command, baseline=lambda node: ONE_PROCESS, flags=()):
+        agents = []
+        for node, machine in enumerate(machines):
+            words = [sys.executable, "-m", "harness", "compare", "--steps", "2", *flags]
+            words += ["--baseline", baseline(node), "--", command(node)]
+            output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+            agents.append(machine.start(words, {"TMPDIR": str(shared)}, **output))
+        return agents
+
+    return both
+
+
+def ended(agent):
+    output, _ = agent.communicate(timeout=SECONDS)
+    return agent.returncode, output
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "words"), [("--fixed", 0, "agrees"), ("", 1, "4.00 times the baseline's")]
+)
+def test_both_give_one_verdict(start, machines, shared, flags, status, words):
+    def command(node):
+        return f"echo {node} > wrote-{node}; {launch(node, f'--batch 2 --accumulate 4 {flags}')}"
+
+    for agent in start(command, flags=["--keep", "kept"]):
+        found, output = ended(agent)
+        assert found == status, output
+        assert words in output
+        assert "DDP on 2 ranks" in output
+    assert sorted(path.name for path in Path().iterdir()) == ["kept", "shared"]
+    assert sorted(path.name for path in Path("kept").iterdir()) == ["wrote-0", "wrote-1"]
+    assert not any(shared.glob("shardcheck-*"))
+    assert [machine.programs() for machine in machines] == [[], []]
+
+
+def test_a_baseline_that_spans_the_nodes(start):
+    agents = start(
+        lambda node: launch(node, "--batch 2 --accumulate 4 --fixed"),
+        baseline=lambda node: launch(node, "--batch 8"),
+    )
+    for status, output in map(ended, agents):
+        assert status == 0, output
+
+
+@pytest.mark.parametrize(
+    ("dying", "once_there_is"),
+    [(1, "run-1/node-*/stack-*"), (1, "run-2"), (0, "run-1/node-*/stack-*")],
+    ids=["in the command", "in the baseline", "the leader"],
+)
+def test_a_node_that_dies(start, machines, shared, dying, once_there_is):
+    agents = start(lambda node: launch(node, "--batch 2 --accumulate 4 --fixed"))
+    wait_until_there_is(shared, f"shardcheck-*/{once_there_is}", SECONDS)
+    machines[dying].die()
+    ended(agents[dying])
+    status, output = ended(agents[1 - dying])
+    assert status == 125, output
+    assert f"{machines[dying].name}) has died" in output
+    assert not any(shared.glob("shardcheck-*"))
+    assert machines[1 - dying].programs() == []
