@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from harness.results.run import Run, new_run_id
 from harness.results.store import Store
 from harness.scripts.comparison import STEPS, TIMEOUT, Comparison, shell_line
 from harness.scripts.machines.lines import tasks_of_srun
+
+SECONDS_FOR_THE_FIRST_TASK = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,9 +88,11 @@ def run(arguments: argparse.Namespace) -> int:
         if store:
             store.put(record_of_comparison(comparison, Standing.CANNOT_JUDGE, backend, str(error)))
         raise
-    # The tasks of an `srun` print to one place.
     if not (result.is_a_copy and tasks_of_srun(os.environ) > 1):
-        print(result)
+        print(result, flush=True)
+    elif result.status:
+        # The first task prints for all, and Slurm may end it as soon as another one fails.
+        time.sleep(SECONDS_FOR_THE_FIRST_TASK)
     if store and result.is_a_copy:
         store.remove(outline)
     elif store:

@@ -137,8 +137,12 @@ class Sandbox(SandboxFiles):
 
     def take_in_this_thread(self) -> None:
         """For good: this process dies with the sandbox. Raises `OSError` if it cannot."""
-        self._wait_for("tracer")
+        self.wait_until_started()
         joining.join(str(self.folder))
+
+    def wait_until_started(self) -> None:
+        """Only then can a process join it."""
+        self._wait_for("tracer")
 
     def begin_dry_run(self) -> None:
         """From now on it opens no connection, and programs other than shells succeed unrun."""

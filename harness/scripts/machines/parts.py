@@ -103,6 +103,7 @@ def host_the_tasks() -> None:
     def exit_status(sandbox: Sandbox) -> int | None:
         """The sandbox must last while any task is in it. It is for `srun` to say how they ended."""
         nonlocal task
+        sandbox.wait_until_started()
         # The launcher of an MPI job hands its tasks open files.
         task = task or subprocess.Popen([*joined, *words], env=variables, close_fds=False)
         tasks = map(int, names_in(folder.local / joining.TASKS))
