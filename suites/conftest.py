@@ -15,7 +15,8 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
     """pytest does not ask about a file that is named on its command line, so that one runs."""
-    nightly = [Path(__file__).with_name(f"test_{name}.py") for name in ("public_bugs", "layouts")]
+    names = ("public_bugs", "layouts", "several_machines")
+    nightly = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     if collection_path in nightly and config.getoption("dist_tier") != "nightly":
         return True
     return None

@@ -14,6 +14,8 @@ TRAIN = f"{ROOT}/examples/train.py"
 ONE_PROCESS = f"python {TRAIN} --batch 16"
 SECONDS = 600
 
+pytestmark = pytest.mark.dist
+
 
 def launch(node, flags):
     return (
