@@ -15,7 +15,8 @@ TOLERANCE = 1e-6  # one side may keep a setting in fp32
 # These say how a step is computed or scheduled, and not what it is.
 _KERNEL_SETTINGS = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
 _SCHEDULE_SETTINGS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
-_IGNORED = _KERNEL_SETTINGS | _SCHEDULE_SETTINGS | {"step", "name"}
+_LAYOUT_SETTINGS = {"is_expert_parallel"}  # Megatron's
+_IGNORED = _KERNEL_SETTINGS | _SCHEDULE_SETTINGS | _LAYOUT_SETTINGS | {"step", "name"}
 
 
 class Hyperparameters(Checker):
