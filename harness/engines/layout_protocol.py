@@ -134,8 +134,13 @@ def modules_in(root: nn.Module) -> list[nn.Module]:
     return list(found.values())
 
 
-def unreadable_parallelism(engine: str, groups: Groups) -> Unreadable:
-    return Unreadable(f"{' and '.join(groups.axes)} parallelism under {engine} cannot be read")
+def name_with(wrapper: str, groups: Groups) -> str:
+    """Such as "FSDP2 with tensor and pipeline parallelism"."""
+    if not groups.axes:
+        return wrapper
+    *others, last = groups.axes
+    axes = f"{', '.join(others)} and {last}" if others else last
+    return f"{wrapper} with {axes} parallelism" if wrapper else f"{axes} parallelism"
 
 
 def ranks_in(group: dist.ProcessGroup | None) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from harness.engines.layout_protocol import (
     LiveModel,
     Unreadable,
     is_instance,
+    name_with,
     ranks_in,
 )
 from harness.engines.megatron.description import (
@@ -81,8 +82,15 @@ def chunks(model: LiveModel) -> Layout | None:
     else:
         return None  # nothing is split, so its layers are as any others
     return Layout(
-        engine="Megatron-FSDP" if fsdp_wrappers else "Megatron",
-        settings={"engine": "megatron", "fsdp": bool(fsdp_wrappers)},
+        engine=name_with("Megatron-FSDP" if fsdp_wrappers else "Megatron", groups),
+        settings={
+            "engine": "megatron",
+            "fsdp": bool(fsdp_wrappers),
+            "distributed_optimizer": any(w.ddp_config.use_distributed_optimizer for w in wrappers),
+            "tp": len(groups.tensor) or 1,
+            "pp": len(groups.pipeline) or 1,
+            "ep": len(groups.expert) or 1,
+        },
         reader=reader,
         groups=groups,
         wrapper=optimizer,

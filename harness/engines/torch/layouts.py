@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from harness.engines.layout_protocol import Layout, LiveModel, is_instance, ranks_in
+from harness.engines.layout_protocol import Layout, LiveModel, is_instance, name_with, ranks_in
 from harness.engines.reader import ModelReader, Span
 from harness.engines.torch.axes import Placed, groups_of, observed
 from harness.engines.torch.readers.dtensors import (
@@ -37,7 +37,7 @@ def flat_parameters(model: LiveModel) -> Layout | None:
             ]
     groups, undecided = groups_of(placed, model.pipeline)
     return Layout(
-        engine=_name_with("FSDP", groups),
+        engine=name_with("FSDP", groups),
         settings={"engine": "fsdp"},
         reader=FlatParameterReader(model.named, model.optimizer, model.scaler),
         dtypes=tuple({unit.mixed_precision.reduce_dtype for unit in units}),
@@ -75,7 +75,7 @@ def dtensors(model: LiveModel) -> Layout | None:
         settings["parallelism"] = "pp"
     wrapper = "FSDP2" if parameter_groups else "DDP" if _ddp_wrappers(model) else ""
     return Layout(
-        engine=_name_with(wrapper, groups),
+        engine=name_with(wrapper, groups),
         settings=settings if parameter_groups or groups.axes else {},
         reader=reader,
         dtypes=tuple(dtypes),
@@ -96,15 +96,6 @@ def _placed(model: LiveModel, reader: DTensorReader, fsdp: list[Any]) -> Iterato
             yield Placed(spec_of(parameter), () if is_dtensor(parameter) else ddp_ranks)
 
 
-def _name_with(wrapper: str, groups: Groups) -> str:
-    """Such as "FSDP2 with tensor and pipeline parallelism"."""
-    if not groups.axes:
-        return wrapper
-    *others, last = groups.axes
-    axes = f"{', '.join(others)} and {last}" if others else last
-    return f"{wrapper} with {axes} parallelism" if wrapper else f"{axes} parallelism"
-
-
 class ZeroRedundancyReader(ModelReader):
     """Each rank steps some whole parameters, which its local optimizer holds.
 
@@ -122,7 +113,7 @@ def zero_redundancy(model: LiveModel) -> Layout | None:
         return None
     groups = Groups(context=observed.context, pipeline=model.pipeline)
     return Layout(
-        engine=_name_with("ZeroRedundancyOptimizer", groups),
+        engine=name_with("ZeroRedundancyOptimizer", groups),
         settings={"engine": "zero-redundancy"},
         reader=ZeroRedundancyReader(model.named, model.optimizer.optim, model.scaler),
         dtypes=_compression_dtypes(model),
@@ -137,7 +128,7 @@ def replicated(model: LiveModel) -> Layout:
     has_ddp = bool(wrappers)
     groups = Groups(context=observed.context, pipeline=model.pipeline)
     return Layout(
-        engine=_name_with("DDP" if has_ddp else "", groups),
+        engine=name_with("DDP" if has_ddp else "", groups),
         settings={"engine": "ddp"} if has_ddp else {},
         reader=ModelReader(model.named, model.optimizer, model.scaler),
         dtypes=_compression_dtypes(model),

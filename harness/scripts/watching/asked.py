@@ -72,7 +72,7 @@ def asked_engines() -> dict[str, str]:
             *asked_by_variables(os.environ),
         ]
     )
-    # No layout is named after Megatron, so whether it runs can be told only here.
+    # Where Megatron splits nothing, its layers are read as plain torch's.
     megatron = sys.modules.get("megatron.core.parallel_state")
     if megatron and megatron.model_parallel_is_initialized():
         asked.pop(MEGATRON, None)
