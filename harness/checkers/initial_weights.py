@@ -34,6 +34,13 @@ class _Source(NamedTuple):
     name: str  # a tied parameter has several
 
 
+class _Shard(NamedTuple):
+    rank: int
+    name: str
+    values: Tensor  # flat
+    baselines: Tensor  # what the baseline draws in its place
+
+
 class _Judged(NamedTuple):
     is_drawn: bool  # by the baseline; otherwise it is loaded or set
     figures: list[Figure]
@@ -86,7 +93,21 @@ class InitialWeights(Checker):
                         judged[name] = outcome
                         break
                     judged.setdefault(name, outcome)
+            drawn = [name for name, outcome in judged.items() if outcome.is_drawn]
+            for figure in self._repeats_among_placed(drawn, redrawn):
+                judged[figure.tensor].figures.append(figure)
         return judged
+
+    def _repeats_among_placed(self, drawn: list[str], redrawn: Recording) -> Iterator[Figure]:
+        """Hand-written shards of one tensor have names of their own, as `up.weight[16:32]`."""
+        step, by_tensor = self.context.run.steps[0], collections.defaultdict(list)
+        for name in step.placed.intersection(drawn, step.before):
+            again = next(_sources(redrawn, name))
+            ours, theirs = step.before.whole(name), again.tensors.whole(again.name)
+            shard = _Shard(step.before.ranks(name)[0], name, ours.flatten(), theirs.flatten())
+            by_tensor[name.partition("[")[0]].append(shard)
+        for _, shards in sorted(by_tensor.items()):
+            yield from _repeats(sorted(shards, key=lambda shard: shard[:2]))
 
 
 def _loaded_in(step: Step) -> set[str]:
@@ -153,15 +174,21 @@ def _drawn_figures(name: str, ours: Tensor, theirs: Tensor, redrawn: Tensor) -> 
 
 
 def _repeated_shards(name: str, ours: _Source, redrawn: Tensor) -> Iterator[Figure]:
+    shards = []
+    for region, (rank, *_) in ours.tensors.replicas[ours.name].items():
+        if region.is_whole or region.shape != redrawn.shape or is_packed(redrawn):
+            break
+        values = ours.tensors.store.values(ours.tensors.by_rank[rank][ours.name])
+        shards.append(_Shard(rank, name, values, region.of(redrawn)))
+    return _repeats(shards)
+
+
+def _repeats(shards: list[_Shard]) -> Iterator[Figure]:
     """No shard may repeat another, unless the baseline's weights are tiled there on purpose."""
     beginnings: dict[int, tuple[float, ...]] = {}
     baseline_beginnings = set()
-    for region, (rank, *_) in ours.tensors.replicas[ours.name].items():
-        if region.is_whole or region.shape != redrawn.shape or is_packed(redrawn):
-            return
-        values = ours.tensors.store.values(ours.tensors.by_rank[rank][ours.name])
-        baseline_beginning = beginning(region.of(redrawn))
-        if baseline_beginning not in baseline_beginnings:
+    for rank, name, values, baselines in shards:
+        if beginning(baselines) not in baseline_beginnings:
             yield from repeated_figures(name, values, beginnings)
-        baseline_beginnings.add(baseline_beginning)
+        baseline_beginnings.add(beginning(baselines))
         beginnings[rank] = beginning(values)

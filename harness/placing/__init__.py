@@ -9,7 +9,8 @@ finished recordings, and its aim is two recordings with the same names, which th
     by_values.py    finds pieces by the initial weights
     by_names.py     guesses them from names and shapes, where the weights differ or are constant
     by_function.py  takes them from the user's `--layout` function
-    placement.py    makes complete placements of these, the likeliest first
+    search.py       puts these together to cover all tensors, the likeliest way first
+    placement.py    holds one such way, and names the shards after the baseline's tensors
     alone.py        tells replicas from shards without a baseline
     groups.py       infers which ranks are tensor-, pipeline- and expert-parallel
     renaming.py     gives each distinct tensor of a recording a name of its own

@@ -1,284 +1,87 @@
-"""Makes complete placements of a command's tensors in the baseline's, the likeliest first.
+"""Where all of a command's tensors lie in the baseline's, and what each is then called."""
 
-Each way of placing is kept only for the roles that it covers whole. A script that seeds its ranks
-alike draws some rows that the baseline has too, and those would place a shard by chance.
-"""
-
-import dataclasses
-import functools
-import itertools
 import statistics
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
 
 from harness.events.recording import Recording
 from harness.events.tensors import TensorStore
-from harness.judge.verdict import CannotJudge, shortlist
-from harness.placing.alone import names_of, separate
-from harness.placing.by_function import place_by_function
-from harness.placing.by_names import Guess, Neighbours, Roles
-from harness.placing.by_values import Lines
 from harness.placing.groups import Holdings
-from harness.placing.held import Held, grouped, has_distinct_ranks, held_tensors, idle_copies
-from harness.placing.pieces import Index, Pieces, all_of, covered, has_the_values_of
+from harness.placing.held import Held, grouped, idle_copies
+from harness.placing.pieces import Pieces, all_of
 from harness.placing.renaming import Names, names_by_rank, renamed
 
-MOST_PLACEMENTS = 8  # each costs a run of the baseline
-MOST_FUSIONS = 16
 ADVICE = "say how each is cut with --layout file.py:function"
-
-Placed = dict[Held, Pieces]
 
 
 @dataclass(frozen=True)
 class Placement:
-    command: Recording  # with a name for each distinct tensor
-    shapes: Mapping[str, tuple[int, ...]]  # of those tensors
+    command: Recording  # with a name for each distinct tensor, which the next three go by
+    shapes: Mapping[str, tuple[int, ...]]
     pieces: Mapping[str, Pieces]
     guessed: frozenset[str]  # those whose place their values do not prove
+    # Those that are replicas of each other whatever becomes of the guesses.
+    certain: frozenset[str]
     method: str  # as in "placed by their initial values"
     source_names: Mapping[Held, str]  # a name for each distinct tensor of the baseline
     baseline_names: Names
-    store: TensorStore  # of the pieces' indices
     changes_nothing: bool  # each tensor is the baseline's of the same name
 
-
-def placements(command: Recording, survey: Recording, layout: str | None) -> Iterator[Placement]:
-    """`survey` is the baseline's start from its own weights. Raises if nothing can be placed."""
-    search = _Search(command, survey, layout)
-    seen: list[Placed] = []
-    fewest_unplaced: list[str] = []
-    for placed, guessed in search.attempts():
-        if unplaced := search.unplaced(placed):
-            fewest_unplaced = min(fewest_unplaced or unplaced, unplaced, key=len)
-        elif placed not in seen:
-            seen.append(placed)
-            yield search.placement(placed, guessed)
-            if not guessed or len(seen) == MOST_PLACEMENTS:
-                return
-    if not seen:
-        raise CannotJudge(
-            "the command's tensors cannot be placed in the baseline's, by their values or by their "
-            f"names and shapes: {shortlist(tuple(fewest_unplaced))}. If both train the same model, "
-            f"start them from the same weights, or {ADVICE}"
-        )
+    @property
+    def store(self) -> TensorStore:
+        """Of the pieces' indices."""
+        return self.command.store
 
 
-class _Search:
-    def __init__(self, command: Recording, survey: Recording, layout: str | None) -> None:
-        self._run, self._store = command, command.store
-        self._ours = held_tensors(command)
-        replicas = separate(survey).replicas
-        self._theirs = list(map(_as_one, replicas))
-        self._source_names = dict(zip(self._theirs, names_of(replicas), strict=True))
-        self._baseline_names = names_by_rank(zip(replicas, names_of(replicas), strict=True))
-        self._is_cut = has_distinct_ranks(survey)
-        self._survey = renamed(survey, self._baseline_names)
-        self._given: Placed = {}
-        if layout:
-            by_name = {alias: held for held in self._theirs for alias in held.aliases}
-            by_name |= {name: held for held, name in self._source_names.items()}
-            self._given = place_by_function(layout, self._ours, by_name, self._store)
-        self._neighbours = Neighbours(self._ours, self._theirs, self._store)
-        self._roles = Roles(command, self._theirs, self._store)
-
-    def attempts(self) -> Iterator[tuple[Placed, set[Held]]]:
-        """Each with those of its tensors that are guessed."""
-        by_values = self._by_values()
-        starts = [by_values, {}] if by_values else [by_values]
-        yield from (self._completed(start, Guess()) for start in starts)
-        ways = self._roles.ways_to_fuse
-        choices = itertools.product(*(range(count, -1, -1) for count in ways.values()))
-        fusions = [
-            tuple(zip(ways, c, strict=True)) for c in itertools.islice(choices, MOST_FUSIONS)
-        ]
-        for is_adjacent in (True, False):
-            for numbering in ("stages", "experts", "in turns"):
-                for fused, start in itertools.product(fusions, starts):
-                    yield self._completed(start, Guess(fused, numbering, is_adjacent))
-
-    def _by_values(self) -> Placed:
-        dtypes = {part.dtype for held in (*self._ours, *self._theirs) for part in held.parts}
-        dtype = torch.float16 if torch.float16 in dtypes else torch.bfloat16
-        lines, found = Lines(self._theirs, dtype, self._store), {}
-        by_name = {held.name: held for held in self._theirs}
-        for alike in grouped(self._left(self._given), lambda held: (held.name, held.initial)):
-            pieces, namesake = lines.find(alike[0]), by_name.get(alike[0].name)
-            if not pieces and namesake and namesake.shape != alike[0].shape:
-                pieces = lines.find_block(alike[0], namesake)
-            found |= dict.fromkeys(alike, pieces) if pieces else {}
-        return self._in_whole_roles(found, beside=self._given)
-
-    def _completed(self, by_values: Placed, guess: Guess) -> tuple[Placed, set[Held]]:
-        placed = self._given | by_values
-        drawn = [
-            held for held in self._left(placed) if len(held.shape) > 1 and not held.is_constant
-        ]
-        by_roles = self._roles.place(drawn, _sources(placed), guess)
-        placed |= by_roles
-        beside = {held: self._neighbours.place(held, placed) for held in self._left(placed)}
-        placed |= self._in_whole_roles({h: p for h, p in beside.items() if p}, beside=placed)
-        by_roles |= self._roles.place(self._left(placed), _sources(placed), guess)
-        placed |= by_roles
-        placed |= dict.fromkeys(filter(self._is_all_padding, self._left(placed)), ())
-
-        guessed = {held for held in by_roles if not self._is_its_namesake(held, placed[held])}
-        guessed |= {h for h, p in self._given.items() if not self._is_proved_by_values(h, p)}
-        # Two layers that the scripts build in another order get each other's random numbers.
-        roles = {held.role for held in self._theirs}
-        for held, pieces in by_values.items():
-            is_crossed = held.role in roles and not any(
-                held.role in piece.source.roles for piece in pieces
-            )
-            if is_crossed or (drawn and not self._is_its_namesake(held, pieces)):
-                guessed.add(held)
-        return placed, guessed
-
-    def _left(self, placed: Placed) -> list[Held]:
-        return [held for held in self._ours if held not in placed]
-
-    def _is_its_namesake(self, held: Held, pieces: Pieces) -> bool:
-        """Whether it is all of the baseline's one tensor of that name."""
-        source = pieces[0].source if pieces else None
-        return bool(source and pieces == all_of(source) and self._source_names[source] == held.name)
-
-    def _is_proved_by_values(self, held: Held, pieces: Pieces) -> bool:
-        return not held.is_constant and has_the_values_of(held, pieces, self._store)
-
-    def _is_all_padding(self, held: Held) -> bool:
-        """As the last shard of a small vocabulary may be."""
-        by_rank = held.step.gradient_slices.get(held.name, {})
-        ours = [by_rank[rank].norm for rank in held.ranks if rank in by_rank]
-        return bool(ours) and not any(ours) and any(gradient.norm for gradient in by_rank.values())
-
-    def _in_whole_roles(self, found: Placed, beside: Placed) -> Placed:
-        """Those of `found` whose sources' roles are then covered."""
-        roles = {source.role for source in _sources(found)}
-        lacking = {source.role for source in self._uncovered(beside | found, roles)}
-        return {
-            held: pieces
-            for held, pieces in found.items()
-            if not any(piece.source.role in lacking for piece in pieces)
-        }
-
-    def _uncovered(self, placed: Placed, roles: set[str] | None = None) -> list[Held]:
-        """The baseline's tensors of which more than padding is left over."""
-        indices: defaultdict[Held, set[Index]] = defaultdict(set)
-        for piece in itertools.chain.from_iterable(placed.values()):
-            indices[piece.source].add(piece.there)
-        names = {source.name for source in indices}
-        uncovered = []
-        for source in self._theirs:
-            if (roles is None or source.role in roles) and Index(source.size) not in indices[
-                source
-            ]:
-                is_covered = covered(source, indices[source], self._store)
-                if not is_covered.all() and not self._is_padding(source, ~is_covered, names):
-                    uncovered.append(source)
-        return uncovered
-
-    def _is_padding(self, source: Held, elements: torch.Tensor, placed_names: set[str]) -> bool:
-        """Whether the baseline gives these elements no gradient, though it gives the others one."""
-        step, name = self._survey.steps[0], self._source_names[source]
-        if name not in step.gradient_slices or source.name not in placed_names:
-            return False
-        shards = [n for held, n in self._source_names.items() if held.name == source.name]
-        norms = (g.norm for shard in shards for g in step.gradient_slices.get(shard, {}).values())
-        return any(norms) and not step.gradient_values(name).reshape(-1)[elements].any()
-
-    def unplaced(self, placed: Placed) -> list[str]:
-        """A frozen tensor counts only if the other run has one left over too."""
-        ours, theirs = self._left(placed), self._uncovered(placed)
-        if not (ours and theirs):
-            ours, theirs = ([held for held in side if held.is_trained] for side in (ours, theirs))
-        named = [
-            f"{same[0].name} {list(same[0].shape)}"
-            for same in grouped(ours, lambda held: held.name)
-        ]
-        return named or [f"the baseline's {held.name} {list(held.shape)}" for held in theirs]
-
-    def placement(self, placed: Placed, guessed: set[Held]) -> Placement:
-        in_order = [held for held in self._ours if held in placed]
-        replicas = [
-            apart
-            for same in grouped(in_order, lambda held: (held.shape, placed[held] or held.name))
-            for apart in _one_on_a_rank(same)
-        ]
-        names = _unique([self._name_of(same[0], placed[same[0]]) for same in replicas], replicas)
-        by_name = dict(zip(names, replicas, strict=True))
-        pieces = {name: placed[same[0]] for name, same in by_name.items()}
-        by_rank = names_by_rank(zip(replicas, names, strict=True))
-        cut = frozenset(
-            name
-            for name, found in pieces.items()
-            if not found
-            or found != all_of(found[0].source)
-            or "[" in name
-            or by_name[name][0].shape != found[0].source.shape
-        )
-        holdings = {rank: self._holdings(by_rank.get(rank, {}), pieces) for rank in by_rank}
-        is_renamed = any(held.name != name for name, same in by_name.items() for held in same)
-        method = "by their names and shapes" if guessed else "by their initial values"
-        return Placement(
-            command=renamed(self._run, by_rank, holdings, placed=cut),
-            shapes={name: same[0].shape for name, same in by_name.items()},
-            pieces=pieces,
-            guessed=frozenset(n for n, same in by_name.items() if guessed.intersection(same)),
-            method="as --layout says" if self._given else method,
-            source_names=self._source_names,
-            baseline_names=self._baseline_names,
-            store=self._store,
-            changes_nothing=not (cut or is_renamed or idle_copies(self._run) or self._is_cut),
-        )
-
-    def _name_of(self, held: Held, pieces: Pieces) -> str:
-        """The baseline's name, with the slice of it, if one slice is all that it is."""
-        if len(pieces) != 1 or "[" in self._source_names[pieces[0].source]:
-            if len(pieces) == 1 and pieces == all_of(pieces[0].source):
-                return self._source_names[pieces[0].source]
-            return f"{pieces[0].source.name if pieces else held.name}[rank {held.ranks[0]}]"
-        ((source, _, there),) = pieces
-        if there.count == source.size:
-            return source.name
-        positions = there.positions(self._store)
-        first, last = (torch.unravel_index(end, source.shape) for end in positions.aminmax())
-        spans = [range(a, b + 1) for a, b in zip(first, last, strict=True)]
-        if torch.Size(map(len, spans)).numel() != there.count:
-            return f"{source.name}[rank {held.ranks[0]}]"
-        slices = [
-            ":" if len(span) == size else f"{span.start}:{span.stop}"
-            for span, size in zip(spans, source.shape, strict=True)
-        ]
-        return f"{source.name}[{', '.join(slices).rstrip(':, ')}]"
-
-    def _holdings(self, names: Mapping[str, str], pieces: Mapping[str, Pieces]) -> Holdings:
-        sources = {piece.source for name in names.values() for piece in pieces[name]}
-        depth = statistics.median([self._depths[source] for source in sources] or [0])
-        # An expert is a whole matrix, or one of a stack.
-        has_experts = any(
-            len(source.shape) > 2 or (len(source.shape) == 2 and there.count == source.size)
-            for name in names.values()
-            for source, _, there in pieces[name]
-        )
-        layers = frozenset(self._source_names[source] for source in sources)
-        return Holdings(names, layers, depth, has_experts)
-
-    @functools.cached_property
-    def _depths(self) -> dict[Held, int]:
-        return {held: index for index, held in enumerate(self._theirs)}
+def placement_of(
+    command: Recording,
+    placed: Mapping[Held, Pieces],
+    guessed: Collection[Held],
+    *,
+    method: str,
+    source_names: Mapping[Held, str],
+    baseline_names: Names,
+) -> Placement:
+    """Tensors with the same pieces are replicas, and get one name. `placed` is in order of rank."""
+    replicas: dict[str, list[Held]] = {}
+    for alike in grouped(placed, lambda held: (held.shape, placed[held] or held.name)):
+        for same in _one_on_a_rank(alike):
+            held = same[0]
+            name = _name_of(held, placed[held], source_names, command.store)
+            if name in replicas:  # as Q, K and V are, if the baseline has them fused
+                name = f"{name.partition('[')[0]}[rank {held.ranks[0]}'s {held.name}]"
+            replicas[name] = same
+    pieces = {name: placed[same[0]] for name, same in replicas.items()}
+    cut = frozenset(
+        name
+        for name, same in replicas.items()
+        if "[" in name or not is_all_of_its_source(same[0], pieces[name])
+    )
+    by_rank = names_by_rank((same, name) for name, same in replicas.items())
+    holdings = {rank: _holdings(names, pieces, source_names) for rank, names in by_rank.items()}
+    guessed_names = frozenset(n for n, same in replicas.items() if any(h in guessed for h in same))
+    renames = [*by_rank.values(), *baseline_names.values()]
+    return Placement(
+        command=renamed(command, by_rank, holdings, placed=cut),
+        shapes={name: same[0].shape for name, same in replicas.items()},
+        pieces=pieces,
+        guessed=guessed_names,
+        certain=frozenset(n for n, same in replicas.items() if not same[0].is_constant)
+        - guessed_names,
+        method=method,
+        source_names=source_names,
+        baseline_names=baseline_names,
+        changes_nothing=not (cut or idle_copies(command))
+        and all(old == new for names in renames for old, new in names.items()),
+    )
 
 
-def _as_one(replicas: list[Held]) -> Held:
-    names = dict.fromkeys(name for held in replicas for name in (held.name, *held.aliases))
-    ranks = tuple(rank for held in replicas for rank in held.ranks)
-    return dataclasses.replace(replicas[0], ranks=ranks, aliases=tuple(names)[1:])
-
-
-def _sources(placed: Placed) -> set[Held]:
-    return {piece.source for pieces in placed.values() for piece in pieces}
+def is_all_of_its_source(held: Held, pieces: Pieces) -> bool:
+    if len(pieces) != 1:
+        return False
+    return held.shape == pieces[0].source.shape and pieces == all_of(pieces[0].source)
 
 
 def _one_on_a_rank(tensors: list[Held]) -> list[list[Held]]:
@@ -287,11 +90,41 @@ def _one_on_a_rank(tensors: list[Held]) -> list[list[Held]]:
     return [tensors] if len(set(ranks)) == len(ranks) else grouped(tensors, lambda held: held.name)
 
 
-def _unique(names: list[str], replicas: list[list[Held]]) -> list[str]:
-    """Several tensors may be cut from one of the baseline's, as Q, K and V from a fused one."""
-    unique: dict[str, None] = {}
-    for name, (held, *_) in zip(names, replicas, strict=True):
-        if name in unique:
-            name = f"{name.partition('[')[0]}[rank {held.ranks[0]}'s {held.name}]"
-        unique[name] = None
-    return list(unique)
+def _name_of(
+    held: Held, pieces: Pieces, source_names: Mapping[Held, str], store: TensorStore
+) -> str:
+    """The baseline's name. A part of that tensor also has its slice, or else its first rank."""
+    by_its_rank = f"{pieces[0].source.name if pieces else held.name}[rank {held.ranks[0]}]"
+    if len(pieces) != 1:
+        return by_its_rank
+    ((source, _, there),) = pieces
+    if there.count == source.size:
+        return source_names[source]
+    positions = there.positions(store)
+    first, last = (torch.unravel_index(end, source.shape) for end in positions.aminmax())
+    spans = [range(start, end + 1) for start, end in zip(first, last, strict=True)]
+    if source_names[source] != source.name or torch.Size(map(len, spans)).numel() != there.count:
+        return by_its_rank
+    slices = [
+        ":" if len(span) == size else f"{span.start}:{span.stop}"
+        for span, size in zip(spans, source.shape, strict=True)
+    ]
+    return f"{source.name}[{', '.join(slices).rstrip(':, ')}]"
+
+
+def _holdings(
+    names: Mapping[str, str], pieces: Mapping[str, Pieces], source_names: Mapping[Held, str]
+) -> Holdings:
+    held_pieces = [piece for name in names.values() for piece in pieces[name]]
+    sources = {piece.source for piece in held_pieces}
+    depths = [depth for depth, source in enumerate(source_names) if source in sources]
+    return Holdings(
+        shards=names,
+        layers=frozenset(source_names[source] for source in sources),
+        depth=statistics.median(depths or [0]),
+        # An expert is a whole matrix, or one of a stack.
+        has_experts=any(
+            len(source.shape) > 2 or (len(source.shape) == 2 and there.count == source.size)
+            for source, _, there in held_pieces
+        ),
+    )

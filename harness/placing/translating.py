@@ -1,7 +1,9 @@
 """Cuts a baseline's recording into the command's tensors, as if one rank had held them all."""
 
 import functools
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 
 import torch
@@ -14,7 +16,8 @@ from harness.events.steps import Sharded, Step
 from harness.events.tensors import Keep
 from harness.judge.slices import Region, Slice
 from harness.judge.verdict import CannotJudge
-from harness.placing.pieces import covered
+from harness.placing.held import Held
+from harness.placing.pieces import Index, covered
 from harness.placing.placement import ADVICE, Placement
 from harness.placing.renaming import with_names
 
@@ -37,10 +40,11 @@ class _Translation:
         }
         # By the baseline's name, the elements that the command lacks.
         self._padding: dict[str, Tensor] = {}
-        pieces = [piece for pieces in placement.pieces.values() for piece in pieces]
+        indices: defaultdict[Held, list[Index]] = defaultdict(list)
+        for piece in itertools.chain.from_iterable(placement.pieces.values()):
+            indices[piece.source].append(piece.there)
         for source, name in names.items():
-            indices = (piece.there for piece in pieces if piece.source is source)
-            if not (is_covered := covered(source, indices, placement.store)).all():
+            if not (is_covered := covered(source, indices[source], placement.store)).all():
                 self._padding[name] = ~is_covered
 
     def events(self, step: Step) -> Iterator[StepBegan | OptimizerStepped]:
@@ -59,10 +63,10 @@ class _Translation:
     def _began(self, step: Step, empty: StepBegan) -> StepBegan:
         return replace(
             empty,
-            working=[self._weights(step.working)],
+            working=[self._weights(step.working, self._commands(step.number))],
             first_names={name: name for name in self._from(step.first_names)},
             with_gradient=frozenset(self._from(step.with_gradient)),
-            initial_weights=self._weights(step.initial, self._first_weights),
+            initial_weights=self._weights(step.initial, self._commands(1), is_sparse=True),
             loaded=frozenset(self._from(step.loaded)),
             altered=frozenset(self._from(step.altered)),
         )
@@ -78,47 +82,57 @@ class _Translation:
             name: next(source for source in self._sources[name] if source in step.before)
             for name in self._from(step.before)
         }
-
-        def left_by_the_command(name: str) -> Tensor:
-            return self._command.steps[max(step.number - 2, 0)].after.whole(name)
-
+        left = self._commands(step.number - 1, is_after=True)
         return replace(
             empty,
             groups=listed,
             group_of={name: indices[id(group)] for name, group in groups.items()},
-            before=self._weights(step.before),
-            after=self._weights(step.after),
+            before=self._weights(step.before, self._commands(step.number)),
+            after=self._weights(step.after, self._commands(step.number, is_after=True)),
             gradients=self._gradients(step),
             flat_norm_rounding=max(event.flat_norm_rounding for event in step.stepped),
             # Only whether the script resets it is asked of a baseline's state.
             state_before={n: _first(step.state_before(source)) for n, source in stepped.items()},
             state_after={n: _first(step.state_after(source)) for n, source in stepped.items()},
-            changed=self._weights(step.changed, left_by_the_command),
+            changed=self._weights(step.changed, left, is_sparse=True),
         )
 
-    def _first_weights(self, name: str) -> Tensor:
-        step = next(step for step in self._command.steps if name in step.working)
-        return (step.before if name in step.before else step.working).whole(name)
+    def _commands(self, number: int, is_after: bool = False) -> Callable[[str], Tensor]:
+        """Gives the command's weights at that step, or at the nearest one that has stepped them."""
 
-    def _weights(self, tensors: Sharded, rest: Callable[[str], Tensor] | None = None) -> Parts:
-        """`rest` has the command's values, if only the slices that differ were recorded."""
+        def weights(name: str) -> Tensor:
+            if steps := [step for step in self._command.steps if name in step.before]:
+                step = min(steps, key=lambda step: abs(step.number - number))
+                return (step.after if is_after else step.before).whole(name)
+            return next(s for s in self._command.steps if name in s.working).working.whole(name)
+
+        return weights
+
+    def _weights(
+        self, tensors: Sharded, commands: Callable[[str], Tensor], is_sparse: bool = False
+    ) -> Parts:
+        """What the baseline lacks is as in the command, so that padding never differs.
+
+        `is_sparse` says that only the slices that differ from the command's were recorded.
+        """
 
         @functools.lru_cache(maxsize=4)
         def whole(source: str) -> Tensor | None:
             if source not in tensors:
                 return None
-            if rest is None:
-                return tensors.whole(source)
-            shape = tensors.parts(source)[0].region.shape
-            return tensors.laid_over(torch.full(shape, math.nan), source)
+            first = tensors.parts(source)[0]
+            if is_sparse and not first.region.is_whole and first.dtype.is_floating_point:
+                return tensors.laid_over(torch.full(first.region.shape, math.nan), source)
+            return tensors.whole(source)
 
         parts: Parts = {}
         for name in self._from(tensors):
             recorded = [p for s in self._sources[name] if s in tensors for p in tensors.parts(s)]
             if all(part.has_values for part in recorded):
-                values = self._joined(name, whole, recorded[0].dtype, math.nan if rest else 0)
-                if rest:
-                    values = torch.where(values.isnan(), rest(name).to(values.dtype), values)
+                rest = commands(name).to(recorded[0].dtype)
+                values = self._joined(name, whole, into=rest.clone())
+                if is_sparse:
+                    values = torch.where(values.isnan(), rest, values)
                 parts[name] = tensors.store.add(values, Keep.VALUES)
             else:
                 region = Region.whole(self._placement.shapes[name])
@@ -142,21 +156,19 @@ class _Translation:
         for name in self._from(step.gradient_slices):
             sources = (step.gradient_slices.get(source, {}) for source in self._sources[name])
             slices = [gradient for by_rank in sources for gradient in by_rank.values()]
-            values = self._joined(name, whole, slices[0].part.dtype, filler=0)
+            zeros = torch.zeros(self._placement.shapes[name], dtype=slices[0].part.dtype)
+            values = self._joined(name, whole, into=zeros)
             gradient = step.store.add_gradient(Slice.of(values), Keep.SKETCH)
             gradients[name] = replace(gradient, norm_rounding=max(s.norm_rounding for s in slices))
         return gradients
 
-    def _joined(
-        self, name: str, whole: Callable[[str], Tensor | None], dtype: torch.dtype, filler: float
-    ) -> Tensor:
-        store, shape = self._placement.store, self._placement.shapes[name]
-        joined = torch.full(shape, filler if dtype.is_floating_point else 0, dtype=dtype)
+    def _joined(self, name: str, whole: Callable[[str], Tensor | None], into: Tensor) -> Tensor:
+        store = self._placement.store
         for source, piece in zip(self._sources[name], self._placement.pieces[name], strict=True):
             if (values := whole(source)) is not None:
                 taken = values.reshape(-1)[piece.there.selector(store)]
-                joined.view(-1)[piece.here.selector(store)] = taken.to(dtype)
-        return joined
+                into.view(-1)[piece.here.selector(store)] = taken.to(into.dtype)
+        return into
 
 
 def _first(by_rank: dict[int, dict[str, StateEntry]]) -> dict[str, StateEntry]:

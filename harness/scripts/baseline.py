@@ -20,8 +20,9 @@ from harness.events.tensors import TensorStore
 from harness.judge.verdict import CannotJudge
 from harness.placing.confirming import confirm
 from harness.placing.held import has_distinct_ranks, has_the_same_tensors, held_tensors
-from harness.placing.placement import Placement, placements
+from harness.placing.placement import Placement
 from harness.placing.renaming import renamed
+from harness.placing.search import placements
 from harness.placing.translating import translated
 from harness.scripts.folder import Forced, Plan, RunFolder
 from harness.scripts.forced_weights import ForcedWeights

@@ -1,6 +1,6 @@
 """What a verdict must say, and may not say, of tensors that no library has described."""
 
-from harness.checkers.base import Compared, Doubt, Note, Result
+from harness.checkers.base import Compared, Doubt, Located, Note, Required, Result
 from harness.checkers.feeding import verdict_of
 from harness.events.recording import Recording
 from harness.judge.verdict import shortlist
@@ -26,6 +26,13 @@ def without_a_baseline(run: Recording) -> tuple[Recording, list[Result]]:
     return renamed(run, names_by_rank(zip(replicas, names_of(replicas), strict=True))), results
 
 
+def _stands(result: Result, placement: Placement) -> bool:
+    """Whether it is true however wrong the guess is."""
+    if isinstance(result, Compared):
+        return result.figure.quantity == "replicas" and result.figure.tensor in placement.certain
+    return not isinstance(result, Located | Required)
+
+
 def as_far_as_confirmed(
     results: list[Result], placement: Placement, baseline: Recording
 ) -> list[Result]:
@@ -42,5 +49,5 @@ def as_far_as_confirmed(
                 "guess that the losses do not confirm. So either the forward pass is wrong, or "
                 f"the guess: start both from the same weights, or {ADVICE}"
             )
-            return [Doubt(text), *(r for r in results if not isinstance(r, Compared))]
+            return [Doubt(text), *(r for r in results if _stands(r, placement))]
     return [*results, Note(f"the ranks' tensors were placed in the baseline's {placement.method}")]

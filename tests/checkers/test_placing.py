@@ -1,22 +1,25 @@
 """Hand-written shards are placed in the baseline's tensors, on recordings made up in memory."""
 
 import typing
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from made_up_runs import STORE, drawn, forward, rank, recording, shard
+from made_up_runs import STORE, drawn, forward, judged, parts, rank, recording, shard
 from msgspec.structs import fields, replace
 
 from harness.checkers.base import Compared, Doubt
+from harness.checkers.initial_weights import InitialWeights
 from harness.events.tensors import Keep
 from harness.judge.slices import Slice
 from harness.judge.tensors import holds
 from harness.judge.verdict import CannotJudge
 from harness.placing.confirming import confirm
 from harness.placing.held import has_distinct_ranks, has_the_same_tensors
-from harness.placing.placement import placements
 from harness.placing.renaming import NAMED_FIELDS, renamed, until_another_layout
+from harness.placing.search import placements
 from harness.placing.translating import translated
 from harness.scripts.forced_weights import ForcedWeights
 from harness.scripts.placed_results import as_far_as_confirmed, without_a_baseline
@@ -321,6 +324,26 @@ def test_a_wrong_gradient_in_a_guessed_place_counts_only_if_the_loss_is_right(lo
     results = as_far_as_confirmed([finding], placement, baseline)
     assert (finding in results) == is_confirmed
     assert any(isinstance(r, Doubt) and "up.weight" in r.text for r in results) != is_confirmed
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_shards_that_are_drawn_alike(is_repeated):
+    weights = model(**MLP)
+    gradients = gradients_of(weights)
+    ranks = [
+        one_rank(megatron_mlp(weights, 0 if is_repeated else r), megatron_mlp(gradients, r))
+        for r in range(2)
+    ]
+    placement = next(placements(recording(ranks), whole_run(model(seed=1, **MLP)), layout=None))
+    began, stepped = one_rank(weights)
+    first = recording((replace(began, initial_weights=parts(model(seed=1, **MLP))), stepped))
+    baseline = SimpleNamespace(
+        run=baseline_as_placed(placement, first),
+        was_forked=False,
+        rerun=lambda how: nullcontext(baseline_as_placed(placement, whole_run(model(2, **MLP)))),
+    )
+    result = judged(InitialWeights, placement.command, baseline)
+    assert result.faults == [("initial weights", 1, "shards_drawn_alike")] * is_repeated
 
 
 def test_without_a_baseline_shards_are_told_from_replicas():
