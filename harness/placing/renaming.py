@@ -17,7 +17,7 @@ Event = TypeVar("Event", StepBegan, OptimizerStepped)
 
 # The fields that are sets of parameters' names, or have these as their keys.
 NAMED_FIELDS = {
-    StepBegan: ("with_gradient", "initial_weights", "loaded", "altered"),
+    StepBegan: ("with_gradient", "initial_weights", "loaded", "altered", "left"),
     OptimizerStepped: (
         "group_of",
         "before",
@@ -29,6 +29,8 @@ NAMED_FIELDS = {
         "to_replay_whole",
         "shard_shapes",
         "changed",
+        "copied",
+        "copy_names",
     ),
 }
 
