@@ -171,7 +171,11 @@ def _shared_names(ours: Step, theirs: Step) -> dict[str, str]:
 
 
 def _was_skipped(step: Step, name: str) -> bool:
-    return name in step.before and name not in step.groups
+    if name not in step.before or name in step.groups:
+        return False
+    # ColossalAI's ZeRO hands its optimizer only the weights that have a gradient.
+    is_skipped = any(event.is_skipped for event in step.stepped if name in event.before)
+    return is_skipped or step.after.digests(name) != step.before.digests(name)
 
 
 class Calibration:

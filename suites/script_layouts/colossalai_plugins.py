@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--plugin", choices=["hybrid", "moe", "gemini"], default="hybrid")
-parser.add_argument("--model", choices=["llama", "gpt2", "mixtral"], default="llama")
+parser.add_argument("--model", choices=["llama", "classifier", "gpt2", "mixtral"], default="llama")
 parser.add_argument("--tied", action="store_true")
 for axis in ("tp", "pp", "sp", "ep"):
     parser.add_argument(f"--{axis}", type=int, default=1)
@@ -43,6 +43,9 @@ def build_model() -> Any:
     common |= {"intermediate_size": 48, "num_key_value_heads": 2}
     if args.model == "llama":
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(**common))
+    if args.model == "classifier":
+        llama = transformers.LlamaConfig(pad_token_id=0, **common)
+        return transformers.LlamaForSequenceClassification(llama)
     # Each token goes to both experts, so that no rounding can change its route.
     config = transformers.MixtralConfig(num_local_experts=2, num_experts_per_tok=2, **common)
     return transformers.MixtralForCausalLM(config)
@@ -95,7 +98,9 @@ def plant_fault(model: Any, boosted: Any) -> None:
 
 
 torch.manual_seed(0)
-samples: Any = [{"input_ids": row, "labels": row} for row in torch.randint(VOCABULARY, (64, 16))]
+text = torch.randint(1, VOCABULARY, (64, 16))
+labels = text[:, 0] % 2 if args.model == "classifier" else text
+samples: Any = [{"input_ids": x, "labels": y} for x, y in zip(text, labels, strict=True)]
 
 if "RANK" not in os.environ:
     model = build_model().cuda()

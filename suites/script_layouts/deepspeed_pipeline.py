@@ -13,9 +13,9 @@ parser.add_argument("--stages", type=int, default=1)
 parser.add_argument("--zero", type=int, default=0)
 parser.add_argument("--bf16", action="store_true")
 parser.add_argument("--clip", type=float, default=0.0)
-parser.add_argument("--positions", action="store_true", help="a weight that only one use reads")
+parser.add_argument("--extras", action="store_true", help="weights that only one end reads")
 parser.add_argument("--recompute", action="store_true")
-parser.add_argument("--fault", action="store_true", help="the tied gradient is not summed")
+parser.add_argument("--fault", choices=["tie", "unlisted"])
 args = parser.parse_args()
 
 BATCH, MICRO_BATCHES, VOCABULARY, WIDTH, LENGTH = 8, 2, 23, 16, 6
@@ -25,11 +25,13 @@ class Embedding(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.weight = nn.Parameter(0.3 * torch.randn(VOCABULARY, WIDTH))
-        self.positions = nn.Parameter(0.3 * torch.randn(LENGTH, WIDTH)) if args.positions else None
+        if args.extras:
+            self.positions = nn.Parameter(0.3 * torch.randn(LENGTH, WIDTH))
+            self.bias = nn.Parameter(0.3 * torch.randn(VOCABULARY))
 
     def forward(self, tokens: Tensor) -> Tensor:
         hidden = nn.functional.embedding(tokens, self.weight)
-        return hidden if self.positions is None else hidden + self.positions
+        return hidden + self.positions if args.extras else hidden
 
 
 class Block(nn.Module):
@@ -42,7 +44,7 @@ class Block(nn.Module):
 
 
 def logits_of(embedding: Embedding, hidden: Tensor) -> Tensor:
-    return hidden @ embedding.weight.T
+    return nn.functional.linear(hidden, embedding.weight, embedding.bias if args.extras else None)
 
 
 def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
@@ -56,6 +58,9 @@ dataset = TensorDataset(text[:, :-1], text[:, 1:])
 if "RANK" not in os.environ:
     embedding, head = Embedding(), nn.Linear(WIDTH, VOCABULARY, bias=False)
     head.weight = embedding.weight
+    if args.extras:
+        head.bias = embedding.bias
+        del embedding.bias
     model: Any = nn.Sequential(embedding, Block(), Block(), head)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     for tokens, labels in DataLoader(dataset, BATCH):
@@ -70,11 +75,12 @@ else:
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on CPU, spares a slow build
     deepspeed.init_distributed()
+    tied = [] if args.fault == "unlisted" else ["weight"]
     layers = [
-        TiedLayerSpec("embedding", Embedding),
+        TiedLayerSpec("embedding", Embedding, tied_weight_attr=tied),
         LayerSpec(Block),
         LayerSpec(Block),
-        TiedLayerSpec("embedding", Embedding, forward_fn=logits_of),
+        TiedLayerSpec("embedding", Embedding, forward_fn=logits_of, tied_weight_attr=tied),
     ]
     model = PipelineModule(
         layers,
@@ -84,7 +90,7 @@ else:
         activation_checkpoint_interval=int(args.recompute),
         checkpointable_layers=["Block"],
     )
-    if args.fault:
+    if args.fault == "tie":  # the stages do not sum the embedding's gradient
         model.get_tied_weights_and_groups = list
     config = {
         "train_batch_size": BATCH,

@@ -1,4 +1,4 @@
-"""A model of transformers under DeepSpeed's AutoTP, AutoEP or Ulysses, or in plain torch."""
+"""A model of transformers under DeepSpeed's AutoTP or AutoEP, or in plain torch."""
 
 import argparse
 import os
@@ -20,6 +20,7 @@ parser.add_argument("--fault", action="store_true", help="one input's gradient i
 args = parser.parse_args()
 
 BATCH, VOCABULARY = 8, 50
+ADAM: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
 
 torch.manual_seed(0)
 batches = torch.randint(VOCABULARY, (8, BATCH, 12))
@@ -38,9 +39,9 @@ model_config = transformers.AutoConfig.for_model(
     use_cache=False,
 )
 model: Any = transformers.AutoModelForCausalLM.from_config(model_config)
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
 if "RANK" not in os.environ:
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAM)
     for tokens in batches:
         model(input_ids=tokens, labels=tokens).loss.backward()
         if args.clip:
@@ -54,20 +55,36 @@ else:
     config: dict[str, Any] = {
         "train_batch_size": BATCH,
         "gradient_accumulation_steps": 1,
+        "optimizer": {"type": "AdamW", "params": {"torch_adam": True, **ADAM}},
         "gradient_clipping": args.clip,
         "bf16": {"enabled": args.bf16},
         "zero_optimization": {"stage": args.zero, "reduce_bucket_size": 10_000},
     }
     if args.tp > 1:
         config["tensor_parallel"] = {"autotp_size": args.tp}
+    if args.tp > 1 and args.model == "phi3":  # whose gate and up projections are one weight
+        fused = {"partition_type": "column", "shape": [2, -1], "partition_dim": 0}
+        specs = [
+            {"patterns": [r".*gate_up_proj\.weight$"], **fused},
+            {"patterns": [r".*down_proj\.weight$"], "partition_type": "row"},
+        ]
+        partition = {"use_default_specs": False, "layer_specs": specs}
+        config["tensor_parallel"]["partition_config"] = partition
     if args.ep:
         config["expert_parallel"] = {
             "enabled": True,
             "autoep_size": args.ep,
-            "preset_model": args.model,
+            "moe_layer_pattern": r"model\.layers\.\d+\.block_sparse_moe",
+            "router_pattern": "gate",
+            "expert_pattern": "experts",
+            "expert_w1": "w1",
+            "expert_w2": "w2",
+            "expert_w3": "w3",
+            "num_experts_attr": "num_local_experts",
+            "top_k_attr": "num_experts_per_tok",
             "use_grouped_mm": False,
         }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    engine, *_ = deepspeed.initialize(model=model, config=config)
     if args.fault:
         column = model.model.layers[1].mlp.up_proj
         column.forward = lambda hidden: nn.functional.linear(hidden, column.weight)

@@ -31,12 +31,26 @@ def gemini(model: LiveModel) -> Layout | None:
         raise Unreadable("a model under Gemini has no optimizer to read it through")
     return Layout(
         engine="ColossalAI Gemini",
-        settings={"engine": "colossalai-gemini"},
+        settings=_gemini_settings(wrappers[0], optimizer),
         reader=GeminiReader(wrappers[0], optimizer),
         groups=Groups(tensor=ranks_in(optimizer.tp_group)),
         wrapper=optimizer,
         shares_updates=True,
     )
+
+
+def _gemini_settings(wrapper: Any, optimizer: Any) -> dict[str, Any]:
+    """In the terms of `check`'s options, where a `tp_size` of 2 stands for any larger."""
+    return {
+        "engine": "colossalai-gemini",
+        "class_name": _class_name(wrapper.module),
+        "tp_size": min(optimizer.tp_size, 2),
+        "clip": max_norm_of(optimizer) > 0,
+    }
+
+
+def _class_name(model: Any) -> str:
+    return f"{type(model).__module__}.{type(model).__qualname__}"
 
 
 def hybrid(model: LiveModel) -> Layout | None:
@@ -97,10 +111,9 @@ def _hybrid_settings(wrapper: Any, optimizer: Any, groups: Groups) -> dict[str, 
         pp_style = "zbv"
     elif stages is not None:
         pp_style = "interleaved" if stages.is_interleave else "1f1b"
-    model_class = type(getattr(wrapper.module, "module", wrapper.module))  # inside any DDP
     settings = {
         "engine": "colossalai-hybrid",
-        "class_name": f"{model_class.__module__}.{model_class.__qualname__}",
+        "class_name": _class_name(wrapper.module.module if wrapper.use_ddp else wrapper.module),
         "parallel": parallel,
         "pp_style": pp_style,
         # Without a pipeline, `check` asks for sequence parallelism by `parallel`.

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch import nn
@@ -20,6 +21,10 @@ from harness.judge.slices import Region
 _AUTOTP = "deepspeed.module_inject.layers"
 # These describe their weight as if it were a Linear's, and it is a transposed Conv1D's.
 _MISDESCRIBED = ("Conv_LinearALlreduce", "conv_LinearLayer")
+
+# By PipelineModule, the ids of those weights of its tied layers that no backward pass has reached.
+# The watcher keeps it, from a pipeline's first step on.
+unreached_tied_weights: WeakKeyDictionary[nn.Module, set[int]] = WeakKeyDictionary()
 
 
 def pipeline_modules(model: LiveModel) -> list[Any]:
@@ -42,8 +47,9 @@ class WholeModel:
         self.part = part
         # By id, the keys of the modules that have others in the whole model.
         self._keys: dict[int, list[str]] = {}
-        # By the id of a parameter that several stages share, its name on the first of them.
-        self._tied_names: dict[int, str] = {}
+        # By the id of a weight of a layer that runs on several stages, its names.
+        self._tied_names: dict[int, list[str]] = {}
+        self._left_out: set[int] = set()
         self._regions: dict[int, Region] = {}
         self._tied_holder: nn.Module | None = None
         if part in pipeline_modules(model):
@@ -67,15 +73,17 @@ class WholeModel:
         """This rank's, each under every one of its names."""
         for path, module in self.modules():
             for key, parameter in module._parameters.items():
-                if parameter is None:
+                if parameter is None or id(parameter) in self._left_out:
                     continue
-                if id(parameter) in self._tied_names:
-                    yield self._tied_names[id(parameter)], parameter
-                yield f"{path}.{key}".lstrip("."), parameter
+                name = f"{path}.{key}".lstrip(".")
+                yield from ((n, parameter) for n in self._tied_names.get(id(parameter), [name]))
 
     def region_of(self, parameter: Any) -> Region:
         """What this rank's module holds of a parameter, when ZeRO has gathered it."""
         return self._regions.get(id(parameter)) or Region.whole(_shape_of(parameter))
+
+    def includes(self, parameter: Any) -> bool:
+        return id(parameter) not in self._left_out
 
     def is_cut(self, parameter: Any) -> bool:
         return id(parameter) in self._regions
@@ -95,9 +103,12 @@ class WholeModel:
     def _number_tied_layers(self, pipeline: Any) -> None:
         """A tied layer goes by the number of each place where it runs, as in an nn.Sequential.
 
-        Stages share only its `tied_weight_attr`. Each has a copy of its own of any other weight.
+        Each of its stages has all its weights, but they sum the gradients only of those in its
+        `tied_weight_attr`. Any other should be used on one stage alone, as position embeddings are.
+        The copy that is used goes by its own place first, and the others are no part of the model.
         """
         self._tied_holder = pipeline.tied_modules
+        unreached = unreached_tied_weights.get(pipeline, set())
         for key, layer in pipeline.tied_modules.items():
             places = [
                 index
@@ -107,14 +118,15 @@ class WholeModel:
             ]
             here = [index for index in places if pipeline.stage_owner(index) == pipeline.stage_id]
             self._keys[id(layer)] = [str(index) for index in here]
-            attributes = pipeline.tied_weight_attrs[key]
-            attributes = [attributes] if isinstance(attributes, str) else attributes
-            # On one stage nothing is synchronized, so the attribute need not exist.
-            is_shared = len(here) < len(places)
-            shared = {id(operator.attrgetter(a)(layer)) for a in attributes} if is_shared else ()
+            if here == places:
+                continue
+            summed = {id(operator.attrgetter(a)(layer)) for a in pipeline.tied_weight_attrs[key]}
             for name, parameter in layer.named_parameters():
-                if id(parameter) in shared:
-                    self._tied_names[id(parameter)] = f"{places[0]}.{name}"
+                order = [places[0], *here] if id(parameter) in summed else [*here, places[0]]
+                # No gradient tells which copy of a frozen weight is used, so all are kept apart.
+                if id(parameter) in summed or parameter.requires_grad:
+                    self._tied_names[id(parameter)] = [f"{index}.{name}" for index in order]
+            self._left_out |= unreached.intersection(map(id, layer.parameters())) - summed
 
     def _number_experts(self, layer: Any) -> None:
         experts = getattr(layer.experts, "deepspeed_experts", ())

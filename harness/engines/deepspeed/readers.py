@@ -103,7 +103,7 @@ class DeepSpeedReader(ModelReader):
             flat = self.optimizer.state.get(partition, {}).get("momentum_buffer")
             sizes = [matrix.numel() for matrix in matrices if getattr(matrix, "use_muon", False)]
             if flat is not None and sizes and sum(sizes) == len(flat):
-                names = (self._names[id(matrix)] for matrix in matrices)
+                names = (self._names.get(id(matrix), "") for matrix in matrices)
                 momenta |= dict(zip(names, flat.split(sizes), strict=True))
         return momenta
 
@@ -147,7 +147,8 @@ class DeepSpeedReader(ModelReader):
     def _whole_spans(self, groups: list[list[Any]], masters: list[list[Any]]) -> Iterator[Span]:
         for group, group_masters in zip(groups, masters, strict=True):
             for parameter, master in zip(group, group_masters, strict=True):
-                yield self._span(parameter, master, 0, parameter.numel(), 0)
+                if self._whole.includes(parameter):
+                    yield self._span(parameter, master, 0, parameter.numel(), 0)
 
     def _flat_spans(
         self,
@@ -163,7 +164,7 @@ class DeepSpeedReader(ModelReader):
                 begin = (parameter.data_ptr() - flat.data_ptr()) // flat.element_size()
                 begin -= place * len(partition)
                 first, last = max(begin, 0), min(begin + parameter.numel(), len(partition))
-                if first < last:
+                if first < last and self._whole.includes(parameter):
                     yield self._span(parameter, partition, first - begin, last - first, first)
 
     def _stage_3_spans(self, groups: list[list[Any]], partitions: list[Tensor]) -> Iterator[Span]:

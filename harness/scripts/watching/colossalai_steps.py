@@ -34,6 +34,12 @@ def watch_hybrid_plugin(plugin: Any) -> None:
         original(wrapper, module, *args, **kwargs)
         first_names_before_sharding[wrapper] = first_names
 
+    # A later stage waits for the first before it calls a module, so it must stop here.
+    @around(plugin.HybridParallelPlugin, "execute_pipeline")
+    def run(original: Original, *args: Any, **kwargs: Any) -> Any:
+        watcher.recorder.stop_if_done()
+        return original(*args, **kwargs)
+
 
 def _watch_optimizer(optimizer_class: type, scaling: str | None) -> None:
     """`scaling` is the attribute in which this class keeps what scales its loss."""

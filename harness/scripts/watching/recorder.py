@@ -277,7 +277,11 @@ class Recorder:
             if layout.wrapper is None:
                 spans = (span for span in layout.reader.spans() if has_gradient(span.stepped))
                 with_gradient.update(model.name_of(span.name) for span in spans)
-        working = self._take_working_weights()
+        # A pipeline's stage may have copies of weights that its passes have now shown to be idle.
+        *working, initial_weights = (
+            {name: part for name, part in parts.items() if name in first_names}
+            for parts in (*self._take_working_weights(), self._initial_weights)
+        )
         began = StepBegan(
             rank=environment.rank(),
             step=self.count.step,
@@ -290,7 +294,7 @@ class Recorder:
             with_gradient=frozenset(with_gradient),
             buffers=buffers,
             modules=self.module_runs.take(models),
-            initial_weights=self._initial_weights,
+            initial_weights=initial_weights,
             left=self._left if self.copies.are_stepped else {},
         )
         self._left = {}

@@ -40,6 +40,7 @@ watcher = Watcher()
 hooks.install(watcher)
 paused.when_the_run_begins(_begin_run)
 import_after("deepspeed.runtime.engine", f"{__package__}.deepspeed_steps")
+import_after("deepspeed.runtime.pipe.engine", f"{__package__}.deepspeed_steps", "watch_pipeline")
 import_after("colossalai.zero", f"{__package__}.colossalai_steps", "watch_zero")
 import_after(
     "colossalai.booster.plugin.hybrid_parallel_plugin",
