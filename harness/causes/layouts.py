@@ -71,9 +71,9 @@ def differ_over(whose: Cause, axes: tuple[str, ...]) -> str:
 
 
 @cause
-def some_are_a_multiple(whose: Cause, multiple: Cause, beside_the_others: bool) -> str:
-    if beside_the_others:
-        return f"but for a factor that all share, as from clipping, {whose} are {multiple}"
+def some_are_a_multiple(whose: Cause, multiple: Cause, common_factor: float = 1.0) -> str:
+    if common_factor != 1:
+        return f"besides a factor of {common_factor:.3g} that all share, {whose} are {multiple}"
     return f"{whose} are {multiple}"
 
 

@@ -32,7 +32,8 @@ LEAST_EPS = 1e-4  # the sums themselves are in fp32
 MOST, SOME = 0.6, 0.25
 
 WRONG_OUTPUT = "its output is the first that is not the baseline's"
-WRONG_BACKWARD = "its backward pass is wrong: the gradients are right after it, and wrong before it"
+WRONG_BACKWARD = "its backward pass is the last that is given the right gradient"
+IN_CLIPPING = "no module stands out: the gradients go wrong as they are clipped"
 _REDUCTION = "at how gradients are reduced and scaled"
 _EVERYWHERE = f"no module stands out: look at the loss, and {_REDUCTION}"
 
@@ -71,9 +72,10 @@ def first_module(
     if spoils_all and earlier:
         return FirstModule("", _EVERYWHERE)
     if not is_at_the_end:
-        is_given_a_wrong_one = means.has_right_gradient(last) is False
-        spoils_earlier = earlier and not means.has_right_gradient(order.owners[0])
-        if (is_given_a_wrong_one and share >= SOME) or (spoils_earlier and share >= MOST):
+        start = order.owners[0]
+        reaches_the_start = earlier and start in spoiled and not means.has_right_gradient(start)
+        is_given_a_wrong_one = means.has_wrong_gradient(last)
+        if (is_given_a_wrong_one and share >= SOME) or (reaches_the_start and share >= MOST):
             return FirstModule(_backward_fault(last, order, means), WRONG_BACKWARD)
     return _in_the_weights(last, others=len(spoiled) - 1)
 
@@ -227,16 +229,27 @@ class _Means:
                 past_the_last_match = run.name
         return None if only_if_clear else past_the_last_match
 
-    def has_right_gradient(self, name: str) -> bool | None:
-        """Of a module's output. None if there is nothing to tell by."""
+    def has_right_gradient(self, name: str) -> bool:
+        """Whether that of a module's output is known to be right."""
+        return any(roundings <= 1 for roundings, _ in self._gradient_errors(name))
+
+    def has_wrong_gradient(self, name: str) -> bool:
+        """Whether it is known to be wrong, which takes a module of the same name to show."""
+        errors = self._gradient_errors(name)
+        return name in self._namesakes and any(off > 1 and is_whole for off, is_whole in errors)
+
+    def _gradient_errors(self, name: str) -> list[tuple[float, bool]]:
+        """Of each counterpart: how far off it is, and whether it has whole copies of the tensor."""
         run = next((run for run in self._reference if run.name == name), None)
         if run is None or self._gradient_scale is None:
-            return None
-        pairs = self._gradients_of(run)
-        if any(self._roundings(*pair, self._gradient_scale) <= 1 for pair in pairs):
-            return True
-        is_seen = any(actual.elements % expected.elements == 0 for actual, expected in pairs)
-        return False if is_seen else None
+            return []
+        return [
+            (
+                self._roundings(actual, expected, self._gradient_scale),
+                actual.elements % expected.elements == 0,
+            )
+            for actual, expected in self._gradients_of(run)
+        ]
 
     def _gradients_of(self, run: ModuleRun) -> list[tuple[Sums, Sums]]:
         """Each counterpart's, beside its own."""

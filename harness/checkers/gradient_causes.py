@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping
 from harness.causes import Cause
 from harness.causes import gradients as general
 from harness.causes import scripts as causes
+from harness.causes.layouts import clip_alone_over, clipping_skips
 from harness.checkers.base import Located
-from harness.checkers.first_module import first_module, in_running_order
+from harness.checkers.first_module import IN_CLIPPING, FirstModule, first_module, in_running_order
 from harness.checkers.gradient_errors import GradientErrors, is_near
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
 from harness.checkers.layout_causes import LayoutCauses, equal_counts
@@ -48,6 +49,8 @@ def explain(
     if math.isfinite(pair.error) and pair.has_a_size:
         unequal = failing_tensors(compare_gradients(pair.ours))
         of_the_layout = LayoutCauses(errors, unequal, run.steps[0]).cause(where)
+    if of_the_layout and any(map(of_the_layout.is_a, (clip_alone_over, clipping_skips))):
+        where = FirstModule("", IN_CLIPPING)
     located = Located(pair.ours.number, where, of_the_layout)
     if not calibration.wrong(pair):  # the first replica's is right
         return None, located

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from harness.causes import Cause
 from harness.causes import layouts as causes
-from harness.causes.scripts import multiple_of_the_baseline
+from harness.causes.scripts import multiple_before_clipping, multiple_of_the_baseline
 from harness.checkers import first_module
 from harness.checkers.first_module import FirstModule, is_a_norm, module_of
 from harness.checkers.gradient_errors import GradientErrors, copies_of, is_near
@@ -137,11 +137,16 @@ class LayoutCauses:
         equals = equal_counts(factor, self._step)
         if whose == causes.of_a_kind("experts"):
             equals = tuple(key for key in equals if "expert" in key) or equals
-        if not equals and factor > 1 and common == 1 and _may_be_clipped(errors.pair):
+        may_be_clipped = _may_be_clipped(errors.pair)
+        multiple = multiple_of_the_baseline(factor, equals)
+        # A fault before clipping would have changed the norm, and with it all other gradients.
+        is_after_clipping = may_be_clipped and common == 1 and errors.tensors is errors.as_stepped
+        if is_after_clipping and factor > 1 and not equals:
             yield causes.clipping_skips(whose, factor, ranks=())
+        elif common != 1 and may_be_clipped:
+            yield multiple_before_clipping(causes.some_are_a_multiple(whose, multiple))
         else:
-            multiple = multiple_of_the_baseline(factor, equals)
-            yield causes.some_are_a_multiple(whose, multiple, beside_the_others=common != 1)
+            yield causes.some_are_a_multiple(whose, multiple, common_factor=common)
 
     def _unequal_from(self, where: FirstModule) -> Iterator[Cause]:
         wrong = [name for name in self._errors.wrong if name in self._unequal]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from made_up_runs import MadeUpBaseline, forward, judged, rank, recording
 from torch import nn
+from torch.utils import checkpoint
 
 from harness.checkers.gradient import Gradients
 from harness.scripts.watching.models import Model
@@ -147,3 +148,19 @@ def test_a_fault_is_found_beneath_a_factor_on_the_loss():
 
 def test_a_right_gradient_has_no_first_module():
     assert located(None, "") is None
+
+
+def test_selective_checkpointing_does_not_see_the_sums_being_taken():
+    runs, layer, seen = ModuleRuns(), nn.Linear(4, 4), []
+    layer.register_forward_hook(runs.call_ended)
+
+    def policy(context, operation, *args, **kwargs):
+        seen.append(operation)
+        return checkpoint.CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, policy)
+    checkpoint.checkpoint(layer, torch.ones(2, 4), use_reentrant=False, context_fn=contexts)
+    runs.pass_ended(SimpleNamespace(is_used=True, is_cleared=False))
+    assert runs.take([Model(layer, prefix="")])[0].output.elements == 8
+    assert torch.ops.aten.addmm.default in seen
+    assert torch.ops.aten.abs.default not in seen

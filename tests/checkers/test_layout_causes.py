@@ -112,7 +112,7 @@ def test_without_a_baseline_the_axis_is_still_named():
 def test_a_factor_is_found_beneath_clipping_by_hand():
     ours = clipped({name: times(2, "experts")(name, 0) for name in NAMES})
     words = cause("expert", lambda name, index: ours[name], true=clipped(TRUE))
-    assert "the experts' gradients are 2.00 times the baseline's" in words
+    assert words.startswith("before clipping, the experts' gradients are 2.00 times the baseline's")
 
 
 def test_clipping_that_skips_replicas():

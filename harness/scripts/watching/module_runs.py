@@ -88,8 +88,11 @@ def _read(readings: list[_Reading], tensor: Tensor) -> None:
     # Selective checkpointing counts a forward pass's operations, and must not see these.
     with contextlib.suppress(Exception), races.unwatched(), _disable_current_modes():
         values = local(tensor)
-        if hasattr(values, "trigger_wait"):  # the result of a collective that may still run
-            values = values.trigger_wait()
+        if hasattr(values, "trigger_wait"):
+            # The script must wait for its collective itself, or that wait would be missed.
+            if not values.completed:
+                return
+            values = values.elem
         if values.is_meta or not values.numel():
             return
         sums = []
