@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--baseline",
         metavar="'COMMAND'",
         help="the same training without the thing in doubt: one process with the whole batch, "
-        "or plain DDP on the same ranks",
+        "or plain DDP on the same ranks; or none, for only the checks that need no baseline "
+        "(default: derived from the command)",
     )
     add("--steps", type=int, default=STEPS, metavar="N", help=f"to judge (default: {STEPS})")
     add("--backend", choices=BACKENDS, default="auto", help=BACKEND_HELP)

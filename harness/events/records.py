@@ -202,6 +202,7 @@ class Process(Struct, frozen=True, kw_only=True, omit_defaults=True):
     trainer: str = ""
     stand_ins: tuple[str, ...] = ()
     python_path: list[str] = []
+    start: str = ""  # the file in the run's folder that has its command line
     seeds: dict[str, Any] = {}  # the random states that it started with; only at its first step
 
 

@@ -55,7 +55,8 @@ def compare(
     """Judges the first optimizer steps of a training command, and raises `Divergence` on a fault.
 
     A command is a line for the shell, or a list of words. The baseline is the same training
-    without the thing in doubt. Without a `backend`, the run's own holds. What the command
+    without the thing in doubt. If it is left out it is derived, and "none" asks for only the checks
+    that need none. Without a `backend`, the run's own holds. What the command
     writes is discarded, unless there is a folder to `keep` it in. `layout` is the
     "file.py:function" that says how it cuts its tensors, if they cannot be placed without it.
     """

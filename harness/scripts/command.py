@@ -9,6 +9,7 @@ text has a second launch behind a condition, which may wait for a checkpoint tha
 """
 
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -41,6 +42,7 @@ class CommandRun:
 
     folder: RunFolder
     saved_files: list[str]
+    first_write: float = math.inf  # the time of the oldest file that it has written
     unreached: str = ""  # a program that follows the launch which was stopped
     unreached_trains: bool = False  # it is the same script again, or looks like a training
 
@@ -49,8 +51,8 @@ def run_command(comparison: Comparison, launcher: Launcher) -> CommandRun:
     plan = Plan(
         steps=comparison.steps,
         most_attempts=MOST_LAUNCHES * (comparison.steps + MOST_SKIPPED),
-        gradient_runs=3 if comparison.baseline else 1,
-        without_dropout=comparison.baseline is not None,
+        gradient_runs=3 if comparison.wants_a_baseline else 1,
+        without_dropout=comparison.wants_a_baseline,
     )
     run = _run_once(comparison, launcher, plan, purpose="")
     while run.unreached and len(plan.longer_launches) < MOST_LAUNCHES - 1:
@@ -80,6 +82,7 @@ def _steps_to_reach_the_next_launch(run: CommandRun, plan: Plan, first_step: int
 def _run_once(comparison: Comparison, launcher: Launcher, plan: Plan, purpose: str) -> CommandRun:
     saved_files: list[str] = []
     following: list[str] = []
+    write_times: list[float] = []
 
     def look_ahead(folder: RunFolder, sandboxes: Sandboxes) -> None:
         if not _ONE_LAUNCH.fullmatch(comparison.command):
@@ -88,6 +91,8 @@ def _run_once(comparison: Comparison, launcher: Launcher, plan: Plan, purpose: s
     def read_files(folder: RunFolder, sandboxes: Sandboxes) -> None:
         written = {path: at for files in sandboxes.files() for path, at in files.written.items()}
         for path, location in written.items():
+            if _first_bytes(location, 1) and not path.endswith((".log", ".pyc")):
+                write_times.append(os.path.getmtime(location))
             if _holds_tensors(location):
                 saved_files.append(_shown(path))
         if comparison.keep:
@@ -104,7 +109,7 @@ def _run_once(comparison: Comparison, launcher: Launcher, plan: Plan, purpose: s
         when_stopped=look_ahead,
         when_ended=read_files,
     )
-    run = CommandRun(folder, saved_files)
+    run = CommandRun(folder, saved_files, first_write=min(write_times, default=math.inf))
     if not folder.is_finished():  # it came to its own end
         return run
     stopped = folder.stopped_launch()

@@ -14,12 +14,13 @@ from harness.ranks.config import BACKENDS
 STEPS = 10
 MOST_STEPS = 1000
 TIMEOUT = 1800.0
+NO_BASELINE = "none"  # in the place of its line: only the checks that need none
 
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     command: str  # for a shell, as is the baseline
-    baseline: str | None = None
+    baseline: str | None = None  # if there is none, one is derived from the command
     steps: int = STEPS
     backend: str = "auto"
     timeout: float = TIMEOUT  # of each run of a command
@@ -33,7 +34,7 @@ class Comparison:
         if not self.command.strip():
             raise UsageError("there is no command to judge: put it after --")
         if self.baseline is not None and not self.baseline.strip():
-            raise UsageError("the baseline is empty: give a command, or leave it out")
+            raise UsageError("the baseline is empty: give a command or `none`, or leave it out")
         if type(self.steps) is not int or not 0 < self.steps <= MOST_STEPS:
             raise UsageError(f"--steps must be from 1 to {MOST_STEPS:,}, not {self.steps}")
         if not 0 < self.timeout < math.inf:
@@ -58,11 +59,17 @@ class Comparison:
         return masked(text, self.command, self.baseline or "")
 
     @property
+    def wants_a_baseline(self) -> bool:
+        return self.baseline != NO_BASELINE
+
+    @property
     def id(self) -> str:
         if self.name:
             return self.name
         text = self.command
-        if self.baseline:
+        if not self.wants_a_baseline:
+            text += " without a baseline"
+        elif self.baseline:
             text += f" beside {self.baseline}"
         if self.steps != STEPS:
             text += f" for {self.steps} steps"

@@ -1,11 +1,10 @@
 """The driver of `compare`: from the command's recording, through the checkers, to a result."""
 
-import os
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 
-from harness import emulated
 from harness.checkers.asked_engines import engine_of
 from harness.checkers.base import Compared, Context, Doubt, Need, Note, NotJudged, Required, Result
 from harness.checkers.effect import doubting_guesses
@@ -17,9 +16,10 @@ from harness.events.records import NO_MODULE, model_prefix
 from harness.events.steps import Ended, Step
 from harness.judge.verdict import CannotJudge
 from harness.placing.renaming import until_another_layout
-from harness.scripts.baseline import BaselineRuns, read_recording
+from harness.scripts.baseline import read_recording
 from harness.scripts.command import CommandRun
 from harness.scripts.comparison import Comparison
+from harness.scripts.deriving.choosing import ChosenBaseline
 from harness.scripts.launching import Launcher
 from harness.scripts.placed_results import as_far_as_confirmed, without_a_baseline
 from harness.scripts.result import ScriptResult
@@ -31,13 +31,8 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
     run = until_another_layout(read_recording(command.folder))
     require_judgeable(run)
     is_emulated = comparison.backend == "emulated"
-    baseline = None
-    if comparison.baseline:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        may_take_one_gpu = is_emulated and visible == emulated.variables()["CUDA_VISIBLE_DEVICES"]
-        baseline = BaselineRuns(
-            comparison.baseline, run, command.folder, launcher, may_take_one_gpu, comparison.layout
-        )
+    chosen = ChosenBaseline(comparison, run, command, launcher)
+    baseline = chosen.runs
     run, of_the_layout = (baseline.command, []) if baseline else without_a_baseline(run)
     context = Context(
         run,
@@ -52,7 +47,7 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
         unreached=command.unreached,
         unreached_trains=command.unreached_trains,
     )
-    results = results_of([*run.events(), ended], context)
+    results = results_of([*run.events(), ended], context, chosen)
     launcher.progress.end_line()
     results += of_the_layout
     if launcher.has_used_other_nodes:
@@ -73,6 +68,7 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
         results = as_far_as_confirmed(results, baseline.placement, baseline.run)
     return ScriptResult(
         comparison=comparison,
+        derived_baselines=tuple(map(comparison.masked, chosen.lines)),
         verdict=verdict_of(_with_short_names(results, run), first.world_size, found_races),
         backend="emulated" if is_emulated else backend,
         versions={name: v for process in processes for name, v in process.versions.items()},
@@ -89,17 +85,21 @@ def judge(comparison: Comparison, command: CommandRun, launcher: Launcher) -> Sc
     )
 
 
-def results_of(events: list[object], context: Context) -> list[Result]:
+def results_of(
+    events: list[object], context: Context, chosen: ChosenBaseline | None = None
+) -> list[Result]:
     """Of all checkers, and of what the run itself has to say."""
     run = context.run
     results: list[Result] = []
     if left_out := [kind.subject for kind in CHECKERS if not can_run(kind, context)]:
-        *others, last = left_out
-        subjects = f"{', '.join(others)} and {last}" if others else last
+        *firsts, last = left_out
+        subjects = f"{', '.join(firsts)} and {last}" if firsts else last
         results.append(NotJudged(subjects, "as there is no baseline"))
     # Once this process is in a sandbox it can start no baseline, so those checkers come last.
     sandboxed = [kind for kind in CHECKERS if Need.SCRIPTS_CODE in kind.needs]
-    results += run_checkers([kind for kind in CHECKERS if kind not in sandboxed], events, context)
+    others = [kind for kind in CHECKERS if kind not in sandboxed]
+    by_checker = {kind: run_checkers([kind], events, context) for kind in others}
+    results += chosen.reviewed(by_checker, context) if chosen else chain(*by_checker.values())
     results += run_checkers(sandboxed, events, context)
     runs = [run, context.baseline.run] if context.offers(Need.BASELINE) else [run]
     results = doubting_guesses(results, runs)

@@ -1,12 +1,13 @@
 """Runs one command in a sandbox and under watch, and ends it once it has taken its steps."""
 
+import contextlib
 import os
 import re
 import shlex
 import shutil
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,6 +88,9 @@ class Launcher:
         self.notes: list[str] = []  # for the verdict
         self.has_forked = False  # whether any run so far was a fork, and not a real start
         self.has_used_other_nodes = False
+        # Asked while the command runs, until it gives a line, which is then prepared.
+        self.guess_baseline: Callable[[RunFolder], str | None] | None = None
+        self._is_trying = False
         self._home = home
         self._timeout = timeout
         self._may_download = False
@@ -127,6 +131,15 @@ class Launcher:
             folder = self._run_afresh(line, plan, who, purpose, when_stopped, when_ended)
         return folder or self.run(line, plan, who, purpose, fresh=fresh)
 
+    @contextlib.contextmanager
+    def trying(self) -> Iterator[None]:
+        """For lines that may well fail: a fork's failure counts, and no real start follows."""
+        self._is_trying = True
+        try:
+            yield
+        finally:
+            self._is_trying = False
+
     def _spans_nodes(self, baseline: str) -> bool:
         agents = 1 + len(self._followers)
         return agents > 1 and lines.spans_nodes(baseline, agents, self._variables)
@@ -160,7 +173,7 @@ class Launcher:
         """Returns None if the run is to be tried again. A real start then says what is wrong."""
         warm = self._warm_baseline(line)
         folder = self._new_folder(plan)
-        warm.begin_run(self._variables_of(folder, is_baseline=True))
+        warm.begin_run(self._variables_of(folder, is_baseline=True), line)
         try:
             sandboxes = Sandboxes(warm.sandbox, OtherNodes(folder))
             ending = self._wait(warm.poll, sandboxes, folder, plan, title=who + purpose)
@@ -173,6 +186,10 @@ class Launcher:
             self.has_forked = True
             return folder
         output = failures.end_of(warm.output)
+        is_its_own_fault = not (warm.has_failed or uploads.needed_the_hub(output))
+        if self._is_trying and is_its_own_fault and not holds_a_port(line):
+            problem = ending.problem or _why_no_step(folder)
+            raise self._failure(who, ending._replace(problem=problem), output)
         self.close()
         if ending.timed_out:
             raise self._failure(who, ending, output)
@@ -248,7 +265,7 @@ class Launcher:
         return Sandboxes(sandbox, OtherNodes(folder, expected=followers))
 
     def _warm_baseline(self, line: str) -> WarmBaseline:
-        if self._warm is None or self._warm.line != line:
+        if self._warm is None or not self._warm.serves(line):
             self.close()
             self._warm_starts += 1
             folder = RunFolder(self._home / f"warm-{self._warm_starts}")
@@ -320,6 +337,9 @@ class Launcher:
                 return _Ending(f"was ended, as {loss}", is_elsewhere=True)
             if others.failure():
                 return _Ending("failed on another node", is_elsewhere=True)
+            if self.guess_baseline and (line := self.guess_baseline(folder)):
+                self.guess_baseline = None
+                self.prepare_baseline(line)
             done = folder.progress()
             hangs_here = watch.hangs(done.attempts) or (bool(others) and not watch.has_ranks)
             if hangs_here and others.all_hang and (watch.has_ranks or not others.have_ended):

@@ -210,11 +210,14 @@ def _fork_on_request(folder: Path, count: int) -> None:
     with open(os.open(partial, os.O_RDWR)) as requests:
         partial.rename(folder / f"paused-{id}-{count}")
         while True:
-            variables = json.loads(requests.readline())
+            variables, arguments = json.loads(requests.readline())
             _run_number += 1
             fork = os.fork()
             if fork == 0:
                 os.environ.update(variables)
+                if arguments is not None:
+                    sys.orig_argv[len(sys.orig_argv) - len(sys.argv) + 1 :] = arguments
+                    sys.argv[1:] = arguments
                 return
             status = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
             partial.write_text(str(status if status >= 0 else 128 - status))

@@ -36,11 +36,18 @@ class ScriptResult(Judged):
     launches: tuple[str, ...] = ()  # what each of them ran
     trainer: str = ""
     uses_tf32: bool = False
+    # Lines for --baseline: one process, and then plain data parallelism if the gradient needed it.
+    derived_baselines: tuple[str, ...] = ()
     is_a_copy: bool = False  # of the result of the node that has judged
 
     @property
+    def has_a_baseline(self) -> bool:
+        is_written = self.comparison.wants_a_baseline and self.comparison.baseline is not None
+        return is_written or bool(self.derived_baselines)
+
+    @property
     def headline(self) -> str:
-        verb = _VERBS[self.verdict.outcome][self.comparison.baseline is None]
+        verb = _VERBS[self.verdict.outcome][not self.has_a_baseline]
         name = self.comparison.name or self.comparison.masked(self.comparison.command)
         return f"{name} {verb} (it ran {', then '.join(self.launches)})"
 
@@ -54,7 +61,11 @@ class ScriptResult(Judged):
         return f"{steps} of {self.engine} in {precision} on {ranks}; {super().setting}"
 
     def __str__(self) -> str:
-        return self.comparison.masked(super().__str__())
+        titles = ("derived baseline", "and for the gradient")
+        lines = zip(titles, self.derived_baselines, strict=False)
+        derived = "".join(f"\n  {title}: {line}" for title, line in lines)
+        verdict, ran_with, rest = super().__str__().rpartition("\n  ran with: ")
+        return self.comparison.masked(verdict + derived + ran_with + rest)
 
     def with_known_bugs(self, bugs: Sequence[Bug]) -> "ScriptResult":
         known = fitting_script(

@@ -3,6 +3,7 @@
 It starts the command before it has torch, and imports the judge while the command runs.
 """
 
+import functools
 import gc
 import importlib
 import os
@@ -19,7 +20,8 @@ from harness.events.log import for_the_owner
 from harness.judge.verdict import CannotJudge
 from harness.ranks.descendants import adopt_orphans
 from harness.scripts.command import run_command
-from harness.scripts.comparison import Comparison
+from harness.scripts.comparison import NO_BASELINE, Comparison
+from harness.scripts.deriving.starts import likely_baseline
 from harness.scripts.failures import explained, full_disk
 from harness.scripts.launching import Launcher
 from harness.termination import die_with_parent, sigterm_interrupts
@@ -52,10 +54,13 @@ def _outcome(comparison: Comparison, home: Path) -> "ScriptResult | str":
     warnings.simplefilter("ignore")
     importing = threading.Thread(target=_import_the_judge, daemon=True)
     try:
-        if comparison.baseline:
+        if comparison.baseline is None:
+            launcher.guess_baseline = functools.partial(likely_baseline, comparison.command)
+        elif comparison.baseline != NO_BASELINE:
             launcher.prepare_baseline(comparison.baseline)
         importing.start()
         run = run_command(comparison, launcher)
+        launcher.guess_baseline = None
         importing.join()
         return importlib.import_module(_JUDGE).judge(comparison, run, launcher)
     except CannotJudge as error:

@@ -4,24 +4,31 @@ A baseline runs two to seven times, and a small one spends nearly all its time o
 line is started once, in a sandbox that lasts for all runs. Its Python imports the libraries and
 pauses (see `harness.scripts.paused`); under torchrun, each rank's does. After each run, all newer
 processes are killed and the sandbox's files are put back as they were at the pause.
+
+A fork can also take other arguments for the script, and the variables that only the script or our
+helps read. So the lines that are tried for a derived baseline need only one start together.
 """
 
 import json
 import os
 import re
+import shlex
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from harness.events.log import for_the_owner
 from harness.sandbox.control import Sandbox, discard
 from harness.scripts.folder import RunFolder
 from harness.scripts.paused import SPOILED
 from harness.scripts.watching.refusing import REFUSAL
+from harness.startup.helps import is_from_a_launcher, program_ends_at
 from harness.startup.imports import WARM
 
 # A word for the shell that runs no command, and redirects nothing.
 _WORD = r"""(?:[^\s;&|<>()`'"\\]|\\.|'[^']*'|"(?:[^"`\\$]|\\.|\$(?!\())*")+"""
 _ONE_PROGRAM = re.compile(
-    rf"(?:export \w+={_WORD}\n)*(?:\w+=(?:{_WORD})? +)*(?P<folder>[\w./~+@-]*/)?"
+    rf"(?:export \w+={_WORD}\n)*(?:cd {_WORD} +&& +)?"
+    rf"(?:\w+=(?:{_WORD})? +)*(?P<folder>[\w./~+@-]*/)?"
     rf"(?:python[\d.]*(?: +-[uBO])*(?= +(?:-m |[^-\s]))|torchrun|accelerate|deepspeed)"
     rf"(?: +{_WORD})+"
 )
@@ -43,6 +50,32 @@ def holds_a_port(line: str) -> bool:
     return bool(re.search(r"torchrun\b|torch\.distributed\.run\b", line))
 
 
+class _Parts(NamedTuple):
+    fixed: list[str]  # the words that a fork cannot change
+    variables: dict[str, str]
+    arguments: list[str]
+
+
+def _parts_of(line: str) -> _Parts | None:
+    """None unless it starts a Python script, with no word that the shell would expand."""
+    unquoted = re.sub(r"'[^']*'", "", line.replace('"$PYTHONPATH"', ""))
+    if not can_pause(line) or holds_a_port(line) or re.search(r"[$*?~{[#\n]", unquoted):
+        return None
+    words = shlex.split(line)
+    fixed, words = (words[:3], words[3:]) if words[0] == "cd" else ([], words)
+    variables = {}
+    while re.match(r"\w+=", words[0]):
+        name, _, value = words.pop(0).partition("=")
+        if name.startswith("SHARDCHECK_") or is_from_a_launcher(name):
+            variables[name] = value
+        else:
+            fixed.append(f"{name}={value}")
+    end = program_ends_at(words)
+    if end is None or not os.path.basename(words[0]).startswith("python"):
+        return None
+    return _Parts(fixed + words[:end], variables, words[end:])
+
+
 class WarmBaseline:
     def __init__(self, line: str, folder: RunFolder, variables: Mapping[str, str]) -> None:
         self.line, self._folder, self._variables = line, folder, variables
@@ -59,10 +92,19 @@ class WarmBaseline:
         self._request: str | None = None  # that has yet to be sent
         self._is_marked = False
 
-    def begin_run(self, variables: Mapping[str, str]) -> None:
+    def serves(self, line: str) -> bool:
+        """Whether a fork can run this line. It cannot take back what a variable has done."""
+        ours, theirs = _parts_of(self.line), _parts_of(line)
+        if ours is None or theirs is None:
+            return line == self.line
+        return ours.fixed == theirs.fixed and ours.variables.keys() <= theirs.variables.keys()
+
+    def begin_run(self, variables: Mapping[str, str], line: str = "") -> None:
         """The fork is made as soon as `poll` finds that the imports are done."""
-        changed = dict(variables.items() - self._variables.items())
-        self._request = json.dumps(changed) + "\n"
+        changed, arguments = dict(variables.items() - self._variables.items()), None
+        if line != self.line and (parts := _parts_of(line)):
+            changed, arguments = changed | parts.variables, parts.arguments
+        self._request = json.dumps([changed, arguments]) + "\n"
         self._runs += 1
 
     @property

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 EMULATED = "SHARDCHECK_EMULATED_GPUS"
 WATCHED = "SHARDCHECK_RECORDING"  # the folder that a script's steps are recorded in
 WARM = "SHARDCHECK_WARM"  # the folder of a baseline whose Python pauses, to be forked for each run
+START = "SHARDCHECK_START"  # the recording's file that says how this Python was started
 # With this before its name, a variable overrules what the user's line sets. An empty one unsets it.
 ENFORCED = "SHARDCHECK_ENFORCED_"
 
@@ -30,6 +31,7 @@ def switch_on() -> None:
         import_after("pynvml", "harness.emulated.nvml", "install")
         import_after("kernels", "harness.emulated.hub_kernels", "fetch_nothing")
     if os.environ.get(WATCHED):
+        _note_the_start()
         _enforce_variables()
         watching = "harness.scripts.watching"
         import_after("torch", f"{watching}.start")
@@ -38,6 +40,20 @@ def switch_on() -> None:
         import_after("fsspec.spec", f"{watching}.remote_stores", "guard_fsspec")
         import_after("botocore.endpoint", f"{watching}.remote_stores", "guard_botocore")
         sys.meta_path.insert(0, _WithoutCollections("torch"))
+
+
+def _note_the_start() -> None:
+    """A baseline is derived from this. The workers of `multiprocessing` keep their parent's."""
+    if "--multiprocessing-fork" in sys.argv or not hasattr(sys, "orig_argv"):
+        return
+    os.environ[START] = f"start-{os.urandom(8).hex()}"
+    partial = os.path.join(os.environ[WATCHED], f"partial-{os.environ[START]}")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+            file.write(ascii((sys.executable, sys.orig_argv, os.getcwd(), dict(os.environ))))
+        os.replace(partial, os.path.join(os.environ[WATCHED], os.environ[START]))
+    except OSError:  # the folder is gone or full, which the supervisor reports
+        pass
 
 
 def _enforce_variables() -> None:

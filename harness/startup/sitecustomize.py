@@ -31,3 +31,6 @@ if (_next := importlib.machinery.PathFinder.find_spec(__name__)) and _next.loade
 
 if _imports.WARM in os.environ:
     importlib.import_module("harness.scripts.paused").pause()
+
+if _imports.WATCHED in os.environ and {"SHARDCHECK_INSTEAD", "SHARDCHECK_CONFIG"} & set(os.environ):
+    importlib.import_module("harness.startup.helps").before_the_script(os.environ[_imports.WATCHED])

@@ -31,6 +31,7 @@ from harness.scripts.watching.passes import Passes
 from harness.scripts.watching.reading import StepReader, StepReading, has_gradient, parts_of
 from harness.scripts.watching.refusing import DRY_RUN, wait_for_the_end
 from harness.scripts.watching.stepped_copies import SteppedCopies
+from harness.startup.imports import START
 from harness.topology import Groups
 from harness.workload import dropout
 
@@ -328,6 +329,7 @@ class Recorder:
                 asked_engines=asked_engines(),
                 versions=environment.versions(m for root in roots for m in modules_in(root)),
                 trainer=environment.trainer(),
+                start=os.environ.get(START, ""),
             )
         return replace(
             self._process,

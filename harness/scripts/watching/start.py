@@ -16,7 +16,7 @@ from harness.startup.imports import WATCHED, import_after
 try:
     from harness.events.log import for_the_owner
     from harness.scripts.folder import STACK_SIGNAL, RunFolder
-    from harness.scripts.watching import hooks
+    from harness.scripts.watching import hooks, unsharding
     from harness.scripts.watching.watcher import Watcher
 except ImportError as error:
     refuse(f"its Python lacks {error.name}: install shardcheck there too")
@@ -33,11 +33,13 @@ def _begin_run() -> None:
 
     answer_with_the_stack()
     os.register_at_fork(after_in_child=answer_with_the_stack)
+    unsharding.install()
     watcher.begin_run(folder)
 
 
 watcher = Watcher()
 hooks.install(watcher)
+unsharding.install()
 paused.when_the_run_begins(_begin_run)
 import_after("deepspeed.runtime.engine", f"{__package__}.deepspeed_steps")
 import_after("deepspeed.runtime.pipe.engine", f"{__package__}.deepspeed_steps", "watch_pipeline")
