@@ -194,4 +194,4 @@ def test_a_race_is_stored_diffed_and_shrunk(engine, tmp_path, monkeypatch, capsy
 
 def test_compare_agrees_with_the_fix_of_the_manuals_race(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    assert harness.compare([*TORCHRUN, "--fixed"], steps=3).backend == "emulated"
+    assert harness.compare([*TORCHRUN, "--fixed"], "none", steps=3).backend == "emulated"

@@ -267,7 +267,8 @@ for tokens in torch.randint(64, (2, 4, 8)).cuda():
 def test_compare_reads_the_hybrid_plugins_zero(tmp_path):
     (tmp_path / "train.py").write_text(HYBRID_ZERO)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "train.py"]
-    words = [sys.executable, "-m", "harness", "compare", "--backend", "emulated", "--", *launch]
+    words = [sys.executable, "-m", "harness", "compare", "--backend", "emulated"]
+    words += ["--baseline", "none", "--", *launch]
     done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "2 steps of ColossalAI's hybrid plugin in bf16" in done.stdout

@@ -32,7 +32,7 @@ def loop(warm_start):
 
     def judge(*launches, both="--steps 3", baseline="", backend="gloo"):
         command = " && ".join(f"{LOOP} {both} --ranks 2 {flags}" for flags in launches)
-        baseline = None if baseline is None else f"{LOOP} {both} {baseline}"
+        baseline = "none" if baseline is None else f"{LOOP} {both} {baseline}"
         return run_comparison(
             Comparison(command=command, baseline=baseline, backend=backend, timeout=600)
         )
@@ -55,7 +55,7 @@ def switches(tmp_path, warm_start):
 
     def judge(both, *launches, baseline="", steps=4, **settings):
         command = " && ".join(f"python train.py {both} {flags}" for flags in launches or [""])
-        baseline = None if baseline is None else f"python train.py {both} {baseline}"
+        baseline = "none" if baseline is None else f"python train.py {both} {baseline}"
         settings = {"backend": "gloo", "timeout": 600} | settings
         return run_comparison(
             Comparison(command=command, baseline=baseline, steps=steps, **settings)

@@ -92,7 +92,7 @@ def test_a_compiled_function_that_holds_the_whole_step(script):
 def test_watching_draws_no_random_number(script):
     script(TRAINS.replace("    model =", "    torch.manual_seed(1)\n    model ="))
     subprocess.run([sys.executable, "train.py", "3"], check=True, timeout=300)
-    harness.compare(["python", "train.py", "3"])
+    harness.compare(["python", "train.py", "3"], baseline="none")
     lines = Path("cache/steps.txt").read_text().splitlines()
     assert lines[:3] == lines[3:]
 

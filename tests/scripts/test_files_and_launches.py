@@ -78,7 +78,7 @@ def test_an_optimizers_module_that_writes_as_it_is_imported_changes_no_file(scri
     """)
     Path("log").write_text("precious")
     before = files()
-    result = harness.compare("python train.py")
+    result = harness.compare("python train.py", baseline="none")
     assert files() == before
     assert "of the update's norm" in result.verdict.caught
     assert "evaluation" not in str(result)
@@ -100,7 +100,7 @@ def test_a_resume_that_waits_for_a_checkpoint_is_reached():
         "if [ -e out/step-004.pt ]; then python train.py resume load-half; fi\n"
     )
     with pytest.raises(harness.Divergence, match=r"weights at step 5 \(resuming\)"):
-        harness.compare("sh run.sh", steps=2)
+        harness.compare("sh run.sh", baseline="none", steps=2)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_resume_from_an_earlier_step_on_fewer_ranks_agrees(switches):
 
 def test_what_follows_a_stopped_launch_is_not_run(switches):
     Path("run.sh").write_text("set -e\npython train.py | cat\ntouch cache/uploaded\n")
-    result = harness.compare("sh run.sh", steps=2)
+    result = harness.compare("sh run.sh", baseline="none", steps=2)
     assert result.steps == 2
     assert not Path("cache/uploaded").exists()
 
