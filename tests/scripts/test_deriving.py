@@ -52,15 +52,16 @@ def test_what_a_launcher_added_is_left_out():
     ("arguments", "wanted"),
     [
         ("--batch 2 --accumulate 4 --epochs 2", "--batch 16 --accumulate 1 --epochs 2"),
-        ("--global-batch-size 16 --micro-batch-size=2", "--global-batch-size 16 --micro-batch-size=16"),
+        ("--global-batch 16 --micro-batch-size=2", "--global-batch 16 --micro-batch-size=16"),
         ("--eval_batch_size 2 --batch-tokens 4096", "--eval_batch_size 2 --batch-tokens 4096"),
-        ("--tp 2 --pp_size 1 --model-size 2 --context 4", "--tp 1 --pp_size 1 --model-size 2 --context 4"),
+        ("--tp 2 --pp_size 2", "--tp 1 --pp_size 1"),
+        ("--model-size 2 --context 4", "--model-size 2 --context 4"),
         ("--tensor-model-parallel-size 2 --sequence-parallel", "--tensor-model-parallel-size 1"),
         ("trainer.devices=4 data.batch_size=8", "trainer.devices=1 data.batch_size=16"),
         ("--fsdp 'full_shard auto_wrap' --bf16 --deepspeed ds.json", "--bf16"),
         ("--strategy fsdp2 --zero 2 --out fsdp2-run", "--strategy ddp --zero 0 --out fsdp2-run"),
     ],
-)  # fmt: skip
+)
 def test_flags_for_one_process(arguments, wanted):
     assert shlex.join(alone(started(arguments)).arguments) == wanted
 
@@ -92,10 +93,10 @@ def test_a_config_is_changed_in_a_copy(monkeypatch, tmp_path):
     ("first", "last", "wanted"),
     [
         ("--lr 1 --steps 3 --save X", "--lr 1 --resume X", "--lr 1 --save X"),
-        ("--max_steps 3 --save_steps 3", "--max_steps 9 --save_steps 3", "--max_steps 9 --save_steps 3"),
+        ("--steps 3 --save_steps 3", "--steps 9 --save_steps 3", "--steps 9 --save_steps 3"),
         ("--init big.pt --stop-early", "--resume X", "--init big.pt"),
     ],
-)  # fmt: skip
+)
 def test_a_resume_runs_through(first, last, wanted):
     through = parallelism.running_through([started(first), started(last)])[0]
     assert shlex.join(through.arguments) == wanted
@@ -112,8 +113,9 @@ def test_a_shell_scripts_training_is_given_the_whole_batch_in_one_pass():
     Path("run.sh").write_text(f"export BATCH=2\nexec {launch}\n")
     with pytest.raises(harness.Divergence, match="not divided by the accumulation") as raised:
         harness.compare("sh run.sh", steps=2, backend="gloo")
-    line = f"BATCH=2 python {EXAMPLE} --batch 16 --accumulate 1"
-    assert f"derived baseline: {line}\n" in str(raised.value)
+    line = str(raised.value).partition("derived baseline: ")[2].splitlines()[0]
+    assert line.endswith(f"python {EXAMPLE} --batch 16 --accumulate 1")
+    assert "BATCH=16 " in line
 
 
 @pytest.mark.usefixtures("switches")

@@ -1,4 +1,4 @@
-"""Reads and changes a script's settings: its flags, and the entries of the configs that they name.
+"""Reads and changes a script's settings: flags, variables, and the entries of its config files.
 
 A config is never changed in place. The line names the entries in a variable, and the baseline's
 Python is given a copy with their new values.
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.scripts.deriving.starts import Start
-from harness.startup.helps import CONFIG, CONFIG_ENTRY, config_in
+from harness.startup.helps import CONFIG, CONFIG_ENTRY, config_in, is_from_a_launcher
 
 
 class Setting(NamedTuple):
@@ -19,8 +19,9 @@ class Setting(NamedTuple):
 
     name: str  # as it is written, with its dashes; empty for a positional argument
     value: str | None
-    words: tuple[str, ...] = ()  # of the command line; a config's entry has none
+    words: tuple[str, ...] = ()  # of the command line; a variable or a config's entry has none
     position: int = 0  # of its first word
+    is_a_variable: bool = False
 
     @property
     def key(self) -> str:
@@ -56,6 +57,9 @@ def flags_in(arguments: Sequence[str]) -> list[Setting]:
 
 def settings_of(start: Start) -> list[Setting]:
     settings = flags_in(start.arguments)
+    for name, value in start.variables.items():
+        if not name.startswith("SHARDCHECK_") and not is_from_a_launcher(name):
+            settings.append(Setting(name, value, is_a_variable=True))
     for word in start.arguments:
         if file := config_in(word, start.folder):
             text = Path(file).read_text(errors="replace")
@@ -73,7 +77,9 @@ def changed(start: Start, changes: Changes) -> Start:
             arguments += _words_with(flag, value)
     entries = dict(entry.split("=") for entry in shlex.split(start.variables.get(CONFIG, "")))
     for setting, value in changes.items():
-        if not setting.words and value is not None:
+        if setting.is_a_variable and value is not None:
+            start = start.with_variables({setting.name: value})
+        elif not setting.words and value is not None:
             entries[setting.name] = value
     if entries:
         listed = " ".join(f"{name}={value}" for name, value in entries.items())
