@@ -21,9 +21,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 parser = argparse.ArgumentParser()
-for axis in ("tp", "pp", "ep"):
+for axis in ("tp", "cp", "pp", "ep"):
     parser.add_argument(f"--{axis}", type=int, default=1)
-parser.add_argument("--virtual", type=int, help="chunks on each stage")
+parser.add_argument("--chunks", type=int, help="chunks on each stage")
 parser.add_argument("--sp", action="store_true")
 parser.add_argument("--experts", type=int)
 parser.add_argument("--gated", action="store_true", help="with grouped queries and an untied head")
@@ -52,9 +52,30 @@ class Norm(nn.LayerNorm):
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
 
 
+class GatheringAttention(nn.Module):
+    """Megatron's own attention under context parallelism needs Transformer Engine."""
+
+    def __init__(self, **_: Any) -> None:
+        super().__init__()
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, **_: Any
+    ) -> Tensor:
+        group = parallel_state.get_context_parallel_group()
+        key, value = (
+            tensor_parallel.gather_from_sequence_parallel_region(tensor, group=group)
+            for tensor in (key, value)
+        )
+        scores = torch.einsum("qbhd,kbhd->bhqk", query, key) / math.sqrt(query.shape[-1])
+        weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
+        return torch.einsum("bhqk,kbhd->qbhd", weights, value).flatten(2)
+
+
 def build_network(chunk: int | None) -> Any:
     layer = get_gpt_layer_local_spec(num_experts=args.experts)
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+    if args.cp > 1:
+        layer.submodules.self_attention.submodules.core_attention = GatheringAttention
     layers = [layer] * transformer_block.get_num_layers_to_build(config, chunk)
     stage = parallel_state.get_pipeline_model_parallel_rank(), chunk or 0
     return GPTModel(
@@ -63,7 +84,7 @@ def build_network(chunk: int | None) -> Any:
         vocab_size=math.ceil(WORDS / (8 * args.tp)) * 8 * args.tp,
         max_sequence_length=LENGTH,
         pre_process=stage == (0, 0),
-        post_process=stage == (args.pp - 1, (args.virtual or 1) - 1),
+        post_process=stage == (args.pp - 1, (args.chunks or 1) - 1),
         share_embeddings_and_output_weights=not args.gated,
         vp_stage=chunk,
     ).cuda()
@@ -99,18 +120,23 @@ def wrap(network: Any, is_first: bool) -> Any:
 
 
 def forward(batches: Iterator[list[Tensor]], chunk: Any) -> tuple[Tensor, Any]:
-    tokens, labels = (tensor.cuda() for tensor in next(batches))
-    positions = torch.arange(LENGTH, device="cuda")
-    hidden = (positions > positions[:, None])[None, None]
+    everywhere = torch.arange(LENGTH, device="cuda")
+    positions = everywhere.chunk(args.cp)[parallel_state.get_context_parallel_rank()]
+    tokens, labels = (tensor.cuda()[:, positions] for tensor in next(batches))
+    hidden = (everywhere > positions[:, None])[None, None]
     output = chunk(tokens, positions.expand_as(tokens), hidden, labels=labels)
-    return output, lambda losses: (losses.float().mean(), {})
+    return output, lambda losses: (losses.float().sum(), torch.tensor(losses.numel()).cuda(), {})
 
 
 torch.compiler.set_stance("force_eager")  # Megatron compiles its activations, which takes long
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 torch.distributed.init_process_group("nccl")
 parallel_state.initialize_model_parallel(
-    args.tp, args.pp, args.virtual, expert_model_parallel_size=args.ep
+    args.tp,
+    args.pp,
+    args.chunks,
+    context_parallel_size=args.cp,
+    expert_model_parallel_size=args.ep,
 )
 seed = 100 * parallel_state.get_pipeline_model_parallel_rank()
 torch.manual_seed(seed)
@@ -131,15 +157,16 @@ config = TransformerConfig(
     add_bias_linear=not args.experts,
     tensor_model_parallel_size=args.tp,
     sequence_parallel=args.sp,
+    context_parallel_size=args.cp,
     pipeline_model_parallel_size=args.pp,
-    virtual_pipeline_model_parallel_size=args.virtual,
+    virtual_pipeline_model_parallel_size=args.chunks,
     pipeline_dtype=dtype,
-    overlap_p2p_comm=bool(args.virtual),
-    batch_p2p_comm=not args.virtual,
+    overlap_p2p_comm=bool(args.chunks),
+    batch_p2p_comm=not args.chunks,
     expert_model_parallel_size=args.ep,
     finalize_model_grads_func=distributed.finalize_model_grads,
 )
-networks = [build_network(chunk) for chunk in (range(args.virtual) if args.virtual else [None])]
+networks = [build_network(chunk) for chunk in (range(args.chunks) if args.chunks else [None])]
 for layer in (layer for network in networks for layer in network.decoder.layers):
     if layer.layer_number == 3:
         plant_fault(layer)
@@ -150,7 +177,7 @@ if args.fault == "tied":
 elif args.fault == "gather":
     chunks[-1].start_param_sync = lambda: None
 if args.overlap:
-    config.no_sync_func = [c.no_sync for c in chunks] if args.virtual else chunks[0].no_sync
+    config.no_sync_func = [c.no_sync for c in chunks] if args.chunks else chunks[0].no_sync
 
 parameters = [parameter for network in networks for parameter in network.parameters()]
 if args.torch_optimizer:

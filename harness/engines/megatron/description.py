@@ -16,7 +16,7 @@ placed after the run, as those of hand-written parallelism are.
 import contextlib
 import re
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -69,7 +69,7 @@ def _describe(network: nn.Module) -> Description:
     for path, note in _notes_in(network, "", is_covered=False):
         notes.setdefault(id(note.data), []).append((path, note))
 
-    for parameter in _perhaps_fused(network):
+    for parameter in _perhaps_fused(network, asked={found[0][0] for found in notes.values()}):
         notes.pop(id(parameter), None)
 
     parameters = {}
@@ -221,25 +221,24 @@ def _strided(run: range, length: int, stride: int) -> list[range]:
 # Where the description cannot be trusted.
 
 
-def _perhaps_fused(network: nn.Module) -> Iterator[object]:
-    """The parameters of column-parallel layers that a script's own module may cut up further.
+def _perhaps_fused(network: nn.Module, asked: Collection[str]) -> Iterator[object]:
+    """The parameters of column-parallel layers that no module of Megatron's has answered for.
 
-    A layer whose output each rank cuts into queries, keys and values is interleaved, and Megatron
-    is not told. One that is just as wide as the next row-parallel layer is not cut up.
+    A layer whose output each rank cuts into queries, keys and values is interleaved, and does not
+    know it. One that is just as wide as the next row-parallel layer is not cut up.
     """
-    for parent in network.modules():
-        if _is_megatrons(parent):
-            continue
-        children = list(parent.children())
-        for index, layer in enumerate(children):
+    for path, parent in network.named_modules():
+        children: dict[str, Any] = dict(parent.named_children())
+        for index, (key, layer) in enumerate(children.items()):
             if not _is_any(layer, COLUMN_PARALLEL) or getattr(layer, "gather_output", False):
                 continue
-            weight: Any = layer.weight
-            if weight is None or _stride_of(weight) > 1:
+            if _is_megatrons(parent) and _joined(path, key) not in asked:
                 continue
-            rows: list[Any] = [row for row in children[index:] if _is_any(row, ROW_PARALLEL)]
-            if not rows or rows[0].weight.shape[1] != weight.shape[0]:
-                yield from (layer.weight, getattr(layer, "bias", None))
+            if layer.weight is None or _stride_of(layer.weight) > 1:
+                continue
+            rows = [row for row in list(children.values())[index:] if _is_any(row, ROW_PARALLEL)]
+            if not rows or rows[0].weight.shape[1] != layer.weight.shape[0]:
+                yield from (layer.weight, layer.bias)
 
 
 def _is_megatrons(module: nn.Module) -> bool:
