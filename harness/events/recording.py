@@ -73,6 +73,12 @@ class Recording:
                     f"in {self.who}, rank {min(absent)} took no step {step.number} on this machine"
                 )
                 break
+            if steps and step.process.vocabularies[:1] != steps[0].process.vocabularies[:1]:
+                self.doubt = (
+                    f"{self.who} resumes with its vocabulary padded otherwise, which changes "
+                    "Megatron's softmax: pad it alike, as with --make-vocab-size-divisible-by"
+                )
+                break
             steps.append(step)
         if not steps:
             raise CannotJudge(self.doubt)

@@ -155,3 +155,10 @@ def test_the_contributors_page_has_a_checker_that_passes_its_test(monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     exec(test, names)
     names["test_an_inf_in_the_new_weights"]()
+
+
+def test_a_resume_with_another_padding_of_the_vocabulary_is_not_judged():
+    launches = [rank({"w": drawn(n, 2)}, process={"vocabularies": (n,)}) for n in (4, 6)]
+    run = recording(*launches, resume_at=2)
+    assert len(run.steps) == 1
+    assert "padded otherwise" in run.doubt
