@@ -80,6 +80,11 @@ class Rerun:
     shows_changes_between_steps: bool = False
     keeps_its_weights: bool = False  # it is not given the command's
     other_random_numbers: bool = False
+    # It is given only the samples and the noise of this data-parallel rank of the command, and only
+    # those of this micro-batch. `CannotJudge` is raised if that cannot be done.
+    samples_of: int | None = None
+    micro_batch: int | None = None
+    repeats_step: int | None = None  # in each step it is given this one's weights and samples
     is_fresh: bool = False  # it starts a new Python, even if the others were forks of one
 
 
@@ -91,7 +96,7 @@ class Baseline(Protocol):
 
     @property
     def unordered_run(self) -> Recording | None:
-        """If `run` was given the command's order of samples: its earlier run, in its own order."""
+        """If `run` was given the command's samples or their order: its run on its own."""
 
     @property
     def was_forked(self) -> bool:

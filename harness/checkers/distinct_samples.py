@@ -22,13 +22,15 @@ class DistinctSamples(Checker):
         self._steps_in_launch = 0
         # By pair of ranks: since when they have read the same, and in how many steps.
         self._streaks: dict[tuple[int, int], tuple[Moment, int]] = {}
-        self._has_several_ranks = self._has_seen_samples = self._some_share_the_work = False
+        self._has_several_ranks = self._has_several_replicas = False
+        self._has_seen_samples = self._some_share_the_work = False
 
     def feed(self, step: Step) -> Iterator[Result]:
         if step.resumes:
             yield from self._end_launch()
         self._steps_in_launch += 1
-        self._has_several_ranks |= len(step.data_ranks) > 1
+        self._has_several_ranks |= len(step.ranks) > 1
+        self._has_several_replicas |= len(step.data_ranks) > 1
         self._has_seen_samples |= bool(step.samples())
         streaks = {}
         for pair in itertools.combinations(step.data_ranks, 2):
@@ -43,6 +45,8 @@ class DistinctSamples(Checker):
 
     def finish(self) -> Iterator[Result]:
         yield from self._end_launch()
+        if not self._has_several_replicas and self._has_several_ranks:
+            return
         if not self._has_several_ranks:
             what = "whether replicas agree and read different samples"
             yield NotJudged(what, "as there is only one")

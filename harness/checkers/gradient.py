@@ -24,9 +24,11 @@ from harness.checkers.base import (
 from harness.checkers.effect import Effects
 from harness.checkers.effect_causes import why_copies_differ
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
+from harness.checkers.handed_over import Completeness
 from harness.checkers.reducing_optimizers import has_an_open_scale
 from harness.checkers.replicas import compare_gradients, failing_tensors, require_equal_replicas
 from harness.checkers.sample_order import swaps_by_step, why_repeated
+from harness.events.recording import Recording
 from harness.events.records import Samples
 from harness.events.samples import Match, match_samples
 from harness.events.sketch import sketch_region
@@ -46,6 +48,9 @@ class Gradients(Checker):
         unordered = context.baseline.unordered_run
         # The steps in which the baseline was given the command's samples, if it was in any.
         self._handed_over = set(swaps_by_step(self._run, unordered)) if unordered else None
+        if unordered and not self._handed_over:
+            self._handed_over = _steps_with_as_many_samples(self._run, self._baseline)
+        self._completeness = Completeness(self._run, context.baseline)
 
     def finish(self) -> Iterator[Result]:
         require_equal_replicas(self._baseline)
@@ -62,7 +67,7 @@ class Gradients(Checker):
                 yield NotJudged("the gradient", "as a loss scaler skipped it", step.number)
         yield from self._judge_steps(calibration)
         yield from gradient_causes.locate_a_bias(calibration, self._run, self._baseline)
-        yield from effects.results(_why_the_effect_may_differ(alike))
+        yield from effects.results(_why_the_effect_may_differ(alike, self._completeness))
 
     def _judge_steps(self, calibration: Calibration) -> Iterator[Result]:
         """A wrong gradient over other samples is a fault of the samples, if they once matched.
@@ -84,7 +89,7 @@ class Gradients(Checker):
                 elif not has_doubts:
                     has_doubts = True
                     yield Doubt(_advice_on_samples(pair))
-            elif wrong and (doubt := _why_it_must_differ(pair, match.is_seen or has_agreed)):
+            elif doubt := self._doubt(pair, calibration, match.is_seen or has_agreed):
                 has_doubts = True
                 yield Doubt(doubt)
             else:
@@ -94,6 +99,17 @@ class Gradients(Checker):
             samples_were_same |= match.is_same
         if not (is_judged or has_doubts):
             yield Doubt("no step had a gradient that could be compared")
+
+    def _doubt(self, pair: StepPair, calibration: Calibration, samples_are_known: bool) -> str:
+        """Why a gradient that is wrong, or its norm before clipping, may be no fault."""
+        if calibration.wrong(pair):
+            has_the_noise = self._completeness.has_the_noise
+            doubt = _why_it_must_differ(pair, samples_are_known, has_the_noise)
+            return doubt or self._completeness.doubt(pair)
+        norm = calibration.norm_figure(pair)
+        if norm and norm.fit and not norm.passes:
+            return self._completeness.doubt(pair, factor=norm.fit.factor)
+        return ""
 
     def _compare(self, pair: StepPair, calibration: Calibration) -> Iterator[Result]:
         step, wrong = pair.ours, calibration.wrong(pair)
@@ -162,16 +178,24 @@ def _feeds_alike(pair: StepPair, calibration: Calibration) -> bool:
     return math.isfinite(pair.size)
 
 
-def _why_the_effect_may_differ(pairs: list[StepPair]) -> str:
+def _why_the_effect_may_differ(pairs: list[StepPair], completeness: Completeness) -> str:
     """Empty if some gradient has shown that the commands are set up alike, or they look so."""
     for pair in pairs:
         if any(gap.squared < gap.truth / 100 for gap in pair.gaps.values()):
             continue
         if pair.match.is_seen and not pair.match.is_same:
             return _advice_on_samples(pair)
-        if doubt := _why_it_must_differ(pair, pair.match.is_seen):
+        doubt = _why_it_must_differ(pair, pair.match.is_seen, completeness.has_the_noise)
+        if doubt := doubt or completeness.doubt(pair):
             return doubt
     return ""
+
+
+def _steps_with_as_many_samples(run: Recording, baseline: Recording) -> set[int]:
+    """A single step with another number counts too, as streams may end unevenly."""
+    matches = [step.match(other) for step, other in zip(run.steps, baseline.steps, strict=False)]
+    differs = [match.ours != match.theirs for match in matches] + [False]
+    return {index + 1 for index in range(len(matches)) if not all(differs[index : index + 2])}
 
 
 def _wrong_ranks(pair: StepPair, name: str, bound: float) -> list[int]:
@@ -199,7 +223,7 @@ def _evens_out_ranks(step: Step, match: Match) -> bool:
     return repeats or drops
 
 
-def _why_it_must_differ(pair: StepPair, samples_are_known: bool) -> str:
+def _why_it_must_differ(pair: StepPair, samples_are_known: bool, has_the_noise: bool) -> str:
     """Empty if a correct command would have the baseline's gradient."""
     if not samples_are_known:
         return "the gradients differ, but the samples were not seen, and may differ too"
@@ -211,7 +235,7 @@ def _why_it_must_differ(pair: StepPair, samples_are_known: bool) -> str:
     if has_batch_norm and not _normalise_over_the_same_samples(pair):
         advice = advice or "use the same kind of batch norm, on the same micro-batches, in both"
         return f"batch norm takes its statistics from other batches than in the baseline: {advice}"
-    if not random_draws(pair.ours) <= random_draws(pair.theirs):
+    if not has_the_noise and not random_draws(pair.ours) <= random_draws(pair.theirs):
         advice = advice or "have each rank draw from the same seed as in the baseline"
         return f"the model draws random numbers, and other ones than in the baseline: {advice}"
     return ""
@@ -253,6 +277,6 @@ def _advice_on_samples(pair: StepPair) -> str:
         )
     advice = _advice_to_split_alike(pair) or "have both read the same data in the same order"
     return (
-        f"at step {number} the command and the baseline read other samples, and no "
-        f"DataLoader's indices could make them the same: {advice}"
+        f"at step {number} the command and the baseline read other samples, and the "
+        f"baseline could not be given the command's: {advice}"
     )

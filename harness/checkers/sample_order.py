@@ -7,17 +7,27 @@ the baseline's own had: no sample twice in an epoch, and another order in each e
 
 import collections
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from harness.causes import Cause
 from harness.causes import scripts as causes
 from harness.checkers.base import Checker, Compared, Doubt, Need, Note, NotJudged, Result
+from harness.checkers.handed_over import faults_in_the_order
 from harness.events.recording import Recording
 from harness.events.records import Batch
 from harness.events.sample_readers import in_turns
 from harness.events.steps import Step
 from harness.judge.tensors import holds
+
+T = TypeVar("T")
+# By the kind of tensor that a baseline was given, what the verdict calls it.
+_GIVEN = {
+    "batch": "DataLoader's batches",
+    "tensor": "model's inputs and targets",
+    "early noise": "random numbers",
+    "noise": "random numbers",
+}
 
 
 class Swap(NamedTuple):
@@ -28,48 +38,88 @@ class Swap(NamedTuple):
     indices: list[int]
 
 
+class Share(NamedTuple):
+    """Which of a step's samples a baseline is to be given."""
+
+    rank: int | None = None  # only those of this data-parallel rank
+    micro_batch: int | None = None  # and only this one of its micro-batches
+    may_resize: bool = False  # although the baseline itself reads another number of them
+
+    def of(self, rank: int, micro_batches: Sequence[T]) -> Sequence[T]:
+        if self.rank not in (None, rank):
+            return []
+        if self.micro_batch is None:
+            return micro_batches
+        return micro_batches[self.micro_batch : self.micro_batch + 1]
+
+
+EVERYTHING = Share()
+
+
+def sizes_for(total: int, usual: Sequence[int], share: Share) -> list[int]:
+    """How many samples each of the baseline's batches gets. Empty if they cannot be dealt out."""
+    if total == sum(usual):
+        return list(usual)
+    if not share.may_resize or not 0 < len(usual) <= total:
+        return []
+    size, rest = divmod(total, len(usual))
+    return [size + 1] * rest + [size] * (len(usual) - rest)
+
+
+def swaps_between(step: Step, other: Step, share: Share = EVERYTHING) -> list[Swap]:
+    """Empty unless both drew as many indices from a DataLoader, or the share may be resized."""
+    theirs = [drawn for drawn in batches_of(other, key=_indices) if drawn[1].indices]
+    usual = [len(_indices(batch)) for _, batch in theirs]
+    keys = (_indices,) if share.may_resize else (None, _indices)
+    for key, cleared_too in itertools.product(keys, (False, True)):
+        batches = batches_of(step, key, share, cleared_too)
+        ours = [index for _, batch in batches for index in _indices(batch)]
+        if sizes := sizes_for(len(ours), usual, share):
+            unused = iter(ours)
+            return [
+                Swap(rank, batch, list(itertools.islice(unused, size)))
+                for (rank, batch), size in zip(theirs, sizes, strict=True)
+            ]
+    return []
+
+
 def swaps_by_step(run: Recording, baseline: Recording) -> dict[int, list[Swap]]:
-    """For the steps in which both drew as many indices from a DataLoader."""
-    found = {}
-    for step, other in zip(run.steps, baseline.steps, strict=False):
-        theirs = _batches(other, each_once=True)
-        count = sum(len(batch.indices or ()) for _, batch in theirs)
-        for each_once, cleared_too in itertools.product((False, True), repeat=2):
-            batches = _batches(step, cleared_too=cleared_too, each_once=each_once)
-            ours = [index for _, batch in batches for index in batch.indices or ()]
-            if ours and len(ours) == count:
-                unused = iter(ours)
-                found[step.number] = [
-                    Swap(rank, batch, list(itertools.islice(unused, len(batch.indices or ()))))
-                    for rank, batch in theirs
-                ]
-                break
-    return found
+    pairs = zip(run.steps, baseline.steps, strict=False)
+    return {step.number: swaps for step, other in pairs if (swaps := swaps_between(step, other))}
 
 
 def indices_to_draw(
     swaps_of: Mapping[int, Sequence[Swap]], baseline: Recording
 ) -> dict[int, dict[int, list[int]]]:
-    """By the baseline's rank and the number of a batch, the indices that take its own's place.
+    """By the baseline's rank and the number of a batch, the indices that take its own's place."""
+    return for_all_that_draw(swaps_of, baseline, key=_indices)
+
+
+def for_all_that_draw(
+    chosen: Mapping[int, Sequence[tuple[int, Batch, T]]],
+    baseline: Recording,
+    key: Callable[[Batch], Hashable],
+) -> dict[int, dict[int, T]]:
+    """What was chosen for a rank's batch in a step, by rank and by the number of the batch.
 
     Under model parallelism several ranks draw one batch, some of them only for its labels, and a
     rank may draw it once for each of its chunks. All of them must be given the same.
     """
-    found: dict[int, dict[int, list[int]]] = collections.defaultdict(dict)
-    # By rank and by their own indices, the numbers of the batches that wait for their step.
-    waiting: dict[tuple[int, tuple[int, ...]], list[int]] = collections.defaultdict(list)
+    found: dict[int, dict[int, T]] = collections.defaultdict(dict)
+    # By rank and by key, the numbers of the batches that wait for their step.
+    waiting: dict[tuple[int, Hashable], list[int]] = collections.defaultdict(list)
     for step in baseline.steps:
-        swaps = swaps_of.get(step.number, ())
-        for swap in swaps:
-            found[swap.rank][swap.batch.number] = swap.indices
+        of_step = chosen.get(step.number, ())
+        for rank, batch, value in of_step:
+            found[rank][batch.number] = value
         if len(step.ranks) == 1:
             continue
         for rank, began in step.began.items():
             for batch in began.batches:
-                waiting[rank, tuple(batch.indices or ())].append(batch.number)
-        for swap, rank in itertools.product(swaps, step.ranks):
-            for number in waiting.pop((rank, tuple(swap.batch.indices or ())), ()):
-                found[rank].setdefault(number, swap.indices)
+                waiting[rank, key(batch)].append(batch.number)
+        for (_, batch, value), rank in itertools.product(of_step, step.ranks):
+            for number in waiting.pop((rank, key(batch)), ()):
+                found[rank].setdefault(number, value)
     return dict(found)
 
 
@@ -81,18 +131,26 @@ def baselines_indices(swaps: Sequence[Swap]) -> list[int]:
     return sorted(index for swap in swaps for index in swap.batch.indices or ())
 
 
-def _batches(step: Step, each_once: bool, cleared_too: bool = False) -> list[tuple[int, Batch]]:
-    """`each_once` is for ranks that draw the same indices, in order to share the work on them."""
+def _indices(batch: Batch) -> tuple[int, ...]:
+    return tuple(batch.indices or ())
+
+
+def batches_of(
+    step: Step,
+    key: Callable[[Batch], Hashable] | None,
+    share: Share = EVERYTHING,
+    cleared_too: bool = False,
+) -> list[tuple[int, Batch]]:
+    """Of ranks whose batches have the same keys only the first counts, as they share the work."""
     by_rank: dict[int, list[Batch]] = {}
     drawn = []
     for rank in step.data_ranks:
-        for reader in step.readers(rank)[:1]:
-            passes = step.micro_batches(reader, cleared_too)
-            batches = [p.batch for p in passes if p.batch and p.batch.indices]
-            indices = [batch.indices for batch in batches]
-            if not (each_once and indices in drawn):
-                by_rank[reader] = batches
-                drawn.append(indices)
+        passes = share.of(rank, step.micro_batches(rank, cleared_too))
+        batches = [forward.batch for forward in passes if forward.batch]
+        keys = list(map(key, batches)) if key else None
+        if batches and (keys is None or keys not in drawn):
+            by_rank[step.readers(rank)[0]] = batches
+            drawn.append(keys)
     return in_turns(by_rank)
 
 
@@ -105,14 +163,36 @@ class SampleOrder(Checker):
     needs = (Need.RECORDING, Need.BASELINE)
 
     def finish(self) -> Iterator[Result]:
-        if unordered := self.context.baseline.unordered_run:
+        baseline = self.context.baseline
+        kinds = baseline.run.handed_over.kinds
+        if given := ", and the ".join(dict.fromkeys(_GIVEN[k] for k in _GIVEN if k in kinds)):
+            yield Note(f"handed from the command to the baseline: the {given}")
+            yield NotJudged(f"what makes the {given}", "as those were handed over")
+        elif baseline.unordered_run:
             yield Note("the baseline's DataLoader was given the command's order of samples")
-            epochs = _epochs(swaps_by_step(self.context.run, unordered))
-            for epoch in epochs:
-                yield from self._judge_repeats_within(epoch)
-            for earlier, later in itertools.pairwise(epochs):
-                yield from self._judge_repeated_order(earlier, later)
+        if baseline.unordered_run:
+            yield from self._judge_order(baseline.unordered_run)
         yield from self._judge_length()
+
+    def _judge_order(self, unordered: Recording) -> Iterator[Result]:
+        run = self.context.run
+        epochs = _epochs(swaps_by_step(run, unordered))
+        for epoch in epochs:
+            yield from self._judge_repeats_within(epoch)
+        for earlier, later in itertools.pairwise(epochs):
+            yield from self._judge_repeated_order(earlier, later)
+        if epochs:
+            return
+        yield NotJudged("which samples are read", "apart from repeats")
+        for step, cause in faults_in_the_order(run, unordered):
+            if cause:
+                yield _failure(step, cause)
+            else:
+                yield Doubt(
+                    f"after its resume at step {step.number} the command reads samples again, and "
+                    "the baseline has not read enough to show whether the data had ended: give "
+                    "one that reads as many in a step"
+                )
 
     def _judge_repeats_within(self, epoch: _Epoch) -> Iterator[Result]:
         ours, theirs, count, has_resumed = set(), set(), 0, False

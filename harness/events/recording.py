@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness.events import log
 from harness.events.own_optimizers import with_averaging, with_later_gathers, with_unseen_gradients
-from harness.events.records import Noticed, OptimizerStepped, Process, StepBegan
+from harness.events.records import HandedOver, Noticed, OptimizerStepped, Process, StepBegan
 from harness.events.stepped_copies import with_copies_placed
 from harness.events.steps import State, Step
 from harness.events.tensors import TensorStore
@@ -116,6 +116,18 @@ class Recording:
     @property
     def eps(self) -> float:
         return max(step.eps for step in self.steps)
+
+    @functools.cached_property
+    def handed_over(self) -> HandedOver:
+        """Over all ranks and steps, as a batch may be fetched in the step before its own."""
+        reports = [
+            b.handed_over for step in self.steps for b in step.began.values() if b.handed_over
+        ]
+        return HandedOver(
+            kinds=frozenset().union(*(report.kinds for report in reports)),
+            missed=next((report.missed for report in reports if report.missed), ""),
+            is_guessed=any(report.is_guessed for report in reports),
+        )
 
     def successive(self) -> Iterator[tuple[Step, Step, str]]:
         """Each parameter's name, with two steps that follow each other for its optimizer."""

@@ -95,6 +95,8 @@ class Batch(Struct, frozen=True, omit_defaults=True):
     number: int  # among all batches that its process has drawn
     indices: list[int] | None  # None for a data set that is only iterated
     epoch: int
+    shape: tuple[int, ...] = ()  # of its largest tensor, if it has any
+    digest: str = ""  # of all its tensors
     ends_epoch: bool = False
     never_repeats: bool = False  # its sampler is known to give each sample once an epoch
     sampler_epoch: int | None = None  # what `set_epoch` has set, if its sampler has that
@@ -118,6 +120,7 @@ class ForwardPass(Struct, frozen=True, omit_defaults=True):
     """A forward pass that a backward pass has followed."""
 
     digest: str  # of all its inputs
+    micro_batch: int = 0  # its number in the step, counting those that no backward pass followed
     samples: Samples | None = None
     batch: Batch | None = None
     batch_norm: Literal["", "local", "synced"] = ""  # if it uses the batch's statistics
@@ -144,6 +147,28 @@ class ModuleRun(Struct, frozen=True, omit_defaults=True, array_like=True):
     shares_input: bool = False  # with the module that has weights and ran just before or after it
     output: Sums | None = None  # of the first floating-point tensor that it returns
     output_gradient: Sums | None = None
+
+
+# "noise" is drawn in a forward pass or between it and its backward pass, and "early noise" before.
+KeptKind = Literal["batch", "early noise", "noise", "tensor"]
+
+
+class Kept(Struct, frozen=True):
+    """A tensor of the command's samples or noise, for a baseline that is to be given it."""
+
+    kind: KeptKind
+    number: int  # of the DataLoader's batch, or of the micro-batch in its step
+    place: str  # by which the baseline knows its own
+    part: Part
+    meets_graph: bool  # and is not only used to compute another such tensor
+
+
+class HandedOver(Struct, frozen=True, omit_defaults=True):
+    """What a baseline has been given of the command's samples and noise, apart from indices."""
+
+    kinds: frozenset[str] = frozenset()  # of `Kept`
+    missed: str = ""  # the first thing that it could not be given
+    is_guessed: bool = False  # how to pad or to join something
 
 
 class Optimizer(Struct, frozen=True, omit_defaults=True):
@@ -213,6 +238,8 @@ class StepBegan(Event, frozen=True, kw_only=True):
     process: Process
     passes: list[ForwardPass] = []
     batches: list[Batch] = []  # all that its DataLoaders have yielded since the last step
+    kept: list[Kept] = []
+    handed_over: HandedOver | None = None
     losses: list[float] = []  # the scalars on which `backward` was called, with any loss scale
     # The weights that its first passes computed with. The first may have been a trial.
     working: list[Parts] = []

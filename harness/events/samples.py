@@ -170,16 +170,20 @@ def match_samples(ours: Sequence[Samples], theirs: Sequence[Samples]) -> Match:
     # This also holds where the rows are no samples, as in a packed batch or one with time first.
     if ours and _total_checksum(ours) == _total_checksum(theirs):
         return Match(ours=our_count, theirs=our_count, shared=our_count)
+    shared = len(pair_rows(same_rows(ours, theirs)))
+    return Match(ours=our_count, theirs=their_count, shared=shared)
+
+
+def same_rows(ours: Sequence[Samples], theirs: Sequence[Samples]) -> list[list[int]]:
+    """For each of our rows, the numbers of their rows that it may be."""
     our_points = [row for batch in ours for row in batch.projections or ()]
     their_points = [row for batch in theirs for row in batch.projections or ()]
     if any(map(is_joined, (*ours, *theirs))):
-        candidates = _rows_with_equal_checksums(ours, theirs)
-    elif 0 < len(our_points) * len(their_points) <= MOST_PAIRS:
+        return _rows_with_equal_checksums(ours, theirs)
+    if 0 < len(our_points) * len(their_points) <= MOST_PAIRS:
         tolerance = max(LEAST_TOLERANCE, *(2 * batch.eps for batch in (*ours, *theirs)))
-        candidates = _near_rows(our_points, their_points, tolerance)
-    else:
-        candidates = _equal_rows(_digests_of_rows(ours), _digests_of_rows(theirs))
-    return Match(ours=our_count, theirs=their_count, shared=_count_pairs(candidates))
+        return _near_rows(our_points, their_points, tolerance)
+    return _equal_rows(_digests_of_rows(ours), _digests_of_rows(theirs))
 
 
 def _count(batches: Sequence[Samples]) -> int:
@@ -193,7 +197,6 @@ def _total_checksum(batches: Sequence[Samples]) -> int:
 def _near_rows(
     ours: list[list[float]], theirs: list[list[float]], tolerance: float
 ) -> list[list[int]]:
-    """For each of our rows, the numbers of their rows that it may be."""
     first, second = (torch.tensor(points, dtype=torch.float64) for points in (ours, theirs))
     distances = torch.cdist(first, second, compute_mode="donot_use_mm_for_euclid_dist")
     is_near = distances <= tolerance * first.norm(dim=1, keepdim=True)
@@ -207,7 +210,7 @@ def _digests_of_rows(batches: Sequence[Samples]) -> list[frozenset[int]]:
 def _equal_rows(
     ours: Sequence[frozenset[int]], theirs: Sequence[frozenset[int]]
 ) -> list[list[int]]:
-    """As `_near_rows`. A row is listed once for each digest that the two share."""
+    """A row is listed once for each digest that the two share."""
     rows_with = collections.defaultdict(list)
     for number, digests in enumerate(theirs):
         for digest in digests:
@@ -218,7 +221,7 @@ def _equal_rows(
 def _rows_with_equal_checksums(
     ours: Sequence[Samples], theirs: Sequence[Samples]
 ) -> list[list[int]]:
-    """As `_near_rows`. Each value counts less what padding would, so that padding counts as 0."""
+    """Each value counts less what padding would, so that padding counts as 0."""
     likely = _likely_padding([*ours, *theirs]).most_common(MOST_PADDINGS)
     paddings = [0, *(value for value, _ in likely)]
     of_paddings = _row_checksums(torch.tensor(paddings, device="cpu")[:, None])
@@ -233,10 +236,13 @@ def _rows_with_equal_checksums(
     return _equal_rows(digests(ours), digests(theirs))
 
 
-def _count_pairs(candidates: list[list[int]]) -> int:
-    """Pairs the rows greedily, beginning with those that have the least choice."""
+def pair_rows(candidates: list[list[int]]) -> dict[int, int]:
+    """By our row, theirs. It is greedy, and begins with the rows that have the least choice."""
+    pairs: dict[int, int] = {}
     taken: set[int] = set()
-    for numbers in sorted(candidates, key=lambda numbers: len(set(numbers))):
-        free = collections.Counter(number for number in numbers if number not in taken)
-        taken.update(number for number, _ in free.most_common(1))
-    return len(taken)
+    for row in sorted(range(len(candidates)), key=lambda row: len(set(candidates[row]))):
+        free = collections.Counter(number for number in candidates[row] if number not in taken)
+        for number, _ in free.most_common(1):
+            pairs[row] = number
+            taken.add(number)
+    return pairs

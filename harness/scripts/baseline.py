@@ -1,7 +1,6 @@
 """Runs the baseline from the command's weights, and again whenever a checker asks."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -9,12 +8,7 @@ from msgspec.structs import replace
 from harness.checkers.base import Rerun
 from harness.checkers.effect import judged_by_effect
 from harness.checkers.replicas import require_equal_replicas
-from harness.checkers.sample_order import (
-    baselines_indices,
-    commands_indices,
-    indices_to_draw,
-    swaps_by_step,
-)
+from harness.checkers.sample_order import EVERYTHING, Share
 from harness.events.recording import Recording, read_events
 from harness.events.tensors import TensorStore
 from harness.judge.verdict import CannotJudge
@@ -26,6 +20,7 @@ from harness.placing.search import placements
 from harness.placing.translating import translated
 from harness.scripts.folder import Forced, Plan, RunFolder
 from harness.scripts.forced_weights import ForcedWeights
+from harness.scripts.handing_over import NOISE, HandOver, KeptSamples, Way, delete_tensors
 from harness.scripts.launching import Launcher
 
 _ON_ONE_GPU = "export CUDA_VISIBLE_DEVICES=0\n"
@@ -44,6 +39,8 @@ class BaselineRuns:
         launcher: Launcher,
         may_take_one_gpu: bool,
         layout: str | None = None,
+        *,
+        kept_samples: KeptSamples,
     ) -> None:
         """`may_take_one_gpu` says that the number of GPUs was our choice, and not the user's."""
         self._line, self.command, self._launcher = line, command, launcher
@@ -66,8 +63,9 @@ class BaselineRuns:
             self._place(layout, may_take_one_gpu)
         _require_comparable(self.command, self.run)
         self.unordered_run: Recording | None = None
-        if not self.command.steps[0].match(self.run.steps[0]).is_same:
-            self._hand_over_the_order()
+        self._own_run, self._way = self.run, Way()
+        self._hand_over = HandOver(kept_samples)
+        self._hand_over_the_samples(EVERYTHING)
         self._try_other_placements()
 
     @property
@@ -81,7 +79,7 @@ class BaselineRuns:
                 match = self.command.steps[0].match(run.steps[0])
                 if match.theirs <= match.ours:
                     return run
-                _delete_tensors(run)
+                delete_tensors(run)
             # Trainer and Lightning take all the GPUs that there are.
             self._line = _ON_ONE_GPU + self._line
         return self._record(plan, purpose)
@@ -98,7 +96,7 @@ class BaselineRuns:
         self.run = self._first_run(self._plan, may_take_one_gpu)
         if has_the_same_tensors(self.command, self.run):
             return True
-        _delete_tensors(self.run)
+        delete_tensors(self.run)
         return False
 
     def _place(self, layout: str | None, may_take_one_gpu: bool) -> None:
@@ -130,7 +128,7 @@ class BaselineRuns:
             return
         best, best_fit = self.placement, confirm(self.placement, self.run)
         for placement in self._other_placements if best_fit.unconfirmed else ():
-            _delete_tensors(self.run)
+            delete_tensors(self.run)
             self._use(placement)
             fit = confirm(placement, self.run)
             if not fit.unconfirmed:
@@ -138,19 +136,24 @@ class BaselineRuns:
             if (len(fit.unconfirmed), fit.loss_gap) < (len(best_fit[0]), best_fit.loss_gap):
                 best, best_fit = placement, fit
         if self.placement is not best:
-            _delete_tensors(self.run)
+            delete_tensors(self.run)
             self._use(best)
 
-    def _hand_over_the_order(self) -> None:
-        """If that can help, this run and all later ones read the command's indices."""
-        swaps_of = swaps_by_step(self.command, self.run)
-        first = swaps_of.get(1, [])
-        if commands_indices(first) == baselines_indices(first):
-            return
-        self._plan = replace(self._plan, indices=indices_to_draw(swaps_of, self.run))
-        self.unordered_run = self.run
-        _delete_tensors(self.unordered_run)
-        self.run = self._record(self._plan, " in the command's order")
+    def give_the_whole_batch(self) -> None:
+        """Although it has drawn another number of samples. If that fails, `run` stays as it is."""
+        with contextlib.suppress(CannotJudge):
+            self._hand_over_the_samples(Share(may_resize=True))
+        self._try_other_placements()
+
+    def _hand_over_the_samples(self, share: Share) -> None:
+        """If that can help, this run and all later ones get the command's samples and noise."""
+        for way, plan, run in self._hand_over.attempts(
+            self.command, self._own_run, self._plan, share, self._record
+        ):
+            delete_tensors(self.run)
+            self._way, self._plan, self.run = way, plan, run
+            if way.indices or way.kinds != NOISE:
+                self.unordered_run = self._own_run
 
     @contextlib.contextmanager
     def rerun(self, how: Rerun) -> Iterator[Recording]:
@@ -158,6 +161,7 @@ class BaselineRuns:
             self._forced,
             jitter=how.jitter,
             first_jittered_step=how.first_jittered_step,
+            repeats_step=how.repeats_step,
             shows_changes_between_steps=how.shows_changes_between_steps,
         )
         steps = how.steps or self._plan.steps
@@ -169,9 +173,22 @@ class BaselineRuns:
             other_random_numbers=how.other_random_numbers,
             seeds=[] if how.other_random_numbers else self._plan.seeds,
         )
-        recording = self._record(plan, f" {how.purpose}", how.is_fresh)
+        if how.other_random_numbers:
+            plan = replace(plan, given_samples="")
+        if how.repeats_step:
+            repeated = [self.command.steps[how.repeats_step - 1]] * steps
+            plan = self._hand_over.plan_for(self._way, repeated, self._own_run, plan)
+
+        def record(plan: Plan, purpose: str = "") -> Recording:
+            return self._record(plan, f" {how.purpose}", how.is_fresh)
+
+        if how.samples_of is None:
+            recording = record(plan)
+        else:
+            share = Share(how.samples_of, how.micro_batch, may_resize=True)
+            recording = self._hand_over.run_on(share, self.command, self._own_run, plan, record)
         yield recording
-        _delete_tensors(recording)
+        delete_tensors(recording)
 
     def _record(self, plan: Plan, purpose: str = "", is_fresh: bool = False) -> Recording:
         folder = self._launcher.run(self._line, plan, "the baseline", purpose, fresh=is_fresh)
@@ -181,11 +198,6 @@ class BaselineRuns:
         run = renamed(run, self.placement.baseline_names)
         require_equal_replicas(run)
         return translated(run, self.placement)
-
-
-def _delete_tensors(recording: Recording) -> None:
-    assert recording.store.folder is not None
-    shutil.rmtree(recording.store.folder)
 
 
 def _require_comparable(command: Recording, baseline: Recording) -> None:

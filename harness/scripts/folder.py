@@ -38,6 +38,7 @@ class Forced(Struct, frozen=True, kw_only=True):
     table: str  # the file that lists them, in the command's folder
     jitter: float = 0.0  # each weight is moved by up to this share of itself
     first_jittered_step: int = 1
+    repeats_step: int | None = None  # each step is given this one's weights
     # If set, the baseline is given the weights that the command's optimizer left, and not those
     # that its next step began with. What the script makes of them in between is recorded.
     shows_changes_between_steps: bool = False
@@ -61,6 +62,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     other_random_numbers: bool = False  # to find out what depends on them
     # By rank and by the number of a batch, the indices that take the place of a DataLoader's own.
     indices: dict[int, dict[int, list[int]]] = {}
+    keeps_samples: bool = False  # their values and the noise's, for a baseline
+    given_samples: str = ""  # the file that lists those that a baseline is given
 
 
 class Progress(NamedTuple):

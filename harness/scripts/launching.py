@@ -211,7 +211,8 @@ class Launcher:
         if self._warm and holds_a_port(self._warm.line):
             self.close()
         folder = self._new_folder(plan)
-        sandboxes = self._start(line, folder, plan.is_baseline)
+        is_on_all_nodes = plan.keeps_samples and bool(self._followers)  # as it is the command
+        sandboxes = self._start(line, folder, plan.is_baseline and not is_on_all_nodes)
         sandbox, others = sandboxes
         ending = _Ending("was interrupted")
         try:

@@ -116,4 +116,4 @@ def test_tensor_parallel_ranks_read_the_same_samples():
         DistinctSamples, reading((0, 0), (1, 1), process={"groups": Groups(tensor=(0, 1))})
     )
     assert result.passes
-    assert "as there is only one" in result.unjudged[0]
+    assert not result.unjudged

@@ -101,10 +101,13 @@ def test_a_right_loop_agrees_in_every_gradient(loop, both, launches, engine, bac
     assert {"first.weight", "blocks.1.down.bias"} <= judged
 
 
-@pytest.mark.parametrize(
-    ("model", "reason"), [("batch_norm", "batch norm takes"), ("noisy", "draws random numbers")]
-)
-def test_a_baseline_that_must_differ_does_not_blame_the_command(loop, model, reason):
-    verdict = loop("--layout ddp", both=f"--steps 2 --model {model}").verdict
+def test_a_baseline_that_must_differ_does_not_blame_the_command(loop):
+    verdict = loop("--layout ddp", both="--steps 2 --model batch_norm").verdict
     assert verdict.outcome is Outcome.CANNOT_JUDGE
-    assert reason in verdict.doubts[0]
+    assert "batch norm takes" in verdict.doubts[0]
+
+
+def test_noise_is_paired_with_the_samples_that_one_process_reads_in_another_order(loop):
+    verdict = loop("--layout ddp", both="--steps 2 --model noisy").verdict
+    assert verdict.outcome is Outcome.AGREES
+    assert verdict.notes[0].endswith("the random numbers")

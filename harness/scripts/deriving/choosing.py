@@ -25,6 +25,7 @@ from harness.scripts.deriving.one_process import NoBaseline, Search
 from harness.scripts.deriving.review import GradientReview
 from harness.scripts.deriving.settings import flags_in, named
 from harness.scripts.deriving.starts import Start
+from harness.scripts.handing_over import KeptSamples
 from harness.scripts.launching import Launcher
 from harness.scripts.placed_results import as_far_as_confirmed
 from harness.scripts.warm import can_pause
@@ -43,6 +44,7 @@ class ChosenBaseline:
         """Makes its first run. Raises `CannotJudge` only for a baseline that the user wrote."""
         self._comparison, self._run, self._launcher = comparison, run, launcher
         self._command = command
+        self._kept_samples = KeptSamples(comparison.command, command.folder, launcher)
         self.runs: BaselineRuns | None = None
         self.lines: list[str] = []  # that were derived, and that the verdict rests on
         self._search: Search | None = None
@@ -67,6 +69,7 @@ class ChosenBaseline:
             self._launcher,
             may_take_one_gpu,
             self._comparison.layout,
+            kept_samples=self._kept_samples,
         )
         if f"{helps.WHOLE_BATCH}=1" in line:
             runs.give_the_whole_batch()

@@ -160,7 +160,8 @@ class Forcing:
             left = self._table.after.get(name, {}).get(step - 1)
             return left.read(self._commands_store) if left else None
         by_step = self._table.before.get(name, {})
-        number = min((number for number in by_step if number >= step), default=NEVER_STEPPED)
+        first = self._forced.repeats_step or step
+        number = min((number for number in by_step if number >= first), default=NEVER_STEPPED)
         is_frozen = number == NEVER_STEPPED
         if number not in by_step or (
             is_frozen and step not in (1, self._forced.first_jittered_step)

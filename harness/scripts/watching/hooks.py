@@ -46,6 +46,8 @@ def _watch_modules(watcher: Watcher) -> None:
         call = output = None
         if is_a_pass and not watcher.is_in_a_call:
             call = watcher.begin_call(module, args, kwargs)
+            if call:
+                args, kwargs = call.inputs
         try:
             output = original_call(module, *args, **kwargs)
             if is_a_pass and module_runs.is_on and watcher.is_in_a_call:

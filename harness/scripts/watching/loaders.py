@@ -14,7 +14,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from harness.emulated import races
 from harness.engines.layouts import is_instance
 from harness.events.records import Batch
-from harness.events.samples import data_in
+from harness.events.samples import data_in, main_input
 from harness.events.tensors import digest_of
 from harness.scripts.watching import environment
 from harness.scripts.watching.patching import around
@@ -45,6 +45,8 @@ class Loaders:
     def __init__(self) -> None:
         # By rank and by the number of a batch, the indices that take the place of its own.
         self.replacements: Mapping[int, Mapping[int, list[int]]] = {}
+        # It gets each batch with its number, and may keep it or return another.
+        self.hand_over: Callable[[int, Any], Any] = lambda number, data: data
         self._batch_numbers, self._epoch_numbers = itertools.count(), itertools.count()
         # Trainers read ahead too, so a batch waits for its pass.
         self._waiting: collections.deque[_Waiting] = collections.deque(maxlen=MOST_WAITING)
@@ -66,34 +68,38 @@ class Loaders:
 
         @around(_BaseDataLoaderIter, "__next__")
         def next_batch(original: Callable[..., Any], iterator: Any) -> Any:
-            data = original(iterator)
-            self._note_batch(iterator, data)
-            return data
+            return self._note_batch(iterator, original(iterator))
 
     def _epoch_of(self, iterator: Any) -> _Epoch:
         if "_shardcheck" not in vars(iterator):
             iterator._shardcheck = _Epoch(next(self._epoch_numbers), collections.deque())
         return iterator._shardcheck
 
-    def _note_batch(self, iterator: Any, data: Any) -> None:
+    def _note_batch(self, iterator: Any, data: Any) -> Any:
+        """Returns the batch that the script is to get."""
         epoch = self._epoch_of(iterator)
         self._latest_epoch = epoch.number
         if not epoch.drawn:
-            return
+            return data
         number, indices = epoch.drawn.popleft()
+        data = self.hand_over(number, data)
+        with races.unwatched():
+            tensors = data_in(data)
+            digests = [digest_of(tensor) for _, tensor in tensors]
         sampler = _innermost_sampler(iterator)
         batch = Batch(
             number=number,
             indices=_as_integers(indices),
             epoch=epoch.number,
+            shape=tuple(main_input(tensors).shape) if tensors else (),
+            digest="".join(digests),
             ends_epoch=_has_ended(iterator),
             never_repeats=_never_repeats(sampler),
             sampler_epoch=_epoch_set_in(sampler),
         )
-        with races.unwatched():
-            digests = {digest_of(tensor) for _, tensor in data_in(data)}
-        self._waiting.append(_Waiting(batch, digests))
+        self._waiting.append(_Waiting(batch, set(digests)))
         self._yielded.append(batch)
+        return data
 
     def take_yielded(self) -> list[Batch]:
         """The batches since the last call, whether or not a pass has read them."""

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from harness.engines.layout_protocol import Chunks
 from harness.events.records import Batch, ForwardPass, Samples
 from harness.events.samples import data_in, main_input, samples_of, tensors_in
 from harness.events.tensors import digest_of
@@ -23,6 +24,7 @@ class OpenPass:
     device: torch.device
     digest: str
     random_state_before: str
+    micro_batch: int = 0
     samples: Samples | None = None
     batch: Batch | None = None
     batch_norm: BatchNorm = ""
@@ -41,6 +43,7 @@ class OpenPass:
     def record(self) -> ForwardPass:
         return ForwardPass(
             digest=self.digest,
+            micro_batch=self.micro_batch,
             samples=self.samples,
             batch=self.batch,
             batch_norm=self.batch_norm,
@@ -57,6 +60,21 @@ class Passes:
         self._frozen: list[OpenPass] = []  # whose output needs no gradient
         # By model and mode, the module or function that was given the samples in this step.
         self._entry_points: dict[tuple[Model | None, bool], object] = {}
+        # How often the step has called each module or function at which a micro-batch begins.
+        self._calls: dict[int, int] = {}
+        self.micro_batch = 0  # the number of the latest
+
+    @property
+    def next_micro_batch(self) -> int:
+        return next(iter(self._calls.values()), 0)
+
+    def count_call(self, called: object, model: Model | None) -> None:
+        """A micro-batch begins at the first module that trains, and anew at a pipeline's chunks."""
+        trains = not (model and model.is_frozen)
+        is_a_chunk = model is not None and isinstance(model.root, Chunks)
+        if trains and (is_a_chunk or not self._calls or id(called) in self._calls):
+            self.micro_batch = self._calls.get(id(called), 0)
+            self._calls[id(called)] = self.micro_batch + 1
 
     @property
     def has_gradient(self) -> bool:
@@ -69,6 +87,7 @@ class Passes:
         forward = OpenPass(
             model=model,
             device=device,
+            micro_batch=self.micro_batch,
             digest="".join(digest_of(tensor) for _, tensor in data),
             random_state_before=_random_state(device),
             takes_activations=any(tensor.requires_grad for _, tensor in tensors_in(inputs)),
@@ -117,6 +136,7 @@ class Passes:
             # A pipeline's stage may be frozen, or start its backward pass behind its output.
             used = [forward for forward in self._open if forward.is_training]
         self._open, self._frozen, self._entry_points = [], [], {}
+        self._calls, self.micro_batch = {}, 0
         return [forward.record() for forward in used]
 
 

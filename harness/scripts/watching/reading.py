@@ -67,7 +67,7 @@ class StepReader:
         self.store = store
         self.is_baseline, self.keeps_gradients = plan.is_baseline, plan.keeps_gradients
         # A baseline that is given the command's weights need not store them again.
-        self.keep_before = Keep.DIGEST if plan.forced else Keep.VALUES
+        self.keep_before = Keep.DIGEST if plan.forced or plan.keeps_samples else Keep.VALUES
         self.keep_after = Keep.DIGEST if plan.is_baseline else Keep.VALUES
         if plan.keeps_weights:
             self.keep_before = self.keep_after = Keep.VALUES

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -24,12 +25,15 @@ from harness.scripts.watching.clipping import Clipping
 from harness.scripts.watching.copies import MovingAverages
 from harness.scripts.watching.disk import require_room
 from harness.scripts.watching.forcing import Forcing
+from harness.scripts.watching.giving import Giving
+from harness.scripts.watching.keeping import Keeping
 from harness.scripts.watching.loaders import Loaders
 from harness.scripts.watching.models import Model, Models
 from harness.scripts.watching.module_runs import ModuleRuns
 from harness.scripts.watching.passes import Passes
 from harness.scripts.watching.reading import StepReader, StepReading, has_gradient, parts_of
 from harness.scripts.watching.refusing import DRY_RUN, wait_for_the_end
+from harness.scripts.watching.sample_values import Handler, SampleValues
 from harness.scripts.watching.stepped_copies import SteppedCopies
 from harness.startup.imports import START
 from harness.topology import Groups
@@ -99,6 +103,7 @@ class Recorder:
         self.loaders = Loaders()
         self.passes = Passes(self.loaders)
         self.clipping = Clipping()
+        self.sample_values: SampleValues | None = None  # only in the runs of a hand-over
         self.module_runs = ModuleRuns()
         self.copies = SteppedCopies()
         # What the hooks have seen so far.
@@ -135,6 +140,14 @@ class Recorder:
     @property
     def plan(self) -> Plan:
         return self._plan
+
+    def begin_hand_over(self, is_training: Callable[[], bool]) -> None:
+        handler: Handler = Keeping(self._store)
+        if self._plan.given_samples:
+            handler = Giving(Path(self._plan.given_samples), step=lambda: self.count.step + 1)
+        self.sample_values = SampleValues(handler, self.passes, is_training)
+        self.sample_values.install()
+        self.loaders.hand_over = self.sample_values.batch_yielded
 
     @property
     def count(self) -> StepCount:
@@ -263,6 +276,7 @@ class Recorder:
             self._folder.tell(ANOTHER_LAUNCH, environment.script())
             wait_for_the_end()
         self.stop_if_done()
+        kept, handed_over = self.sample_values.end_step() if self.sample_values else ([], None)
         self.count.begin_step()
 
         first_names: dict[str, str] = {}
@@ -289,6 +303,8 @@ class Recorder:
             process=self._describe_process(),
             passes=self.passes.take(),
             batches=self.loaders.take_yielded(),
+            kept=kept,
+            handed_over=handed_over,
             losses=[loss.item() for loss in self._losses],
             working=working,
             first_names=first_names,

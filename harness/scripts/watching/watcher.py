@@ -28,6 +28,7 @@ class Call(NamedTuple):
 
     model: Model | None
     forward: OpenPass | None  # None without gradients
+    inputs: tuple[Any, Any]  # its arguments and keywords, which in a baseline may be the command's
 
 
 class Watcher:
@@ -46,10 +47,16 @@ class Watcher:
         self.recorder.begin_run(folder, plan, seeds.start(plan.seeds))
         if plan.other_random_numbers:
             seeds.draw_other_numbers()
+        if plan.keeps_samples or plan.given_samples:
+            self.recorder.begin_hand_over(self._is_training)
         if plan.without_dropout:
             self.recorder.dropout_rates = self._patches.enter_context(
                 dropout.calls_without_effect()
             )
+
+    def _is_training(self) -> bool:
+        is_busy = self.steps.is_under_way or self.is_in_a_trial
+        return self.has_an_optimizer and not is_busy and not torch.utils.data.get_worker_info()
 
     def optimizer_built(self, optimizer: Any) -> None:
         if self.steps.is_under_way:  # it is an engine's helper, or the replay's
@@ -87,6 +94,8 @@ class Watcher:
             if torch._C._current_graph_task_id() != -1:  # it is part of a backward pass
                 return compiled(*args, **kwargs)
             call, output = self.begin_call(compiled, args, kwargs), None
+            if call:
+                args, kwargs = call.inputs
             try:
                 output = compiled(*args, **kwargs)
             finally:
@@ -119,12 +128,17 @@ class Watcher:
             for _, tensor in tensors_in((args, kwargs)):
                 if spec := spec_of(tensor):
                     observed.note_activation(spec.mesh, spec.placements)
-        if torch.is_grad_enabled():
-            return Call(model, recorder.passes.begin(called, model, (args, kwargs)))
+        inputs, is_a_pass = (args, kwargs), torch.is_grad_enabled()
+        if is_a_pass:
+            recorder.passes.count_call(called, model)
+        if recorder.sample_values:
+            inputs = recorder.sample_values.call_begins(inputs, is_a_pass)
+        if is_a_pass:
+            return Call(model, recorder.passes.begin(called, model, inputs), inputs)
         # A frozen model, or a part of one that trains, may run without gradients in each step.
         if not (model and (model.is_frozen or (called.training and not model.is_all_in(called)))):
             recorder.notice("evaluation")
-        return Call(model, forward=None)
+        return Call(model, forward=None, inputs=inputs)
 
     @guarded
     def end_call(self, call: Call, output: Any) -> None:
@@ -134,6 +148,8 @@ class Watcher:
             self.recorder.passes.end(call.forward, output)
             if call.model and call.forward.samples:
                 self.recorder.read_working_weights(call.model)
+        if self.recorder.sample_values:
+            self.recorder.sample_values.call_ended(call.forward, output)
 
     @guarded
     def gradients_cleared(self, holder: Any) -> None:
