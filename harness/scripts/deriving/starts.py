@@ -164,9 +164,11 @@ def free_port() -> int:
 def _added_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """Those that the user's line, a shell script or a launcher's config has set."""
     ours = uploads.variables(is_baseline=False, scratch=Path())
+    # Accelerate passes each variable on in upper case too.
+    inherited_as = {name.upper(): value for name, value in os.environ.items()} | dict(os.environ)
     added = {}
     for name, value in environment.items():
-        inherited = os.environ.get(name)
+        inherited = inherited_as.get(name)
         if name in ("PATH", "PYTHONPATH"):
             value, inherited = _without_our_folders(value), _without_our_folders(inherited or "")
         is_the_users = not (name in ours or is_from_a_launcher(name))
