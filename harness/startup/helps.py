@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 BATCH_TIMES = "SHARDCHECK_BATCH_TIMES"  # each DataLoader's batches are so many times larger
 WHOLE_BATCH = "SHARDCHECK_WHOLE_BATCH"  # it gets all the command's samples, however few it draws
+GROUP = "SHARDCHECK_GROUP"  # a process group of one rank is made, if it uses one and has made none
 DEVICES = "SHARDCHECK_DEVICES"  # Lightning uses so many
 UNSHARDED = "SHARDCHECK_UNSHARDED"  # FSDP and ZeRO keep whole copies, as DDP does
 CONFIG = "SHARDCHECK_CONFIG"  # `name=value` for entries of the configs that its arguments name

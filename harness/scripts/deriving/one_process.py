@@ -27,6 +27,7 @@ from harness.startup import helps
 MOST_TRIES = 14
 _REFUSED_ITS_FLAGS = re.compile(r"error: (argument|unrecognized|the following)|usage: ")
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemoryError|can't allocate memory|exit status 137")
+_HAS_NO_GROUP = "Default process group has not been initialized"
 _WITHOUT_SHARDS = ("plain torch", "DDP")
 
 
@@ -189,6 +190,8 @@ class Search:
             if not _REFUSED_ITS_FLAGS.search(self._last_error):
                 as_a_rank = self._unsharded(turned_off.as_the_only_rank(self._port))
                 yield _Way(as_a_rank, self._prepares_files)
+                if _HAS_NO_GROUP in self._last_error:
+                    yield _Way(as_a_rank.with_variables({helps.GROUP: "1"}), self._prepares_files)
         as_a_rank = start.as_the_only_rank(self._port).with_variables(start.engine_variables)
         if self.sizes.ranks > self.sizes.data_ranks or self._command_has_shards_by_hand():
             for changed in parallelism.with_unnamed_groups_off(as_a_rank, self.sizes):

@@ -86,7 +86,7 @@ def without_sharding(start: Start) -> list[Start]:
     switches = [f for f in named(flags, _OF_SHARDING) if f.value not in ("0", "1", "false")]
     if not _deepspeed_has_the_optimizer(start):
         switches += named(flags, _DEEPSPEED)
-    choices = [f for f in flags if f.name and re.fullmatch(_SHARDING_ENGINE, f.value or "")]
+    choices = [f for f in flags if re.fullmatch(_SHARDING_ENGINE, f.value or "")]
     choices = [flag for flag in choices if flag not in switches and not _names_a_place(flag)]
     stages = [flag for flag in named(flags, _ZERO_STAGE) if flag.value != "0"]
     off = dict.fromkeys(switches)

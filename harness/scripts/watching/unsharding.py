@@ -27,6 +27,7 @@ _LIGHTNINGS_CONNECTORS = (
 )
 _PATCHES = {
     helps.BATCH_TIMES: {"torch.utils.data": "enlarge_batches"},
+    helps.GROUP: {"torch.distributed.distributed_c10d": "make_a_group_when_needed"},
     helps.DEVICES: dict.fromkeys(_LIGHTNINGS_CONNECTORS, "set_lightnings_devices"),
     helps.UNSHARDED: {
         "torch.distributed.fsdp": "unshard_fsdp",
@@ -53,6 +54,17 @@ def enlarge_batches(data: Any) -> None:
         original(sampler, *args, **kwargs)
         if not isinstance(sampler.batch_size, _Enlarged):
             sampler.batch_size = _Enlarged(sampler.batch_size * int(os.environ[helps.BATCH_TIMES]))
+
+
+def make_a_group_when_needed(c10d: Any) -> None:
+    @around(c10d, "_get_default_group")
+    def default_group(original: Original) -> Any:
+        if not c10d.is_initialized():
+            backend = "nccl" if torch.cuda.is_initialized() else "gloo"
+            c10d.init_process_group(
+                backend, store=torch.distributed.HashStore(), rank=0, world_size=1
+            )
+        return original()
 
 
 def set_lightnings_devices(module: Any) -> None:
