@@ -1,6 +1,5 @@
 """The engine that a flag or a config asks for must be the one that ran."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 
 from harness.checkers.base import Checker, Doubt, Result
@@ -30,7 +29,8 @@ def engine_of(step: Step) -> str:
 
 def never_ran(asked: Mapping[str, str], ran: Collection[str]) -> dict[str, str]:
     """`ran` has the names of layouts, such as "FSDP2 with tensor and pipeline parallelism"."""
-    parts = [part for layout in ran for part in re.split(" with |-", layout)]  # as in Megatron-FSDP
+    parts = [part for layout in ran for part in layout.split(" with ")]
+    parts += [part.partition("-")[2] for part in parts]  # as in Megatron-FSDP
     parts += [f"{word.strip(',')} parallelism" for part in parts for word in part.split()[:-1]]
     return {
         engine: source
