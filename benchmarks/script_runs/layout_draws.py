@@ -46,8 +46,7 @@ def _by_hand(draw: random.Random, seed: int) -> Comparison:
         # DDP's own reduction does not expect several forward passes before a backward pass.
         kinds = ["none", "zero", "fsdp"] + (["ddp"] if sizes["pp"] == 1 else [])
         flags.append(f"--shard={draw.choice(kinds)}")
-    # Where stages and experts both renumber, other weights need a `--layout` function.
-    if draw.random() < 0.4 and not (has_experts and sizes["pp"] > 1):
+    if draw.random() < 0.4:
         flags.append("--redraw")
     baseline = _line(1, "by_hand", both)
     if draw.random() < 0.1 and "--redraw" not in flags:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from harness.events.recording import Recording
+from harness.events.steps import Step
 from harness.events.tensors import TensorStore
 from harness.placing.held import Held, grouped, numbers_in, role_of
 from harness.placing.pieces import Piece, Pieces, all_of, piece_of, positions_in
@@ -143,8 +144,9 @@ Whole = list[Replicas]  # its shards, in order
 class Roles:
     """Guesses from names and shapes."""
 
-    def __init__(self, run: Recording, baseline: Sequence[Held], store: TensorStore) -> None:
-        self._store, self._baseline = store, baseline
+    def __init__(self, run: Recording, command: Sequence[Held], baseline: Sequence[Held]) -> None:
+        self._store, self._baseline = run.store, baseline
+        self._stages = _stages_of(run.steps[0], command)
         self._roles = {role for held in baseline for role in held.roles}
         self.ways_to_fuse: dict[str, int] = {}  # by role, as far as calls of `place` have shown
         first, last = run.steps[0], run.steps[-1]
@@ -187,8 +189,8 @@ class Roles:
 
     def _place_role(self, ours: list[Held], theirs: list[Held], guess: Guess) -> dict[Held, Pieces]:
         for may_pad, tell in itertools.product((False, True), self._ways_to_tell_shards):
-            for their_wholes in _arrangements(theirs, lambda held: held, guess):
-                for our_wholes in _arrangements(ours, tell, guess):
+            for their_wholes in _arrangements(theirs, lambda held: held, guess, stages={}):
+                for our_wholes in _arrangements(ours, tell, guess, self._stages):
                     pairs = list(zip(our_wholes, their_wholes, strict=False))
                     axes = [_axis_of_the_cut(*pair, may_pad) for pair in pairs]
                     if len(our_wholes) == len(their_wholes) and None not in axes:
@@ -252,7 +254,7 @@ class Roles:
 
 
 def _arrangements(
-    tensors: list[Held], tell: Callable[[Held], Hashable], guess: Guess
+    tensors: list[Held], tell: Callable[[Held], Hashable], guess: Guess, stages: Mapping[int, int]
 ) -> Iterator[list[Whole]]:
     """The ways to join them into whole tensors, in the order of the layers. Few shards first."""
     by_name = [grouped(same_name, tell) for same_name in grouped(tensors, lambda held: held.name)]
@@ -265,13 +267,26 @@ def _arrangements(
             for index in range(stride):
                 adjacent = shards[index * count : (index + 1) * count]
                 wholes.append(adjacent if guess.are_shards_adjacent else shards[index::stride])
-        yield sorted(wholes, key=lambda whole: _place_in_the_model(whole[0][0], guess))
+        yield sorted(wholes, key=lambda whole: _place_in_the_model(whole[0][0], guess, stages))
 
 
-def _place_in_the_model(held: Held, guess: Guess) -> tuple[int, ...]:
-    numbers = numbers_in(held.name)
-    split = {"stages": 0, "experts": len(numbers) - 1, "in turns": len(numbers)}[guess.numbering]
-    return (*numbers[:split], held.ranks[0], *numbers[split:])
+def _stages_of(step: Step, tensors: Sequence[Held]) -> dict[int, int]:
+    """By rank, the lowest of its stage: of the ranks that start a tensor alike, as a router."""
+    stages = {rank: rank for rank in step.ranks}
+    drawn = (held for held in tensors if not held.is_constant)
+    for alike in grouped(drawn, lambda h: (h.name, h.initial, h.ranks[0] in step.losses)):
+        ranks = [rank for held in alike for rank in held.ranks]
+        stages |= dict.fromkeys(ranks, min(stages[rank] for rank in ranks))
+    return stages
+
+
+def _place_in_the_model(held: Held, guess: Guess, stages: Mapping[int, int]) -> tuple[int, ...]:
+    numbers, rank = numbers_in(held.name), held.ranks[0]
+    if guess.numbering == "stages":
+        return (rank, *numbers)
+    if guess.numbering == "experts":
+        return (stages.get(rank, 0), *numbers[:-1], rank, *numbers[-1:])
+    return (*numbers, rank)
 
 
 def _length(whole: Whole, axis: int) -> int:

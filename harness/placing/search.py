@@ -5,6 +5,7 @@ alike draws some rows that the baseline has too, and those would place a shard b
 """
 
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -41,6 +42,11 @@ def placements(command: Recording, survey: Recording, layout: str | None) -> Ite
             yield search.placement(placed, guessed)
             if not guessed or len(seen) == MOST_PLACEMENTS:
                 return
+    if not seen and (lacking := search.lacking()):
+        raise CannotJudge(
+            f"the baseline trains parameters that the command lacks: {shortlist(lacking)}. Its "
+            "other weights were all found, so either a layer is on no rank, or the models differ"
+        )
     if not seen:
         raise CannotJudge(
             "the command's tensors cannot be placed in the baseline's, by their values or by their "
@@ -64,11 +70,11 @@ class _Search:
             by_name |= {name: held for held, name in self._source_names.items()}
             self._given = place_by_function(layout, self._ours, by_name, self._store)
         self._neighbours = Neighbours(self._ours, self._theirs, self._store)
-        self._roles = Roles(command, self._theirs, self._store)
+        self._roles = Roles(command, self._ours, self._theirs)
 
     def attempts(self) -> Iterator[tuple[Placed, set[Held]]]:
         """Each with those of its tensors that are guessed."""
-        by_values = self._by_values()
+        by_values = self._in_whole_roles(self._by_values, beside=self._given)
         starts = [by_values, {}] if by_values else [by_values]
         yield from (self._completed(start, Guess()) for start in starts)
         ways = self._roles.ways_to_fuse
@@ -81,6 +87,7 @@ class _Search:
                 for fused, start in itertools.product(fusions, starts):
                     yield self._completed(start, Guess(fused, numbering, is_adjacent))
 
+    @functools.cached_property
     def _by_values(self) -> Placed:
         dtypes = {part.dtype for held in (*self._ours, *self._theirs) for part in held.parts}
         dtype = torch.float16 if torch.float16 in dtypes else torch.bfloat16
@@ -91,13 +98,11 @@ class _Search:
             if not pieces and namesake and namesake.shape != alike[0].shape:
                 pieces = lines.find_block(alike[0], namesake)
             found |= dict.fromkeys(alike, pieces) if pieces else {}
-        return self._in_whole_roles(found, beside=self._given)
+        return found
 
     def _completed(self, by_values: Placed, guess: Guess) -> tuple[Placed, set[Held]]:
         placed = self._given | by_values
-        drawn = [
-            held for held in self._left(placed) if len(held.shape) > 1 and not held.is_constant
-        ]
+        drawn = list(filter(_is_a_drawn_matrix, self._left(placed)))
         by_roles = self._roles.place(drawn, _sources(placed), guess)
         placed |= by_roles
         beside = {held: self._neighbours.place(held, placed) for held in self._left(placed)}
@@ -180,6 +185,14 @@ class _Search:
         ]
         return named or [f"the baseline's {held.name} {list(held.shape)}" for held in theirs]
 
+    def lacking(self) -> tuple[str, ...]:
+        """The baseline's matrices of which the command has nothing, if it has no others."""
+        found = self._given | self._by_values
+        if any(map(_is_a_drawn_matrix, self._left(found))):
+            return ()
+        sources = _sources(found)
+        return tuple(h.name for h in self._theirs if _is_a_drawn_matrix(h) and h not in sources)
+
     def placement(self, placed: Placed, guessed: set[Held]) -> Placement:
         method = "by their names and shapes" if guessed else "by their initial values"
         return placement_of(
@@ -196,6 +209,10 @@ def _as_one(replicas: list[Held]) -> Held:
     names = dict.fromkeys(name for held in replicas for name in (held.name, *held.aliases))
     ranks = tuple(rank for held in replicas for rank in held.ranks)
     return dataclasses.replace(replicas[0], ranks=ranks, aliases=tuple(names)[1:])
+
+
+def _is_a_drawn_matrix(held: Held) -> bool:
+    return len(held.shape) > 1 and not held.is_constant
 
 
 def _sources(placed: Placed) -> set[Held]:

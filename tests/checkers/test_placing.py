@@ -277,6 +277,15 @@ def test_what_cannot_be_placed_is_named():
         next(placements(command, whole_run(model(seed=1, **QKV)), layout=None))
 
 
+def test_layers_that_are_on_no_stage_are_named():
+    weights = model(**LAYERS)
+    command = cut_run(renumbered(lambda r: [r], "layers"), weights, gradients_of(weights))
+    with pytest.raises(
+        CannotJudge, match=r"the command lacks: layers\.2\.linear\.weight, layers\.3"
+    ):
+        next(placements(command, whole_run(weights), layout=None))
+
+
 def test_elements_that_only_the_baseline_trains_are_no_padding():
     weights = model(words__weight=(16, 8))
     command = recording(one_rank({"words.weight": weights["words.weight"][:13]}))
