@@ -37,6 +37,11 @@ def divided_twice_inside_the_step() -> str:
 
 
 @cause
+def scaled_by_its_shard() -> str:
+    return "the optimizer may take the norm of each rank's shard for the whole tensor's"
+
+
+@cause
 def other_weight_decay(is_less: bool) -> str:
     return f"the step decays them {'less' if is_less else 'more'} than the baseline's"
 

@@ -69,6 +69,8 @@ def _explanations(
     explained = multiple.truth * min(excess, abs(multiple.factor))
     if excess > LEAST_FACTOR and multiple.rest < UNEXPLAINED * explained:
         why = why_this_factor(multiple.factor, ranks=len(step.data_ranks))
+        if name in step.placed and not why:
+            why = causes.scaled_by_its_shard()
         yield causes.multiple_of_the_step(multiple.factor, why)
     first, last = _longest_standstill(move)
     rest = torch.cat([(move - expected)[:first], (move - expected)[last + 1 :]])

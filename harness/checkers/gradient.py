@@ -25,7 +25,7 @@ from harness.checkers.effect import Effects
 from harness.checkers.effect_causes import why_copies_differ
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
 from harness.checkers.handed_over import Completeness
-from harness.checkers.reducing_optimizers import has_an_open_scale
+from harness.checkers.reducing_optimizers import may_step_with_another
 from harness.checkers.replicas import compare_gradients, failing_tensors, require_equal_replicas
 from harness.checkers.sample_order import swaps_by_step, why_repeated
 from harness.events.recording import Recording
@@ -133,7 +133,7 @@ class Gradients(Checker):
 
     def _is_not_what_it_steps_with(self, figure: Figure, step: Step) -> bool:
         """As after a reduce-scatter in place, which leaves the other ranks' shards unreduced."""
-        if not (has_an_open_scale(step, figure.tensor) and figure.fit and figure.fit.truth):
+        if not (may_step_with_another(step, figure.tensor) and figure.fit and figure.fit.truth):
             return False
         return self._effects.vouches_for(figure.tensor, figure.fit.rest / figure.fit.truth)
 
@@ -174,7 +174,7 @@ def _feeds_alike(pair: StepPair, calibration: Calibration) -> bool:
     """Whether the two optimizers may have had the same gradient, so that their steps compare."""
     wrong = calibration.wrong(pair)
     if wrong:
-        return pair.match.is_same and all(has_an_open_scale(pair.ours, name) for name in wrong)
+        return pair.match.is_same and all(may_step_with_another(pair.ours, name) for name in wrong)
     return math.isfinite(pair.size)
 
 

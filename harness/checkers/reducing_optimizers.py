@@ -36,6 +36,12 @@ def has_an_open_scale(step: Step, name: str) -> bool:
     return name in step.averaged or _reads_main_grad(step, name)
 
 
+def may_step_with_another(step: Step, name: str) -> bool:
+    """Whether the gradient that was read need not be the one that the optimizer stepped with."""
+    groups = step.groups.get(name, ())
+    return name in step.averaged or any(g.optimizer.gradients != "grad" for g in groups)
+
+
 def _possible_factors(step: Step, name: str) -> set[float]:
     """By which an optimizer may multiply the mean of what the ranks give it."""
     ranks = len(step.data_ranks)

@@ -181,7 +181,8 @@ class Optimizer(Struct, frozen=True, omit_defaults=True):
     pickled: Part | None = None
     tensor_settings: tuple[str, ...] = ()  # the settings that it keeps as tensors
     communicates: bool = False  # it is none of torch's, and has called a collective in a step
-    gradients: Literal["grad", "main_grad", "unseen"] = "grad"  # where it takes them from
+    # Where its gradients are. Those that it sets itself are read as its step ends.
+    gradients: Literal["grad", "main_grad", "set_in_step", "unseen"] = "grad"
 
 
 class ParamGroup(Struct, frozen=True, omit_defaults=True):

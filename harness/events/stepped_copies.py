@@ -39,6 +39,14 @@ def with_copies_placed(steps: list[Step]) -> list[Step]:
     return [step for _, launch in launches for step in _Launch(list(launch)).steps()]
 
 
+def _steps_a_copy(event: OptimizerStepped) -> bool:
+    copies = filter(is_a_copy, event.before)
+    return event.is_skipped or any(
+        name in event.gradients or event.after[name].digest != event.before[name].digest
+        for name in copies
+    )
+
+
 def _weights_found_by(step: Step, rank: int) -> Parts:
     """The model's weights as its script had left them, before a baseline was given others."""
     events = [event for event in step.stepped if event.rank == rank and event.copied]
@@ -50,8 +58,12 @@ class _Launch:
         self._steps, self._store = steps, steps[0].store
         placer = CopyPlacer(steps[0].process.world_size)
         self._places: _Places = {rank: self._place(rank, placer) for rank in steps[0].ranks}
-        self._placed = self._covered_names()
-        self._unplaced = self._names_to_judge_by_effect()
+        self._placed, self._unplaced = set[str](), set[str]()
+        # Otherwise the optimizer holds stray tensors, and the parameters are in none.
+        self._are_stepped = any(map(_steps_a_copy, (e for s in steps for e in s.stepped)))
+        if self._are_stepped:
+            self._placed = self._covered_names()
+            self._unplaced = self._names_to_judge_by_effect()
 
     def _place(self, rank: int, placer: CopyPlacer) -> dict[str, Placed]:
         turns: dict[str, list[tuple[int, OptimizerStepped]]] = defaultdict(list)
@@ -124,7 +136,7 @@ class _Launch:
                     if event.rank not in ranks_seen:
                         translated = self._with_unplaced(translated, following)
                     ranks_seen.add(event.rank)
-                    event = translated
+                    event = translated if self._are_stepped else replace(translated, strays=1)
                 stepped.append(replace(event, copied={}, copy_names=frozenset()))
             copy_names = frozenset().union(*(event.copy_names for event in step.stepped))
             began = {rank: _without(began, copy_names) for rank, began in step.began.items()}

@@ -117,8 +117,8 @@ def require_judgeable(run: Recording) -> None:
         has_unheld = any(began.with_gradient - run.trained for began in step.began.values())
         if has_unheld and any(model_prefix(name).startswith(NO_MODULE) for name in step.gradients):
             raise CannotJudge(
-                "the optimizer steps copies of parameters that a library has sharded, "
-                "which cannot be read"
+                "the optimizer steps copies of the model's parameters, which cannot be read if a "
+                "library shards the model, or if another optimizer holds the parameters themselves"
             )
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 STYLES = ["plain", "masters", "shards", "flat", "scaled", "owners", "gathers"]
-STYLES += ["reduces", "main_grad", "in_place", "muon"]  # of an optimizer of the script's own
+STYLES += ["subclass", "wrapper", "reduces", "main_grad", "in_place", "muon"]
 FAULTS = ["none", "sum", "unreduced", "ungathered", "stale", "momentum", "twice"]
 parser = argparse.ArgumentParser()
 parser.add_argument("--style", choices=STYLES, default="plain")
@@ -129,6 +129,33 @@ class Shards:
             gather_into(parameter, shard / self.scale)
 
 
+class Subclass(torch.optim.AdamW):
+    """As `Shards`. Its shards get their gradients only inside its own step."""
+
+    def __init__(self):
+        self.shards = [shard_of(parameter) for parameter in parameters]
+        super().__init__(self.shards, lr=args.lr, weight_decay=0.1)
+
+    def step(self):
+        for parameter, shard in zip(parameters, self.shards, strict=True):
+            shard.grad = shard_of(reduced(parameter, parameter.grad))
+        super().step()
+        for parameter, shard in zip(parameters, self.shards, strict=True):
+            gather_into(parameter, shard)
+
+
+class Wrapper(torch.optim.Optimizer):
+    """It lists the parameters, and leaves the step to an optimizer of their shards."""
+
+    def __init__(self):
+        super().__init__(parameters, {})
+        self.shards = Shards()
+        self.inner = self.shards.inner
+
+    def step(self):
+        self.shards.step()
+
+
 class Flat:
     """ZeRO-1, with a shard of one flat buffer."""
 
@@ -236,7 +263,7 @@ class Reduces(torch.optim.Optimizer):
 
 
 KINDS = {"plain": Plain, "masters": Masters, "shards": Shards, "scaled": Shards, "flat": Flat}
-KINDS |= {"owners": Owners, "gathers": Gathers}
+KINDS |= {"owners": Owners, "gathers": Gathers, "subclass": Subclass, "wrapper": Wrapper}
 optimizer = KINDS.get(args.style, Reduces)()
 if args.fault == "stale":  # as if a checkpoint were loaded after the copies were made
     faulty.data.mul_(0.5)

@@ -87,8 +87,8 @@ class StepReader:
                 id(s.stepped): n for n, s in spans.items() if s.stepped.shape == s.region.shape
             }
             description = describe(optimizer, len(self._optimizers), names, self.store)
-            if description.torch_class is None and any(map(_has_a_main_grad, spans.values())):
-                description = replace(description, gradients="main_grad")
+            if description.torch_class is None:
+                description = _with_its_source(description, spans)
             self._optimizers[id(optimizer)] = optimizer, description
         return self._optimizers[id(optimizer)][1]
 
@@ -133,6 +133,7 @@ class StepReading:
         self._shard_shapes: dict[str, tuple[int, ...]] = {}
         self._flat_norm_roundings: dict[int, float] = {}
         self._to_replay_whole: set[str] = set()
+        self._to_read_last: dict[str, Span] = {}
 
     @property
     def has_read_gradients(self) -> bool:
@@ -164,7 +165,9 @@ class StepReading:
             given = span.stepped.grad
             if description.gradients == "main_grad" and _has_a_main_grad(span):
                 given = given if has_gradient(span.stepped) else cast(Any, span.stepped).main_grad
-            if given is not None:
+            if description.gradients == "set_in_step":
+                self._to_read_last[name] = span
+            elif given is not None:
                 self._read_gradient(name, span, given, divisor, name not in replayed_elsewhere)
 
     def _read_gradient(
@@ -227,6 +230,9 @@ class StepReading:
 
     def finish(self, rank: int, step: int) -> OptimizerStepped:
         reader = self._reader
+        for name, span in self._to_read_last.items():
+            if has_gradient(span.stepped):  # or the step has cleared it again
+                self._read_gradient(name, span, cast(Tensor, span.stepped.grad), 1.0, is_ours=True)
         new_weights = self._read_masters()
         state_after = self._record_state(self._read_state(), known=self._state_before)
         updates, replay_error = reader.replay.compare(new_weights, state_after)
@@ -337,6 +343,16 @@ def _optimizer_state(reader: ModelReader) -> dict[str, dict[str, Any]]:
 def _keep(name: str, otherwise: Keep) -> Keep:
     """A copy is placed by its values, and then cut into its parameters."""
     return Keep.VALUES if is_a_copy(name) else otherwise
+
+
+def _with_its_source(description: Optimizer, spans: Mapping[str, Span]) -> Optimizer:
+    """As the first step of an optimizer of the script's own begins."""
+    copies = [span.stepped for name, span in spans.items() if is_a_copy(name)]
+    if copies and not any(map(has_gradient, copies)):
+        return replace(description, gradients="set_in_step")
+    if any(map(_has_a_main_grad, spans.values())):
+        return replace(description, gradients="main_grad")
+    return description
 
 
 def _has_a_main_grad(span: Span) -> bool:

@@ -206,7 +206,8 @@ class Recorder:
             return
         if environment.rank() == 0 and not self._plan.is_baseline:
             layouts = [layout_of(met.root) for met in self._met]
-            require_room(self._folder, self._plan, layouts, self.needs_whole_gradients)
+            keeps_gradients = self.needs_whole_gradients or bool(self.copies.copied_names)
+            require_room(self._folder, self._plan, layouts, keeps_gradients)
         weights = layout_of(model.root).reader.working_weights()
         self._initial_weights |= parts_of(model, weights, self._store, Keep.VALUES)
 

@@ -21,7 +21,7 @@ from harness.engines.reader import ModelReader
 from harness.events.records import COPIES, Parts
 from harness.events.tensors import Keep, TensorStore
 from harness.scripts.watching.models import Model
-from harness.scripts.watching.optimizers import tensors_of
+from harness.scripts.watching.optimizers import only_wraps, tensors_of, torch_class_of
 from harness.scripts.watching.reading import has_gradient, parts_of
 
 
@@ -46,6 +46,10 @@ class SteppedCopies:
         layout = layout_of(model.root)
         if not is_plain(layout):
             return
+        for key, optimizer in list(self._optimizers.items()):
+            if only_wraps(optimizer):  # it may list the parameters, and have others step copies
+                del self._optimizers[key]
+                self._undecided.pop(key, None)
         held = {id(t): t for optimizer in self._optimizers.values() for t in tensors_of(optimizer)}
         parameters = layout.reader.parameters.items()
         unheld = {name: p for name, p in parameters if p.requires_grad and id(p) not in held}
@@ -90,7 +94,9 @@ class SteppedCopies:
         if len(copies) < len(tensors):
             in_models = _ids_of_parameters(layouts.values())
             copies = [tensor for tensor in copies if id(tensor) not in in_models]
-        return copies if any(map(has_gradient, copies)) else []
+        # One of the script's own may give its copies their gradients only inside its step.
+        may_fill_them = torch_class_of(optimizer) is None and len(copies) == len(tensors)
+        return copies if may_fill_them or any(map(has_gradient, copies)) else []
 
     @property
     def are_stepped(self) -> bool:
