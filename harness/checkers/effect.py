@@ -110,7 +110,7 @@ class Effects:
         for name in filter(self.names.__contains__, ours.before):
             if _is_unfinished(ours, name) or _is_unfinished(theirs, self._their_name(name)):
                 continue
-            expected = self._baselines_move(self._baseline.run, ours.number, name)
+            expected = self._expected_move(ours, name)
             if expected is None:
                 self._cannot_be_read.add(name)
                 continue
@@ -119,23 +119,26 @@ class Effects:
     def _their_name(self, name: str) -> str:
         return self._baseline.run.steps[0].first_names.get(name, name)
 
-    def _baselines_move(self, recording: Recording, number: int, name: str) -> Tensor | None:
-        """None if it was not kept.
+    def _expected_move(self, step: Step, name: str) -> Tensor | None:
+        move = _difference(step.after.whole(name), step.before.whole(name))
+        moves = self._baselines_moves(self._baseline.run, step.number, name)
+        return min(moves, key=lambda expected: distance(move, expected), default=None)
 
-        An optimizer with copies goes on from the weights that it left, and not from those that it
-        was given. A move that is measured from the wrong ones is the larger.
+    def _baselines_moves(self, recording: Recording, number: int, name: str) -> list[Tensor]:
+        """From the weights that it was given, and from those that it had left. Empty if not kept.
+
+        An optimizer with unseen copies goes on from the latter. Which it does shows by which fits.
         """
         step, their_name = recording.steps[number - 1], self._their_name(name)
         if their_name not in step.before:
-            return torch.zeros(self._run.steps[number - 1].before.parts(name)[0].region.shape)
+            return [torch.zeros(self._run.steps[number - 1].before.parts(name)[0].region.shape)]
         parts = (*step.before.parts(their_name), *step.after.parts(their_name))
         if _is_unfinished(step, their_name) or not all(part.has_values for part in parts):
-            return None
+            return []
         given, new = step.before.whole(their_name), step.after.whole(their_name)
         earlier = [s for s in recording.steps[: number - 1] if their_name in s.after]
         left = earlier[-1].after.whole(their_name) if earlier else self._baselines_start(their_name)
-        start = left if left is not None and distance(new, left) < distance(new, given) else given
-        return _difference(new, start)
+        return [_difference(new, start) for start in (given, left) if start is not None]
 
     def _baselines_start(self, their_name: str) -> Tensor | None:
         first = self._baseline.run.steps[0]
@@ -149,11 +152,10 @@ class Effects:
         look = look or CloserLook(1, NOISE_MARGIN)
         for number, moves in self._moves.items():
             for name, move in moves.items() if number <= len(moved.steps) else ():
-                again = self._baselines_move(moved, number, name)
-                first = self._baselines_move(self._baseline.run, number, name)
-                if again is not None and first is not None:
-                    bound = _noise_bound(again, first, look)
-                    move.noise_bound = max(move.noise_bound, bound)
+                again = self._baselines_moves(moved, number, name)
+                first = self._baselines_moves(self._baseline.run, number, name)
+                bounds = (_noise_bound(*pair, look) for pair in zip(again, first, strict=False))
+                move.noise_bound = max(move.noise_bound, min(bounds, default=0.0))
 
     def calibrate(self, last_step: int) -> None:
         """The steps up to that one are to be judged. It runs the baseline if one of them fails."""
@@ -194,7 +196,7 @@ class Effects:
 
     def _why(self, number: int, name: str) -> Cause:
         step = self._run.steps[number - 1]
-        expected = self._baselines_move(self._baseline.run, number, name)
+        expected = self._expected_move(step, name)
         assert expected is not None
         earlier = [f[name] for n, f in self._figures.items() if n < number and name in f]
         was_right = any(map(_is_conclusive, earlier)) and all(f.passes for f in earlier)

@@ -39,9 +39,20 @@ def move_by(rule, gradient, state):
     return state["exp_avg"] / (state["exp_avg_sq"].sqrt() + 1e-9)
 
 
-def train(rule, weights_at, *, ranks=1, seed=0, sums=False, fault=None, sees_gradients=True):
+def train(
+    rule,
+    weights_at,
+    *,
+    ranks=1,
+    seed=0,
+    sums=False,
+    fault=None,
+    sees_gradients=True,
+    has_masters=False,
+):
     """`weights_at` gets a step's index and the last step's result. Returns events and weights."""
     steps, history, after, states = [], [], None, {name: {} for name in SHAPES}
+    masters = {}
     for index in range(STEPS):
         before = weights_at(index, after)
         rows = torch.arange(index * SAMPLES, (index + 1) * SAMPLES).chunk(ranks)
@@ -58,10 +69,12 @@ def train(rule, weights_at, *, ranks=1, seed=0, sums=False, fault=None, sees_gra
                 state.update({key: value.roll(12, 0) for key, value in state.items()})
             decay = 0.0 if here == "decay" else 0.1
             move = RATE * (move_by(rule, gradient, state) + decay * before[name].float())
-            move *= {"twice": 2, "never": 0}.get(here, 1)
+            move *= {"twice": 2, "never": 0, "a little": 1.01}.get(here, 1)
             if here == "half":
                 move[12:] = 0
-            after[name] = (before[name].float() - move).to(before[name].dtype)
+            start = masters[name] if has_masters and index else before[name].float()
+            masters[name] = start - move
+            after[name] = masters[name].to(before[name].dtype)
         dtypes = frozenset({before["first"].dtype})
         steps.append(
             [
@@ -82,7 +95,16 @@ def train(rule, weights_at, *, ranks=1, seed=0, sums=False, fault=None, sees_gra
     return steps, history
 
 
-def compared(rule, dtype=torch.float32, *, seed=0, ranks=2, baseline_ranks=1, **command):
+def compared(
+    rule,
+    dtype=torch.float32,
+    *,
+    seed=0,
+    ranks=2,
+    baseline_ranks=1,
+    baseline_masters=False,
+    **command,
+):
     initial = {
         name: (0.2 * drawn(*shape, seed=seed + index) + (name == "gain")).to(dtype)
         for index, (name, shape) in enumerate(SHAPES.items())
@@ -101,7 +123,7 @@ def compared(rule, dtype=torch.float32, *, seed=0, ranks=2, baseline_ranks=1, **
                 for name, w in history[index].items()
             }
 
-        return train(rule, given, ranks=baseline_ranks, seed=seed)[0]
+        return train(rule, given, ranks=baseline_ranks, seed=seed, has_masters=baseline_masters)[0]
 
     baseline = MadeUpBaseline(*baseline_steps(), rerun=baseline_steps)
     return judged(Gradients, recording(*steps), baseline)
@@ -132,6 +154,7 @@ def test_an_optimizer_may_sum_what_its_script_has_divided(rule):
         ("adam", torch.bfloat16, "unreduced", ("update", 1, "steps_with_one_ranks_gradient")),
         ("adam", torch.float32, "momentum", ("update", 2, "wrong_only_with_a_state")),
         ("adam", torch.float32, "decay", ("update", 1, "other_weight_decay")),
+        ("adam", torch.float32, "a little", ("update", 1, "other_effect")),
         ("adam", torch.bfloat16, "twice", ("update", 1, "multiple_of_the_step")),
         ("adam", torch.bfloat16, "never", ("update", 1, "not_moved")),
         ("adam", torch.bfloat16, "half", ("update", 1, "moved_in_part")),
@@ -140,6 +163,14 @@ def test_an_optimizer_may_sum_what_its_script_has_divided(rule):
 def test_a_fault_in_one_tensor(rule, dtype, fault, finding):
     result = compared(rule, dtype, fault=fault)
     assert (result.faults, result.first.tensors) == ([finding], ("second",))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("ours", "theirs"), [(True, False), (False, True), (True, True)])
+def test_either_optimizer_may_go_on_from_masters_that_are_not_seen(dtype, ours, theirs):
+    masters = {"has_masters": ours, "baseline_masters": theirs}
+    assert compared("adam", dtype, **masters).passes
+    assert compared("adam", dtype, fault="half", **masters).first.tensors == ("second",)
 
 
 def test_a_gradient_that_is_not_seen_is_judged_by_its_effect_alone():
