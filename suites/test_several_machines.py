@@ -104,3 +104,15 @@ def test_a_node_that_dies(start, machines, shared, dying, once_there_is):
     assert f"{machines[dying].name}) has died" in output
     assert not any(shared.glob("shardcheck-*"))
     assert machines[1 - dying].programs() == []
+
+
+def test_a_hang_shows_the_stacks_of_both_machines(start):
+    hanging = "    while number == 2 and os.environ['RANK'] == '1': __import__('time').sleep(9)\n"
+    text = Path(TRAIN).read_text().replace("    loss = ", f"{hanging}    loss = ")
+    Path("hang.py").write_text(text)
+    agents = start(lambda node: launch(node, "--batch 8").replace(TRAIN, "hang.py"))
+    for status, output in map(ended, agents):
+        assert status == 125, output
+        assert "hung after 1 steps" in output
+        assert "rank 0 is at" in output
+        assert "rank 1 is at" in output
