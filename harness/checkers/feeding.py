@@ -131,7 +131,7 @@ def _located(verdict: Verdict, locations: Sequence[Located]) -> Verdict:
         return verdict
     if first.diagnosis and first.diagnosis.is_a(replica_has_other_gradient):
         first = dataclasses.replace(first, diagnosis=located.cause or first.diagnosis)
-    elif first.quantity != "gradient":
+    elif first.quantity not in ("gradient", "gradient norm"):
         return verdict
     return dataclasses.replace(
         verdict, findings=(first, *others), first_module=located.first_module

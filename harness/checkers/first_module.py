@@ -35,7 +35,7 @@ WRONG_OUTPUT = "its output is the first that is not the baseline's"
 WRONG_BACKWARD = "its backward pass is the last that is given the right gradient"
 IN_CLIPPING = "no module stands out: the gradients go wrong as they are clipped"
 _REDUCTION = "at how gradients are reduced and scaled"
-_EVERYWHERE = f"no module stands out: look at the loss, and {_REDUCTION}"
+EVERYWHERE = f"no module stands out: look at the loss, and {_REDUCTION}"
 
 
 class FirstModule(NamedTuple):
@@ -55,7 +55,7 @@ def first_module(
     order = _Order(reference, trained)
     spoiled = [name for name in order.owners if any(t in wrong for t in order.tensors[name])]
     if not spoiled:
-        return FirstModule("", _EVERYWHERE)
+        return FirstModule("", EVERYWHERE)
     last = spoiled[-1]
     means = _Means(reference, other if is_first_step else [], max(ours.eps, theirs.eps, LEAST_EPS))
     earlier = order.owners[: order.owners.index(last)]
@@ -70,7 +70,7 @@ def first_module(
     ):
         return FirstModule(name, WRONG_OUTPUT)
     if spoils_all and earlier:
-        return FirstModule("", _EVERYWHERE)
+        return FirstModule("", EVERYWHERE)
     if not is_at_the_end:
         start = order.owners[0]
         reaches_the_start = earlier and start in spoiled and not means.has_right_gradient(start)

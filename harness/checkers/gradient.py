@@ -16,6 +16,7 @@ from harness.checkers.base import (
     Compared,
     Context,
     Doubt,
+    Located,
     Need,
     NotJudged,
     Required,
@@ -23,6 +24,7 @@ from harness.checkers.base import (
 )
 from harness.checkers.effect import Effects
 from harness.checkers.effect_causes import why_copies_differ
+from harness.checkers.first_module import EVERYWHERE, FirstModule
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
 from harness.checkers.handed_over import Completeness
 from harness.checkers.reducing_optimizers import may_step_with_another
@@ -130,6 +132,8 @@ class Gradients(Checker):
         if not wrong and (norm := calibration.norm_figure(pair)) and norm.fit:
             cause = causes.other_norm(gradient_causes.explain_factor(norm.fit.factor, pair))
             yield Compared(step.moment, norm._replace(cause=cause))
+            if not norm.passes and not failing_tensors(compare_gradients(step)):
+                yield Located(step.number, FirstModule("", EVERYWHERE))
 
     def _is_not_what_it_steps_with(self, figure: Figure, step: Step) -> bool:
         """As after a reduce-scatter in place, which leaves the other ranks' shards unreduced."""

@@ -49,7 +49,9 @@ def explain(
     if math.isfinite(pair.error) and pair.has_a_size:
         unequal = failing_tensors(compare_gradients(pair.ours))
         of_the_layout = LayoutCauses(errors, unequal, run.steps[0]).cause(where)
-    if of_the_layout and any(map(of_the_layout.is_a, (clip_alone_over, clipping_skips))):
+    if of_the_layout and (
+        of_the_layout.is_a(clip_alone_over) or of_the_layout.is_a(clipping_skips)
+    ):
         where = FirstModule("", IN_CLIPPING)
     located = Located(pair.ours.number, where, of_the_layout)
     if not calibration.wrong(pair):  # the first replica's is right

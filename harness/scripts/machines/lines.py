@@ -64,13 +64,13 @@ def node_rank_of(command: str, variables: Variables) -> int | None:
 def job_of(command: str, variables: Variables) -> str:
     """The same for a job's agents, and for no other job that can run at the same time."""
     if tasks_of_srun(variables) > 1:
-        names = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID")
+        names = ["SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID"]
         facts = [variables.get(name, "") for name in names]
     else:
         line = _expanded(command, variables)
         facts = sorted(set(re.findall(rf"--{_MEETING_PLACE}{_VALUE}", line)))
         if not facts:
-            names = ("MASTER_ADDR", "MASTER_PORT", "PET_RDZV_ENDPOINT", "PET_RDZV_ID")
+            names = ["MASTER_ADDR", "MASTER_PORT", "PET_RDZV_ENDPOINT", "PET_RDZV_ID"]
             facts = [variables.get(name, "") for name in names]
             facts += re.findall(rf"\bMASTER_(?:ADDR|PORT){_VALUE}", line)
             facts += re.findall(r"[\w-]+\.(?:py|sh|bash)\b", line)

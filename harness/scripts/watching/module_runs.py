@@ -87,7 +87,7 @@ class ModuleRuns:
 def _read(readings: list[_Reading], tensor: Tensor) -> None:
     # Selective checkpointing counts a forward pass's operations, and must not see these.
     with contextlib.suppress(Exception), races.unwatched(), _disable_current_modes():
-        values = local(tensor)
+        values: Any = local(tensor)
         if hasattr(values, "trigger_wait"):
             # The script must wait for its collective itself, or that wait would be missed.
             if not values.completed:
