@@ -141,9 +141,13 @@ def test_grouped_float8_products():
 
 @pytest.mark.dist(world_size=2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_sync_batch_norm_on_unequal_batches(dist_env, dtype):
+@pytest.mark.parametrize("is_channels_last", [False, True])
+def test_sync_batch_norm_on_unequal_batches(dist_env, dtype, is_channels_last):
+    """Unless the channels are last, the gradients of fp32 weights have the input's rounding."""
     torch.manual_seed(0)
     whole, grad_out = drawn(7, 3, 4, 5, dtype=dtype) * 2 + 1, drawn(7, 3, 4, 5, dtype=dtype)
+    if is_channels_last:
+        whole, grad_out = (t.to(memory_format=torch.channels_last) for t in (whole, grad_out))
     plain, synced = torch.nn.BatchNorm2d(3).double(), torch.nn.SyncBatchNorm(3).cuda()
     for parameter in plain.parameters():
         torch.nn.init.normal_(parameter)
@@ -156,8 +160,11 @@ def test_sync_batch_norm_on_unequal_batches(dist_env, dtype):
     assert_near(out, truth[share])
     assert_near(batch.grad, exact_batch.grad[share])
     for name in ("weight", "bias"):
-        torch.distributed.all_reduce(getattr(synced, name).grad)
-        assert_near(getattr(synced, name).grad, getattr(plain, name).grad)
+        grad, true_grad = getattr(synced, name).grad, getattr(plain, name).grad
+        torch.distributed.all_reduce(grad)
+        assert_near(grad, true_grad, torch.float32 if is_channels_last else dtype)
+        if dtype == torch.bfloat16 and not is_channels_last:
+            assert (exact(grad) - true_grad).norm() > 1e-4 * true_grad.norm()
     assert_near(synced.running_mean, plain.running_mean)
     assert_near(synced.running_var, plain.running_var)
 

@@ -86,9 +86,17 @@ def _gradient_sums(
     weight_g: bool,
     bias_g: bool,
 ) -> tuple[Tensor | None, ...]:
-    dims, grad_out = _all_but_channels(input), _widened(grad_out)
-    plain_sum = grad_out.sum(dims)
-    centered_sum = (grad_out * (input - _by_channel(mean, input))).sum(dims)
+    is_channels_last = all(each.movedim(1, -1).is_contiguous() for each in (input, grad_out))
+
+    def total(terms: Tensor) -> Tensor:
+        dims = _all_but_channels(input)
+        if is_channels_last:
+            return terms.sum(dims)
+        # CUDA's other kernel passes its terms and its partial sums through the input's dtype.
+        return terms.to(input.dtype).sum(dims).to(terms.dtype)
+
+    plain_sum = total(_widened(grad_out))
+    centered_sum = total(_widened(grad_out) * (input - _by_channel(mean, input)))
     dtype = mean.dtype if weight is None else weight.dtype
     return (
         plain_sum if input_g else None,
