@@ -156,6 +156,10 @@ def opposite_first_calls(env):
 
 
 def both_send_first(env):
+    # They connect in both directions first. Otherwise NCCL's socket transport would take the
+    # peer's request to send for its address, and raise an internal error.
+    for call in (dist.recv, dist.send) if env.rank else (dist.send, dist.recv):
+        call(torch.ones(1, device="cuda"), 1 - env.rank)
     sent = torch.ones(2**24, device="cuda")
     handles = dist.isend(sent, 1 - env.rank), dist.irecv(torch.empty_like(sent), 1 - env.rank)
     for handle in handles:
