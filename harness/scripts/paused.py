@@ -84,6 +84,10 @@ def _program() -> tuple[str | None, str | None]:
 def _preload(preloader: Preloader, script: str | None, module: str | None) -> str:
     """Returns why the process must not be forked now, if it must not."""
     global _is_preloading
+    from harness.ranks.descendants import running_children
+    from harness.ranks.preloading import fork_is_safe, start_nvml
+
+    start_nvml()  # first, so that its pipes are not held against an import
     modules, files = set(sys.modules), _open_files()
     _is_preloading = True
     gc.disable()
@@ -104,9 +108,6 @@ def _preload(preloader: Preloader, script: str | None, module: str | None) -> st
         return f"an import left {min(opened)} open"
     if " rw-s " in Path("/proc/self/maps").read_text():
         return "an import made shared memory"
-    from harness.ranks.descendants import running_children
-    from harness.ranks.preloading import fork_is_safe
-
     if running_children() or not fork_is_safe():
         return "an import started a thread, a process or CUDA"
     return ""

@@ -1,6 +1,8 @@
 """The launcher on GPUs: real ones if there are any, else emulated. `make gpu-check` runs these."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -71,3 +73,20 @@ def read_without_waiting(env):
 @pytest.mark.skipif(not ARE_REAL, reason="emulated GPUs do all work in order")
 def test_a_delayed_side_stream_shows_a_missing_wait():
     assert run_on_ranks(read_without_waiting, world_size=1) == [0]
+
+
+LOOKS_AT_THE_GPU = """
+import ctypes, torch
+from harness.ranks.preloading import fork_is_safe
+
+assert torch.cuda.device_count()  # which asks NVML
+print(fork_is_safe())
+ctypes.CDLL("libcuda.so.1").cuInit(0)  # as a library does that torch knows nothing of
+print(fork_is_safe())
+"""
+
+
+@pytest.mark.skipif(not ARE_REAL, reason="emulated GPUs have no driver")
+def test_counting_the_gpus_leaves_a_fork_safe_and_starting_cuda_does_not():
+    said = subprocess.check_output([sys.executable, "-c", LOOKS_AT_THE_GPU], text=True, timeout=90)
+    assert said.split() == ["True", "False"]

@@ -20,7 +20,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
     (tmp_path / "site-packages/__pycache__").mkdir(parents=True)
     (tmp_path / "cache").symlink_to("site-packages/__pycache__")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "scratch"))
