@@ -8,6 +8,7 @@ NIGHTLY_HOME ?= .nightly
 # Extra pytest arguments, as in: make dist ARGS='-k "fsdp2 and overflow"'
 ARGS ?=
 # For `make gpu-check`: nccl, or emulated to rehearse it; and where each run leaves its folder.
+# ARGS=--seconds=N sets how long it may take.
 BACKEND ?= nccl
 OUT ?= .gpu-check
 # For `make bug-releases`: libraries, or ids of the ledger, which may have wildcards. Default: all.
@@ -40,7 +41,7 @@ nightly: $(ENVIRONMENT)
 # From a plain checkout, in the environment that is there: nothing is installed.
 gpu-check:
 	$(if $(ENVIRONMENT),$(firstword $(wildcard .venv/bin/python) python3),$(PYTHON)) -m benchmarks.gpu_check \
-		--backend '$(BACKEND)' --out '$(OUT)'
+		--backend '$(BACKEND)' --out '$(OUT)' $(ARGS)
 
 bug-releases: $(ENVIRONMENT)
 	$(PYTHON) -m harness.bisect.measuring $(foreach name,$(ONLY),'$(name)') $(ARGS)

@@ -7,9 +7,11 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 
 import pytest
+from _pytest.terminal import TerminalReporter
 
 from harness.case import Case
-from pytest_shardcheck.marker import parameters
+from harness.plugin.cases import matrix_case
+from harness.ranks import pools
 
 # Options that move tensors between devices, call a compiled kernel, or use a side stream.
 _GPU_OPTIONS = re.compile("offload|placement|margin|hybrid_adam|overlap|prefetch")
@@ -17,17 +19,31 @@ _GPU_OPTIONS = re.compile("offload|placement|margin|hybrid_adam|overlap|prefetch
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--tracebacks", type=Path, help="append each failure to this file")
+    parser.addoption("--only-engine", help="of the matrix, keep this engine's riskiest cases")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Tracebacks(config.getoption("tracebacks")))
+    pools.MAX_WARM_GROUPS = 2  # since the other parts keep theirs on the same GPUs
+    if not hasattr(config, "workerinput"):  # xdist's workers pass their reports on
+        config.pluginmanager.register(_Progress(config.getoption("tracebacks")))
 
 
-class _Tracebacks:
-    """pytest prints its own at the end, which a run that is killed never reaches."""
+class _Progress:
+    """pytest prints its tracebacks at the end, which a run that is killed never reaches."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
+        self._unfinished: set[str] = set()
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._unfinished = {item.nodeid for item in session.items}
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._unfinished.discard(nodeid)
+
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+        if self._unfinished:
+            terminalreporter.line(f"not reached: {len(self._unfinished)}")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if report.failed:
@@ -39,26 +55,32 @@ class _Tracebacks:
     pytest_collectreport = pytest_runtest_logreport
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Choosing the cases of all engines would be most of a part's start."""
+    if engine := metafunc.config.getoption("only_engine"):
+        metafunc.module.engine_names = lambda: [engine]
+
+
 @pytest.hookimpl(wrapper=True)  # after the tests that cannot run here have been deselected
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Iterator[None]:
     """First a case of each mode, then of each option that needs a GPU, then the smoke tier."""
     yield
-    cases = {item: case for item in items if isinstance(case := parameters(item).get("case"), Case)}
-    if not cases:
+    if not config.getoption("only_engine"):
         return
+    cases = {item: case for item in items if (case := matrix_case(item))}
     risks: dict[pytest.Item, int] = {}
     seen: set[Hashable] = set()
     for item in sorted(cases, key=lambda item: _cost(cases[item])):
         if news := {fact for fact in _facts(cases[item]) if fact not in seen}:
             risks[item] = min(risk for risk, *_ in news)
             seen |= news
-    smoke = {item for item in items if item not in cases or _is_smoke(cases[item])}
-    kept = [item for item in items if item in risks or item in smoke]
+    kept = [item for item, case in cases.items() if item in risks or _is_smoke(case)]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     # Within a class they keep their order, in which they share warm ranks.
-    items[:] = sorted(kept, key=lambda item: risks.get(item, 2 if item in cases else 3))
+    items[:] = sorted(kept, key=lambda item: risks.get(item, 2))
 
 
 def _cost(case: Case) -> tuple[bool, int, int]:
