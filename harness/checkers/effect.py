@@ -108,7 +108,7 @@ class Effects:
 
     def _compare(self, ours: Step, theirs: Step) -> Iterator[tuple[str, _Move]]:
         for name in filter(self.names.__contains__, ours.before):
-            if _is_unfinished(ours, name) or _is_unfinished(theirs, self._their_name(name)):
+            if ours.is_unfinished(name) or theirs.is_unfinished(self._their_name(name)):
                 continue
             expected = self._expected_move(ours, name)
             if expected is None:
@@ -133,7 +133,7 @@ class Effects:
         if their_name not in step.before:
             return [torch.zeros(self._run.steps[number - 1].before.parts(name)[0].region.shape)]
         parts = (*step.before.parts(their_name), *step.after.parts(their_name))
-        if _is_unfinished(step, their_name) or not all(part.has_values for part in parts):
+        if step.is_unfinished(their_name) or not all(part.has_values for part in parts):
             return []
         given, new = step.before.whole(their_name), step.after.whole(their_name)
         earlier = [s for s in recording.steps[: number - 1] if their_name in s.after]
@@ -343,10 +343,6 @@ def doubting_guesses(results: list[Result], runs: Iterable[Recording]) -> list[R
         "cannot be told from others with the same values: raise the learning rate, or --steps"
     )
     return [*(result for result in results if not is_in_doubt(result)), doubt]
-
-
-def _is_unfinished(step: Step, name: str) -> bool:
-    return any(group.is_unfinished for group in step.groups.get(name, ()))
 
 
 def _is_conclusive(figure: Figure) -> bool:

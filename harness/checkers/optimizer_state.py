@@ -58,15 +58,16 @@ def intended_resets(context: Context) -> set[tuple[int, str]]:
 def _change(last: Step, step: Step, name: str) -> Compared | None:
     """The first key that differs. The moments come before the step count."""
     old, new = last.state_after(name), step.state_before(name)
-    if old == new:
+    if old == new or last.has_unseen_gradient(name) != step.has_unseen_gradient(name):
         return None
     is_resharded = last.after.replicas[name] != step.before.replicas[name]
+    # The state of a copy that is cut anew cannot be followed. The replay keeps its own, and judges.
+    entries = (entry for by_key in (*old.values(), *new.values()) for entry in by_key.values())
+    if any(entry.copys_digest for entry in entries) and _copies(last, name) != _copies(step, name):
+        return None
     keys = {key for entries in old.values() for key in entries}
     for key in sorted(keys, key=lambda key: (key == "step", key)):
         if is_resharded:
-            # The replay keeps its own state, and so judges what is known only by a copy's digest.
-            if any(e[key].copys_digest for e in (*old.values(), *new.values()) if key in e):
-                continue
             was, now = _summary(key, old), _summary(key, new) or (0.0, 0.0)
             if was and not math.dist(was, now) <= RESHARDED_TOLERANCE * was[0]:
                 return _failure(step, name, key, was=was[0], now=now[0], ranks=list(new))
@@ -75,6 +76,13 @@ def _change(last: Step, step: Step, name: str) -> Compared | None:
             was_norm = old[ranks[0]][key].norm
             return _failure(step, name, key, was=was_norm, now=entry.norm, ranks=ranks)
     return None
+
+
+def _copies(step: Step, name: str) -> list[object]:
+    """How the ranks have cut the copies that hold a parameter."""
+    return [
+        (e.before[name].region, e.shard_shapes.get(name)) for e in step.stepped if name in e.before
+    ]
 
 
 def _summary(key: str, by_rank: _ByRank) -> tuple[float, float] | None:

@@ -136,6 +136,8 @@ class _Search:
                 length = min(length, shard)
             reaches_an_end = length == len(keys) or offset + length >= self._padding_from
             is_a_shard = length == shard and start % shard == 0 and (length > 1 or is_varied)
+            if not is_varied and self._is_only_padding(name, start, length):
+                continue
             if reaches_an_end or is_a_shard or (is_varied and length >= SHORTEST_RUN):
                 (varied if is_varied else plain).append(Run(name, start, length, offset))
         longest = max((run.length for run in varied), default=0)
@@ -143,6 +145,13 @@ class _Search:
         if not fitting:
             return None
         return min(fitting, key=self._unlikeliness)._replace(is_guessed=len(fitting) > 1)
+
+    def _is_only_padding(self, name: str, start: int, length: int) -> bool:
+        """Zeros are a shard only of a parameter that is all zeros, and as other ranks cut it."""
+        keys, starts = self._unplaced[name][start:], self._starts[name]
+        if length == len(keys) or keys[:length].any():
+            return False
+        return bool(keys.any() or (starts[start] and start + length not in starts))
 
     def _unlikeliness(self, run: Run) -> tuple[int, int]:
         """A part that other ranks have comes last. Otherwise the next in the model comes first."""

@@ -135,6 +135,8 @@ class Recording:
         for step in self.steps:
             yield from ((latest[name], step, name) for name in step.before if name in latest)
             latest |= dict.fromkeys(step.after, step)
+            for name in filter(step.is_unfinished, step.groups):
+                del latest[name]
 
 
 def _without_abandoned(steps: list[Step]) -> list[Step]:

@@ -317,6 +317,10 @@ class Step:
         """Whether it is stepped with a gradient that could not be found."""
         return any(group.optimizer.gradients == "unseen" for group in self.groups.get(name, ()))
 
+    def is_unfinished(self, name: str) -> bool:
+        """Whether its launch ended before it showed what the step made of it."""
+        return any(group.is_unfinished for group in self.groups.get(name, ()))
+
     def is_partial(self, name: str) -> bool:
         """Whether some ranks each hold one term of its gradient."""
         return any(gradient.is_partial for gradient in self.gradient_slices[name].values())

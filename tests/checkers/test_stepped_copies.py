@@ -6,6 +6,7 @@ from made_up_runs import drawn, parts, rank, recording
 
 from harness.checkers.base import Compared, Doubt
 from harness.checkers.effect import doubting_guesses
+from harness.events.copy_places import CopyPlacer, Values
 from harness.judge.tensors import holds
 
 RANKS = 3
@@ -76,6 +77,19 @@ def test_copies_become_the_master_weights(layout, dtype):
         assert torch.equal(step.before.whole(name), old), name
         assert torch.equal(step.after.whole(name), new), name
         assert torch.equal(step.gradient_values(name), old - new), name
+
+
+def test_padding_is_not_taken_for_the_zeros_of_a_parameter():
+    weights = {"embedding": torch.cat([torch.zeros(4), drawn(6)]), "bias": torch.zeros(3)}
+    weights |= {"last": drawn(15, seed=1)}
+    placer, flat = CopyPlacer(RANKS), torch.cat([*weights.values()])
+    at_one_moment = {name: Values([values]) for name, values in weights.items()}
+    places = [placer.place({"copy": Values([shard(flat, r)])}, at_one_moment) for r in range(RANKS)]
+    assert [[run[:3] for run in placed["copy"].runs] for placed in places] == [
+        [("embedding", 0, 10)],
+        [("bias", 0, 3), ("last", 0, 7)],
+        [("last", 7, 8)],
+    ]
 
 
 def test_a_parameter_that_never_gets_its_copy_is_left_to_its_effect():
