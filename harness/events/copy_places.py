@@ -136,7 +136,7 @@ class _Search:
                 length = min(length, shard)
             reaches_an_end = length == len(keys) or offset + length >= self._padding_from
             is_a_shard = length == shard and start % shard == 0 and (length > 1 or is_varied)
-            if not is_varied and self._is_only_padding(name, start, length):
+            if not is_varied and self._is_only_padding(Run(name, start, length, offset)):
                 continue
             if reaches_an_end or is_a_shard or (is_varied and length >= SHORTEST_RUN):
                 (varied if is_varied else plain).append(Run(name, start, length, offset))
@@ -146,12 +146,14 @@ class _Search:
             return None
         return min(fitting, key=self._unlikeliness)._replace(is_guessed=len(fitting) > 1)
 
-    def _is_only_padding(self, name: str, start: int, length: int) -> bool:
+    def _is_only_padding(self, run: Run) -> bool:
         """Zeros are a shard only of a parameter that is all zeros, and as other ranks cut it."""
-        keys, starts = self._unplaced[name][start:], self._starts[name]
-        if length == len(keys) or keys[:length].any():
+        keys, starts = self._unplaced[run.name][run.start :], self._starts[run.name]
+        if run.length == len(keys) or keys[: run.length].any():
             return False
-        return bool(keys.any() or (starts[start] and start + length not in starts))
+        evens_out_ranks = run.offset > 0 and run.length < self._world_size
+        is_cut_otherwise = starts[run.start] > 0 and run.start + run.length not in starts
+        return bool(keys.any()) or evens_out_ranks or is_cut_otherwise
 
     def _unlikeliness(self, run: Run) -> tuple[int, int]:
         """A part that other ranks have comes last. Otherwise the next in the model comes first."""
