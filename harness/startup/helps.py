@@ -11,6 +11,8 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from harness.startup.imports import CONFIG_SUFFIXES
+
 BATCH_TIMES = "SHARDCHECK_BATCH_TIMES"  # each DataLoader's batches are so many times larger
 WHOLE_BATCH = "SHARDCHECK_WHOLE_BATCH"  # it gets all the command's samples, however few it draws
 GROUP = "SHARDCHECK_GROUP"  # a process group of one rank is made, if it uses one and has made none
@@ -21,7 +23,6 @@ INSTEAD = "SHARDCHECK_INSTEAD"  # a line that runs in the place of a shell scrip
 
 # A whole number in JSON, YAML or TOML.
 CONFIG_ENTRY = r"""(?<![\w.])(?P<name>\w+)(?P<sign>["']?\s*[:=] *)(?P<value>\d+)(?![\w.])"""
-CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 LARGEST_CONFIG = 100_000  # bytes
 _FROM_A_LAUNCHER = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|CROSS_|NODE_)?(RANK|WORLD_SIZE)|(LOCAL|CROSS)_SIZE|ROLE_NAME"
@@ -55,11 +56,16 @@ def program_ends_at(words: Sequence[str]) -> int | None:
     return None
 
 
-def config_in(word: str, folder: str) -> str | None:
-    """The small config file that an argument names, if it names one."""
-    path = os.path.join(folder, word.rpartition("=")[2])
-    is_a_config = path.endswith(CONFIG_SUFFIXES) and os.path.isfile(path)
-    return path if is_a_config and os.path.getsize(path) <= LARGEST_CONFIG else None
+def configs() -> dict[int, str]:
+    """By their places in `sys.argv`, the texts of the small config files that it names."""
+    texts = {}
+    for position, word in enumerate(sys.argv):
+        path = word.rpartition("=")[2]
+        is_a_config = path.endswith(CONFIG_SUFFIXES) and os.path.isfile(path)
+        if is_a_config and os.path.getsize(path) <= LARGEST_CONFIG:
+            with open(path, errors="surrogateescape") as file:
+                texts[position] = file.read()
+    return texts
 
 
 def before_the_script(scratch: str) -> None:
@@ -75,18 +81,13 @@ def _use_changed_configs(scratch: str) -> None:
     def with_its_value(entry: re.Match[str]) -> str:
         return entry["name"] + entry["sign"] + values.get(entry["name"], entry["value"])
 
-    for position, word in enumerate(sys.argv):
-        file = config_in(word, os.getcwd()) if values and position else None
-        if not file:
-            continue
-        with open(file, errors="surrogateescape") as opened:
-            text = opened.read()
+    for position, text in configs().items():
         new_text = re.sub(CONFIG_ENTRY, with_its_value, text)
         if new_text != text:
-            copy = os.path.join(scratch, f"{os.getpid()}-{position}-{os.path.basename(file)}")
-            with open(copy, "w", errors="surrogateescape") as opened:
-                opened.write(new_text)
-            name, equals, _ = word.rpartition("=")
+            name, equals, path = sys.argv[position].rpartition("=")
+            copy = os.path.join(scratch, f"{os.getpid()}-{position}-{os.path.basename(path)}")
+            with open(copy, "w", errors="surrogateescape") as file:
+                file.write(new_text)
             sys.argv[position] = name + equals + copy
 
 

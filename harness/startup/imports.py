@@ -20,6 +20,7 @@ EMULATED = "SHARDCHECK_EMULATED_GPUS"
 WATCHED = "SHARDCHECK_RECORDING"  # the folder that a script's steps are recorded in
 WARM = "SHARDCHECK_WARM"  # the folder of a baseline whose Python pauses, to be forked for each run
 START = "SHARDCHECK_START"  # the recording's file that says how this Python was started
+CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 # With this before its name, a variable overrules what the user's line sets. An empty one unsets it.
 ENFORCED = "SHARDCHECK_ENFORCED_"
 
@@ -49,8 +50,12 @@ def _note_the_start() -> None:
     os.environ[START] = f"start-{os.urandom(8).hex()}"
     partial = os.path.join(os.environ[WATCHED], f"partial-{os.environ[START]}")
     try:
+        configs = []  # a shell script may have written them, in its sandbox
+        if any(word.endswith(CONFIG_SUFFIXES) for word in sys.argv):
+            configs = list(importlib.import_module("harness.startup.helps").configs().values())
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-            file.write(ascii((sys.executable, sys.orig_argv, os.getcwd(), dict(os.environ))))
+            start = sys.executable, sys.orig_argv, os.getcwd(), dict(os.environ), configs
+            file.write(ascii(start))
         os.replace(partial, os.path.join(os.environ[WATCHED], os.environ[START]))
     except OSError:  # the folder is gone or full, which the supervisor reports
         pass

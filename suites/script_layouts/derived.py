@@ -66,10 +66,12 @@ def loss_of(outputs: torch.Tensor, targets: torch.Tensor, lengths: torch.Tensor)
 def batches_by_hand():
     generator = torch.Generator().manual_seed(rank)
     while True:
-        yield data[torch.randint(len(data), (args.batch,), generator=generator)]
+        yield data[torch.randint(len(data), (4,), generator=generator)]
 
 
 batch = 16 // world if "global" in use else args.batch
+if "constant" in use:
+    batch = 4
 loader = DataLoader(data, batch, sampler=DistributedSampler(data, world, rank))
 torch.manual_seed(1 + rank)
 for number, (inputs, *labels) in enumerate(batches_by_hand() if "by-hand" in use else loader, 1):
@@ -82,6 +84,8 @@ for number, (inputs, *labels) in enumerate(batches_by_hand() if "by-hand" in use
     if number % args.accumulate == 0:
         if args.fault == "rolled" and world > 1:
             first_layer.weight.grad[:4] = first_layer.weight.grad[:4].roll(1, 0)
+        if "clip" in use:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         optimizer.zero_grad()
 if dist.is_initialized():

@@ -23,7 +23,8 @@ SIZES = Sizes(ranks=4, data_ranks=2, passes=4, micro_batch=2, batch=16)
 def started(arguments, program="train.py", **variables):
     words = ["python", "-u", *program.split(), *shlex.split(arguments)]
     file = Path("start")
-    file.write_text(ascii((sys.executable, words, os.getcwd(), {**os.environ, **variables})))
+    configs = [config.read_text() for config in Path().glob("*.json")]
+    file.write_text(ascii((sys.executable, words, os.getcwd(), os.environ | variables, configs)))
     return Start.read(file)
 
 
@@ -64,6 +65,15 @@ def test_what_a_launcher_added_is_left_out():
 )
 def test_flags_for_one_process(arguments, wanted):
     assert shlex.join(alone(started(arguments)).arguments) == wanted
+
+
+def test_a_flag_that_was_left_at_its_default_is_set(script):
+    script("""
+        parser.add_argument("-b", "--batch", type=int, default=2)
+        parser.add_argument("--accum-steps", type=int, default=4)
+        parser.add_argument("--layers", type=int, default=2)
+    """)
+    assert shlex.join(alone(started("")).arguments) == "--accum-steps 1 --batch 16"
 
 
 def test_torchtitans_degrees_are_set_wherever_they_came_from():

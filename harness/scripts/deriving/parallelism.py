@@ -7,12 +7,10 @@ the result, and sees what it did.
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from harness.scripts.deriving.settings import Setting, changed, flags_in, named, settings_of
 from harness.scripts.deriving.starts import Start
-from harness.startup.helps import config_in
 
 _SIZE = r"(_?(size|degree|ranks|dim))?"
 _MODEL_AXIS = (
@@ -101,9 +99,7 @@ def _names_a_place(flag: Setting) -> bool:
 
 def _deepspeed_has_the_optimizer(start: Start) -> bool:
     """Then a run without DeepSpeed would be another training."""
-    files = filter(None, (config_in(word, start.folder) for word in start.arguments))
-    sections = re.compile(r'"(optimizer|scheduler)"\s*:\s*\{')
-    return any(sections.search(Path(file).read_text(errors="replace")) for file in files)
+    return any(re.search(r'"(optimizer|scheduler)"\s*:\s*\{', text) for text in start.configs)
 
 
 def with_unnamed_groups_off(start: Start, sizes: Sizes) -> Iterator[Start]:

@@ -4,14 +4,23 @@ A config is never changed in place. The line names the entries in a variable, an
 Python is given a copy with their new values.
 """
 
+import ast
+import enum
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from harness.scripts.deriving.starts import Start
-from harness.startup.helps import CONFIG, CONFIG_ENTRY, config_in, is_from_a_launcher
+from harness.startup.helps import CONFIG, CONFIG_ENTRY, is_from_a_launcher
+
+
+class Place(enum.Enum):
+    ARGUMENTS = enum.auto()
+    DEFAULT = enum.auto()  # of a flag that was not given
+    VARIABLES = enum.auto()
+    CONFIGS = enum.auto()
 
 
 class Setting(NamedTuple):
@@ -19,9 +28,9 @@ class Setting(NamedTuple):
 
     name: str  # as it is written, with its dashes; empty for a positional argument
     value: str | None
-    words: tuple[str, ...] = ()  # of the command line; a variable or a config's entry has none
+    words: tuple[str, ...] = ()  # if it is among the arguments
     position: int = 0  # of its first word
-    is_a_variable: bool = False
+    place: Place = Place.ARGUMENTS
 
     @property
     def key(self) -> str:
@@ -59,13 +68,31 @@ def settings_of(start: Start) -> list[Setting]:
     settings = flags_in(start.arguments)
     for name, value in start.variables.items():
         if not name.startswith("SHARDCHECK_") and not is_from_a_launcher(name):
-            settings.append(Setting(name, value, is_a_variable=True))
-    for word in start.arguments:
-        if file := config_in(word, start.folder):
-            text = Path(file).read_text(errors="replace")
-            for entry in re.finditer(CONFIG_ENTRY, text):
-                settings.append(Setting(entry["name"], entry["value"]))
-    return list(dict.fromkeys(settings))
+            settings.append(Setting(name, value, place=Place.VARIABLES))
+    for text in start.configs:
+        settings += (
+            Setting(entry["name"], entry["value"], place=Place.CONFIGS)
+            for entry in re.finditer(CONFIG_ENTRY, text)
+        )
+    return list(dict.fromkeys([*settings, *_defaults(start)]))
+
+
+def _defaults(start: Start) -> Iterator[Setting]:
+    """The flags with a number that the script's own file declares, and that were not given."""
+    script = start.program[-1]
+    if "-m" in start.program:
+        script = f"{script.replace('.', '/')}.py"
+    try:
+        tree = ast.parse(Path(start.folder, script).read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return
+    given = {flag.name for flag in flags_in(start.arguments)}
+    for call in ast.walk(tree):
+        if isinstance(call, ast.Call) and getattr(call.func, "attr", "") == "add_argument":
+            names = [str(name.value) for name in call.args if isinstance(name, ast.Constant)]
+            values = [ast.unparse(word.value) for word in call.keywords if word.arg == "default"]
+            if names and values and _is_a_flag(names[-1]) and given.isdisjoint(names):
+                yield Setting(max(names, key=len), values[0], place=Place.DEFAULT)
 
 
 def changed(start: Start, changes: Changes) -> Start:
@@ -77,9 +104,13 @@ def changed(start: Start, changes: Changes) -> Start:
             arguments += _words_with(flag, value)
     entries = dict(entry.split("=") for entry in shlex.split(start.variables.get(CONFIG, "")))
     for setting, value in changes.items():
-        if setting.is_a_variable and value is not None:
+        if value is None:
+            continue
+        if setting.place is Place.DEFAULT:
+            arguments += [setting.name, value]
+        elif setting.place is Place.VARIABLES:
             start = start.with_variables({setting.name: value})
-        elif not setting.words and value is not None:
+        elif setting.place is Place.CONFIGS:
             entries[setting.name] = value
     if entries:
         listed = " ".join(f"{name}={value}" for name, value in entries.items())

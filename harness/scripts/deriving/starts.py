@@ -48,6 +48,7 @@ class Start:
     program: tuple[str, ...]  # Python's own options, and then the script or `-m` and the module
     arguments: tuple[str, ...]
     folder: str
+    configs: tuple[str, ...] = ()  # the texts of those that its arguments name
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)  # beside ours
     engine_variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
     launcher_variables: frozenset[str] = frozenset()  # their names
@@ -57,7 +58,7 @@ class Start:
     @classmethod
     def read(cls, file: Path) -> "Start | None":
         """None for a Python that runs no file or module."""
-        python, words, folder, environment = ast.literal_eval(file.read_text())
+        python, words, folder, environment, configs = ast.literal_eval(file.read_text())
         end = program_ends_at(words)
         if end is None:
             return None
@@ -68,6 +69,7 @@ class Start:
             program=tuple(word for word in words[1:end] if word != "-u"),
             arguments=tuple(word for word in words[end:] if word not in rank_flags),
             folder=folder,
+            configs=tuple(configs),
             variables={n: v for n, v in added.items() if not chooses_an_engine(n)},
             engine_variables={n: v for n, v in added.items() if chooses_an_engine(n)},
             launcher_variables=frozenset(filter(is_from_a_launcher, environment)),

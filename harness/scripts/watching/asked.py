@@ -21,10 +21,11 @@ from typing import Any, NamedTuple
 import psutil
 
 from harness.engines.layouts import is_instance
+from harness.startup.helps import LARGEST_CONFIG
+from harness.startup.imports import CONFIG_SUFFIXES
 
 FSDP, FSDP2, DEEPSPEED, MEGATRON = "FSDP", "FSDP2", "DeepSpeed", "Megatron"
 TENSOR_PARALLELISM = "tensor parallelism"
-LARGEST_CONFIG = 100_000  # bytes
 
 # Settings whose value names an engine.
 _CHOOSERS = (
@@ -37,7 +38,6 @@ _SWITCH_NAMES = ("{}", "use_{}", "enable_{}", "{}.enabled", "{}.enable")
 _OFF = ("", "false", "f", "0", "no", "n", "off", "none", "null", "disabled", "[]", "no_shard")
 _TENSOR_RANKS = ("tp_size", "tensor_parallel_degree", "parallelism_config_tp_size")
 _CONFIG_FLAGS = ("c", "cfg", "config", "config_file", "config_path", "job.config_file")
-_CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 # Sections whose settings count as if they stood at the top.
 _MAIN_SECTION = re.compile(r"^(trainer|fabric|training|parallelism|distributed)\.")
 # The flags of `accelerate launch` that take no value, and so may stand straight before the script.
@@ -320,7 +320,7 @@ def _settings_in(path: Path) -> Settings:
 def _read(path: Path) -> dict[Any, Any]:
     """What is not a small config file that can be parsed asks for nothing."""
     try:
-        if path.suffix not in _CONFIG_SUFFIXES or not path.is_file():
+        if path.suffix not in CONFIG_SUFFIXES or not path.is_file():
             return {}
         if path.stat().st_size > LARGEST_CONFIG:
             return {}
