@@ -8,8 +8,8 @@ three ways:
 - The activations enter it as replicas. That is tensor parallelism: its ranks must share samples.
 - The other weights are data-parallel over its ranks. So these read their own samples, and it
   holds experts.
-- Neither is known. It is then named by its weights, which are experts if they are stacks of
-  matrices, cut between the matrices. But ranks with experts may share their samples, and
+- Neither holds, or both do. It is then named by its weights, which are experts if they are stacks
+  of matrices, cut between the matrices. But ranks with experts may share their samples, and
   sequence-parallel ones may bring their own. So it is `undecided`, until the supervisor has seen
   what the ranks read.
 """
@@ -59,9 +59,11 @@ def groups_of(parameters: Iterable[Placed], pipeline: Ranks) -> tuple[Groups, Ra
     tensor, expert, undecided = set[int](), set[int](), set[int]()
     for ranks, weights in _sharded_over(parameters).items():
         of_others = data_ranks.difference(*(placed.data_ranks for placed, _ in weights))
-        if observed.enters_replicated.get(ranks):
+        is_data_parallel = bool(of_others.intersection(ranks) - {dist.get_rank()})
+        has_replicas = observed.enters_replicated.get(ranks, False)
+        if has_replicas and not is_data_parallel:
             tensor.update(ranks)
-        elif of_others.intersection(ranks) - {dist.get_rank()}:
+        elif is_data_parallel and not has_replicas:
             expert.update(ranks)
         else:
             (expert if _are_stacks(weights) else tensor).update(ranks)

@@ -73,10 +73,12 @@ def dtensors(model: LiveModel) -> Layout | None:
         settings["parallelism"] = "tp"
     if groups.pipeline:
         settings["parallelism"] = "pp"
-    wrapper = "FSDP2" if parameter_groups else "DDP" if _ddp_wrappers(model) else ""
+    wrapper = "FSDP2" if parameter_groups else ""
+    if not wrapper and _ddp_wrappers(model):
+        wrapper, settings = "DDP", {"engine": "ddp"}
     return Layout(
         engine=name_with(wrapper, groups),
-        settings=settings if parameter_groups or groups.axes else {},
+        settings=settings if wrapper or groups.axes else {},
         reader=reader,
         dtypes=tuple(dtypes),
         groups=groups,
