@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from harness.emulated import races
-from harness.engines.layouts import Layout, layout_of
+from harness.engines.layouts import Layout, Unreadable, layout_of
 from harness.engines.reader import ModelReader
 from harness.events.records import Parts, StepBegan
 from harness.events.tensors import Keep, TensorStore, digest_of
@@ -131,6 +131,7 @@ class Forcing:
             _overwrite(copies, whole)
         for name, held in self._masters(model, reader).items():
             if name in targets:
+                _require_written(name, written=Slice.of(targets[name][0]), now=Slice.of(held))
                 self._digests[name] = digest_of(Slice.of(held).values)
 
     def _note_initial(
@@ -223,6 +224,16 @@ def _overwrite(targets: list[Tensor | Slice], whole: Tensor) -> None:
         if place not in written:  # in fp32, the masters often are the working weights
             memory.copy_(target.region.of(whole) if isinstance(target, Slice) else whole)
             written.add(place)
+
+
+def _require_written(name: str, written: Slice, now: Slice) -> None:
+    """A reader gives a shard flat, which makes a copy of one that is not contiguous."""
+    is_a_copy = written.values.data_ptr() != now.values.data_ptr()
+    if is_a_copy and written.region == now.region and not identical(written.values, now.values):
+        raise Unreadable(
+            f"its shard of {name} cannot be given the command's weights, as it is not contiguous: "
+            "call `.contiguous()` on it, or use another baseline"
+        )
 
 
 class _Loads:

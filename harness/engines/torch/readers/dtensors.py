@@ -1,13 +1,13 @@
 """DTensor shards, as FSDP2 and torch's tensor parallelism lay them out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from harness.engines.layout_protocol import Unreadable
-from harness.engines.reader import Held, ModelReader, ShardEnds, Span
+from harness.engines.reader import ModelReader, ShardEnds, Span
 from harness.engines.torch.readers.placements import (
     is_dtensor,
     is_shard,
@@ -105,12 +105,8 @@ class DTensorReader(ModelReader):
             )
         return region
 
-    def first_names(self) -> dict[str, str]:
-        return super().first_names() | {name: name for name in self._taken_by_ddp}
-
-    def working_weights(self) -> Held:
-        taken = {name: self.stored(name, p) for name, p in self._taken_by_ddp.items()}
-        return {**super().working_weights(), **taken}
+    def every_name(self) -> Iterable[tuple[str, Any]]:
+        return [*super().every_name(), *self._taken_by_ddp.items()]
 
     def spans(self) -> Iterator[Span]:
         return (Span(name, self._regions[name], p) for name, p in self.parameters.items())
