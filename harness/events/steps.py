@@ -55,7 +55,7 @@ class Sharded:
     def __len__(self) -> int:
         return len(self.replicas)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.replicas
 
     def ranks(self, name: str) -> list[int]:

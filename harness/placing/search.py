@@ -91,7 +91,8 @@ class _Search:
     def _by_values(self) -> Placed:
         dtypes = {part.dtype for held in (*self._ours, *self._theirs) for part in held.parts}
         dtype = torch.float16 if torch.float16 in dtypes else torch.bfloat16
-        lines, found = Lines(self._theirs, dtype, self._store), {}
+        lines = Lines(self._theirs, dtype, self._store)
+        found: Placed = {}
         by_name = {held.name: held for held in self._theirs}
         for alike in grouped(self._left(self._given), lambda held: (held.name, held.initial)):
             pieces, namesake = lines.find(alike[0]), by_name.get(alike[0].name)

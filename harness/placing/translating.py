@@ -158,8 +158,8 @@ class _Translation:
             slices = [gradient for by_rank in sources for gradient in by_rank.values()]
             zeros = torch.zeros(self._placement.shapes[name], dtype=slices[0].part.dtype)
             values = self._joined(name, whole, into=zeros)
-            gradient = step.store.add_gradient(Slice.of(values), Keep.SKETCH)
-            gradients[name] = replace(gradient, norm_rounding=max(s.norm_rounding for s in slices))
+            sketched = step.store.add_gradient(Slice.of(values), Keep.SKETCH)
+            gradients[name] = replace(sketched, norm_rounding=max(s.norm_rounding for s in slices))
         return gradients
 
     def _joined(self, name: str, whole: Callable[[str], Tensor | None], into: Tensor) -> Tensor:
