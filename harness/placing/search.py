@@ -128,9 +128,9 @@ class _Search:
         return [held for held in self._ours if held not in placed]
 
     def _is_its_namesake(self, held: Held, pieces: Pieces) -> bool:
-        """Whether it is all of the baseline's one tensor of that name."""
+        """Whether it is all of the baseline's one tensor of its name, or of one of its names."""
         is_whole = is_all_of_its_source(held, pieces)
-        return is_whole and self._source_names[pieces[0].source] == held.name
+        return is_whole and self._source_names[pieces[0].source] in (held.name, *held.aliases)
 
     def _is_proved_by_values(self, held: Held, pieces: Pieces) -> bool:
         return not held.is_constant and has_the_values_of(held, pieces, self._store)

@@ -15,7 +15,7 @@ BATCH_SIZE = 2
 
 
 def tiny_model(
-    family: str, vocabulary: int = 128, layers: int = 4, attention: str = "eager"
+    family: str, vocabulary: int = 128, layers: int = 4, attention: str = "eager", **settings: Any
 ) -> Any:
     """No dropout, and the same weights at every call."""
     import transformers
@@ -28,6 +28,7 @@ def tiny_model(
         num_attention_heads=4,
         num_hidden_layers=layers,
         use_cache=False,
+        **settings,
     )
     for name in vars(config):
         if "drop" in name:
@@ -36,6 +37,12 @@ def tiny_model(
     head = "SequenceClassification" if family == "bert" else "CausalLM"
     model_class = getattr(transformers, f"AutoModelFor{head}")
     return model_class.from_config(config, attn_implementation=attention).train()
+
+
+def tiny_mixtral() -> Any:
+    """Each token goes to both of its experts, whose gradient is a fair share of the whole."""
+    sizes = {"num_local_experts": 2, "num_key_value_heads": 4, "initializer_range": 0.2}
+    return tiny_model("mixtral", layers=2, **sizes)
 
 
 def batch_for(model: Any, micro_batches: int) -> dict[str, Tensor]:
@@ -48,7 +55,7 @@ def batch_for(model: Any, micro_batches: int) -> dict[str, Tensor]:
 def boost(model: Any, groups: Any = None, **options: Any) -> Boosted:
     from colossalai.accelerator import get_accelerator
     from colossalai.booster import Booster
-    from colossalai.booster.plugin import HybridParallelPlugin
+    from colossalai.booster.plugin import HybridParallelPlugin, MoeHybridParallelPlugin
     from colossalai.kernel.extensions import FlashAttentionSdpaCudaExtension
     from colossalai.pipeline import p2p
 
@@ -60,7 +67,8 @@ def boost(model: Any, groups: Any = None, **options: Any) -> Boosted:
         p2p._check_for_nccl_hccl_backend = lambda group: False
         FlashAttentionSdpaCudaExtension.is_available = lambda self: True
     defaults = {"tp_size": 1, "pp_size": 1, "precision": "fp32"}
-    booster = Booster(plugin=HybridParallelPlugin(**defaults | options))
+    plugin_class = MoeHybridParallelPlugin if "ep_size" in options else HybridParallelPlugin
+    booster = Booster(plugin=plugin_class(**defaults | options))
     optimizer = torch.optim.SGD(groups or model.parameters(), lr=1.0, momentum=0.9)
     return Boosted(booster, *booster.boost(model, optimizer)[:2])
 

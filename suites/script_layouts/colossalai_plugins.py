@@ -11,7 +11,9 @@ from torch.utils.data import DataLoader
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--plugin", choices=["hybrid", "moe", "gemini"], default="hybrid")
-parser.add_argument("--model", choices=["llama", "classifier", "gpt2", "mixtral"], default="llama")
+parser.add_argument(
+    "--model", choices=["llama", "classifier", "gpt2", "bert", "mixtral"], default="llama"
+)
 parser.add_argument("--tied", action="store_true")
 for axis in ("tp", "pp", "sp", "ep"):
     parser.add_argument(f"--{axis}", type=int, default=1)
@@ -41,6 +43,9 @@ def build_model() -> Any:
     if args.model == "gpt2":
         return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_positions=16, **common))
     common |= {"intermediate_size": 48, "num_key_value_heads": 2}
+    if args.model == "bert":
+        bert = transformers.BertConfig(max_position_embeddings=16, **common)
+        return transformers.BertForSequenceClassification(bert)
     if args.model == "llama":
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(**common))
     if args.model == "classifier":
@@ -62,13 +67,14 @@ def build_plugin() -> Any:
         "initial_scale": 256,
     }
     if args.plugin == "gemini":
-        return plugin.GeminiPlugin(min_chunk_size_m=0.01, search_range_m=0.01, **common)
+        return plugin.GeminiPlugin(min_chunk_size_m=0.05, search_range_m=0.01, **common)
     common |= {"pp_size": args.pp, "zero_stage": args.zero, "pp_style": args.schedule}
     if args.sequence:
         common |= {"enable_sequence_parallelism": True, "sequence_parallelism_mode": args.sequence}
         common |= {"sp_size": args.sp}
     if args.pp > 1:
         common["num_microbatches"] = MICRO_BATCHES
+        common["overlap_communication"] = False  # or ZeRO's step races with its reduction
         common["num_model_chunks"] = 1 if args.schedule == "1f1b" else 2
     if args.schedule == "zbv":
         costs = {"f_cost": 1, "b_cost": 1, "w_cost": 1, "c_cost": 1}
@@ -99,7 +105,7 @@ def plant_fault(model: Any, boosted: Any) -> None:
 
 torch.manual_seed(0)
 text = torch.randint(1, VOCABULARY, (64, 16))
-labels = text[:, 0] % 2 if args.model == "classifier" else text
+labels = text[:, 0] % 2 if args.model in ("classifier", "bert") else text
 samples: Any = [{"input_ids": x, "labels": y} for x, y in zip(text, labels, strict=True)]
 
 if "RANK" not in os.environ:

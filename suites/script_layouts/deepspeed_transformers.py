@@ -85,6 +85,9 @@ else:
             "use_grouped_mm": False,
         }
     engine, *_ = deepspeed.initialize(model=model, config=config)
+    for layer in model.model.layers if args.ep else ():
+        # Before transformers 5, Mixtral's layers expect the router's logits too.
+        layer.block_sparse_moe.register_forward_hook(lambda _, inputs, output: (output, None))
     if args.fault:
         column = model.model.layers[1].mlp.up_proj
         column.forward = lambda hidden: nn.functional.linear(hidden, column.weight)

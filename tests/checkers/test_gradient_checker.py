@@ -3,6 +3,7 @@
 import pytest
 import torch
 from made_up_runs import MadeUpBaseline, drawn, forward, judged, rank, recording, shard
+from msgspec.structs import replace
 
 from harness.checkers import gradient_noise
 from harness.checkers.gradient import Gradients
@@ -171,3 +172,13 @@ def test_an_inf_in_a_sketched_gradient():
 
     result = judged(Gradients, command(spoil), baseline())
     assert result.faults == [("gradient", 1, "non_finite_beside_the_baseline")]
+
+
+def test_a_weight_that_the_engine_keeps_from_its_optimizer_has_no_gradient():
+    """ColossalAI's ZeRO leaves it out of the groups, as a loss scaler's skip does."""
+    steps = []
+    for step in range(1, STEPS + 1):
+        passes = [forward(2 * step, 2 * step + 1)]
+        began, stepped = rank(WEIGHTS, gradients={"large": gradients(step)["large"]}, passes=passes)
+        steps.append((began, replace(stepped, group_of={"large": 0})))
+    assert judged(Gradients, recording(*steps), baseline()).first.tensors == ("small",)

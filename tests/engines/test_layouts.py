@@ -186,11 +186,6 @@ def require_groups(driver, of_last_rank):
     assert len(topology.data_ranks) == driver.placement.data_size
 
 
-def require_refusal(reason, root, optimizer=None):
-    with pytest.raises(Unreadable, match=reason):
-        layout_of(root, optimizer)
-
-
 class TorchPipeline(FSDP2):
     def __init__(self, job):
         super().__init__(job)
@@ -201,7 +196,6 @@ class DeepSpeedPipeline(DeepSpeed):
     def __init__(self, job):
         super().__init__(job)
         require_groups(self, Groups(pipeline=(1, 3)))
-        require_refusal("pipeline parallelism under DeepSpeed", self.engine)
 
 
 class Hybrid(ColossalHybrid):
@@ -209,17 +203,14 @@ class Hybrid(ColossalHybrid):
         super().__init__(job)
         if self.options["parallel"] == "sp":
             require_groups(self, Groups(context=(2, 3)))
-            require_refusal("context parallelism under ColossalAI", self.model, self.optimizer)
         else:
             require_groups(self, Groups(tensor=(2, 3), pipeline=(1, 3)))
-            require_refusal("tensor and pipeline parallelism under ColossalAI", self.model)
 
 
 class SplitGemini(ColossalGemini):
     def __init__(self, job):
         super().__init__(job)
         require_groups(self, Groups(tensor=(2, 3)))
-        require_refusal("tensor parallelism under ColossalAI Gemini", self.model, self.optimizer)
 
 
 class MegatronExperts(Megatron):

@@ -124,7 +124,8 @@ def test_a_built_in_entry_has_its_releases_its_evidence_and_a_case(bug, cases_in
     cases = (case for name in bug.engines for case in cases_in(name, tier))
     if bug.engines[0] in TRAINERS:
         cases = trainer_cases("nightly")
-    has_a_suite = any(bug.id in path.read_text() for path in REPRODUCERS.parent.glob("test_*.py"))
+    suites = [*REPRODUCERS.parent.glob("test_*.py"), *REPRODUCERS.parent.glob("script_*/*.toml")]
+    has_a_suite = any(bug.id in path.read_text() for path in suites)
     backends = ("gloo", "emulated")
     assert has_a_suite or any(bug.concerns(case, backend) for case in cases for backend in backends)
 

@@ -100,7 +100,9 @@ def _hybrid_settings(wrapper: Any, optimizer: Any, groups: Groups) -> dict[str, 
     """In the terms of `check`'s options for this plugin, which the ledger's entries use."""
     config, stages = wrapper.shard_config, wrapper.stage_manager
     mode = config.sequence_parallelism_mode if config.enable_sequence_parallelism else None
-    if groups.pipeline:
+    if groups.expert:
+        parallel: str | None = "ep"
+    elif groups.pipeline:
         parallel = "tp_pp" if groups.tensor else "pp"
     elif mode:
         parallel = "sp"

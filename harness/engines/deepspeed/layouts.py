@@ -59,7 +59,7 @@ def _settings_of(engine: Any) -> dict[str, Any]:
     """In the terms of `check`'s options, which the ledger's entries use."""
     settings = {"engine": "deepspeed", "stage": int(engine.zero_optimization_stage())}
     if not is_instance(engine, "deepspeed.runtime.pipe.engine", "PipelineEngine"):
-        return settings
+        return settings | {"pipeline": False}
     return settings | {
         "pipeline": True,
         "num_stages": min(engine.num_stages, MOST_STAGES_IN_THE_LEDGER),

@@ -88,6 +88,7 @@ class ColossalHybrid(Booster):
         "cpu_offload": (False, True),
         "communication_dtype": ("param", "fp32"),
     }
+    beyond_the_arrays = {"parallel": ("ep",)}  # by which the ledger names the MoE plugin
     mode_axes = ("parallel", "zero", "zero_stage")
     pinned = (
         # What is tried singly steps round this case's bug, by flash attention.
@@ -130,6 +131,7 @@ class ColossalHybrid(Booster):
         ),
     )
     rules = (
+        Rule("only `shardcheck compare` runs the MoE plugin", {"parallel": "ep"}),
         Rule(
             "Shardformer has no policy for this class of model",
             unless={"family": FAMILIES_WITH_A_POLICY},
