@@ -26,7 +26,7 @@ from harness.checkers.effect import Effects
 from harness.checkers.effect_causes import why_copies_differ
 from harness.checkers.first_module import EVERYWHERE, FirstModule
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
-from harness.checkers.handed_over import Completeness
+from harness.checkers.handed_over import Completeness, read_the_same_sequences
 from harness.checkers.reducing_optimizers import may_step_with_another
 from harness.checkers.replicas import compare_gradients, failing_tensors, require_equal_replicas
 from harness.checkers.sample_order import swaps_by_step, why_repeated
@@ -90,7 +90,7 @@ class Gradients(Checker):
                     yield Compared(pair.ours.moment, figure, pair.ours.data_ranks)
                 elif not has_doubts:
                     has_doubts = True
-                    yield Doubt(_advice_on_samples(pair))
+                    yield Doubt(self._advice_on_samples(pair))
             elif doubt := self._doubt(pair, calibration, match.is_seen or has_agreed):
                 has_doubts = True
                 yield Doubt(doubt)
@@ -101,6 +101,15 @@ class Gradients(Checker):
             samples_were_same |= match.is_same
         if not (is_judged or has_doubts):
             yield Doubt("no step had a gradient that could be compared")
+
+    def _advice_on_samples(self, pair: StepPair) -> str:
+        has_as_many = _values_read(pair.ours) == _values_read(pair.theirs)
+        if has_as_many and read_the_same_sequences(self._run, self._baseline):
+            return (
+                f"at step {pair.ours.number} the command's sequences begin as the baseline's do, "
+                "and go on otherwise: look at how each cuts, pads and splits them over its ranks"
+            )
+        return _advice_on_samples(pair)
 
     def _doubt(self, pair: StepPair, calibration: Calibration, samples_are_known: bool) -> str:
         """Why a gradient that is wrong, or its norm before clipping, may be no fault."""
@@ -196,10 +205,19 @@ def _why_the_effect_may_differ(pairs: list[StepPair], completeness: Completeness
 
 
 def _steps_with_as_many_samples(run: Recording, baseline: Recording) -> set[int]:
-    """A single step with another number counts too, as streams may end unevenly."""
+    """And those in which another number need be no fault.
+
+    A stream may end unevenly in one step, and batches that are filled up with tokens vary.
+    """
     matches = [step.match(other) for step, other in zip(run.steps, baseline.steps, strict=False)]
+    if len({match.theirs for match in matches}) > 1:
+        return {step.number for step in run.steps}
     differs = [match.ours != match.theirs for match in matches] + [False]
     return {index + 1 for index in range(len(matches)) if not all(differs[index : index + 2])}
+
+
+def _values_read(step: Step) -> int:
+    return sum(math.prod(samples.shape) for samples in step.samples())
 
 
 def _wrong_ranks(pair: StepPair, name: str, bound: float) -> list[int]:

@@ -12,7 +12,6 @@ command's order is held to the one that the baseline had by itself.
 
 import collections
 import math
-from collections.abc import Iterator
 
 from harness.causes import Cause
 from harness.causes import scripts as causes
@@ -23,6 +22,7 @@ from harness.events.steps import Step
 from harness.judge.tensors import Gap
 
 LEAST_STEPS_REPEATED = 3
+LEAST_ROWS_SHARED = 4
 _ADVICE = "have both read the same samples, as with plain DDP on the same ranks as the baseline"
 
 
@@ -61,7 +61,7 @@ class Completeness:
                 f"{start} has other losses too, and how to join the command's samples for it was "
                 f"guessed: {_ADVICE}"
             )
-        if self._given.kinds & {"batch", "tensor"} and not self._is_independent(pair):
+        if self._given.kinds & {"batch", "tensor"} and not self._is_independent(pair, factor):
             return (
                 f"{start} may still use something of its own samples, such as a count of tokens, "
                 f"beside those of the command: {_ADVICE}"
@@ -81,7 +81,7 @@ class Completeness:
             for ratio in ratios
         )
 
-    def _is_independent(self, pair: StepPair) -> bool:
+    def _is_independent(self, pair: StepPair, factor: float | None) -> bool:
         """Whether the baseline's gradient is the same whatever samples it has read by itself."""
         own_steps = (self._baseline.unordered_run or self._baseline.run).steps
         own_steps = own_steps[: max(pair.ours.number, LEAST_STEPS_REPEATED)]
@@ -92,7 +92,9 @@ class Completeness:
             steps=len(own_steps),
             repeats_step=pair.ours.number,
         )
-        tolerance = max(pair.ours.eps / 4, LEAST_REPEAT_TOLERANCE)
+        # A GPU does not repeat itself exactly. So small a change could not explain the error.
+        error_share = min(1, abs(factor - 1) if factor else pair.error / (pair.size or 1))
+        tolerance = max(LEAST_REPEAT_TOLERANCE, error_share / 100)
         with self._baseline.rerun(how) as repeated:
             steps = [step for step in repeated.taken if pair.ours.match(step).is_same]
             for step in steps:
@@ -125,36 +127,60 @@ def _rows(step: Step) -> list[int]:
     return [row for samples in step.samples() for row in samples.row_checksums]
 
 
-def faults_in_the_order(run: Recording, own_run: Recording) -> Iterator[tuple[Step, Cause | None]]:
+def read_the_same_sequences(run: Recording, baseline: Recording) -> bool:
+    """Whether each of the baseline's rows begins as one of the command's does, in every step.
+
+    If their inputs differ all the same, one of them cuts or pads wrongly, which a hand-over would
+    hide. Rows that begin with a common prompt show nothing.
+    """
+    all_starts = []
+    for step, other in zip(run.steps, baseline.steps, strict=False):
+        ours = {start for samples in step.samples() for start in samples.row_starts}
+        theirs = [start for samples in other.samples() for start in samples.row_starts]
+        if not ours.issuperset(theirs):
+            return False
+        all_starts += theirs
+    return len(set(all_starts)) > max(1, len(all_starts) / 2)
+
+
+def fault_in_the_order(
+    run: Recording, own_run: Recording, given_run: Recording
+) -> tuple[Step, Cause | None] | None:
     """Where the command reads samples again, though the baseline by itself reads none twice.
 
-    Samples that are drawn at random meet again now and then, so it takes whole steps, or a quarter
-    of all rows. The cause is None where the baseline has read too little to show that more exists.
+    Samples that are drawn at random meet again now and then, so it takes two whole steps, or a
+    quarter of all rows. The cause is None if the baseline has read too little to show that the data
+    had not ended.
     """
     theirs = [row for step in own_run.steps for row in _rows(step)]
     if len(set(theirs)) < len(theirs):
-        return
+        return None
     first_with: dict[int, Step] = {}  # by its checksum
     ranks_with: dict[int, set[int]] = collections.defaultdict(set)  # by a row's checksum
-    count, repeat = 0, None
-    for step in run.steps:
-        count += len(_rows(step))
+    count = 0  # of the rows so far, as the baseline counts them
+    last_repeat = None
+    for step, given in zip(run.steps, given_run.steps, strict=False):
+        count += len(_rows(given))
         earlier = first_with.setdefault(_checksum(step), step)
         if earlier is not step and step.resumes:
-            cause = causes.step_read_again(earlier.number, causes.data_position_lost(), True)
-            yield step, cause if count <= len(theirs) else None
-            return
+            why = causes.data_position_lost()
+            cause = causes.step_read_again(earlier.number, why, after_resume=True)
+            return step, cause if count <= len(theirs) else None
         if count > len(theirs):
             continue
-        if earlier is not step and repeat:
-            yield repeat
-            return
-        cause = causes.step_read_again(earlier.number, causes.baseline_does_not_repeat())
-        repeat = None if earlier is step else (step, cause)
-        for rank, forward in step.all_micro_batches():
-            for row in forward.samples.row_checksums if forward.samples else ():
-                ranks_with[row].add(rank)
+        if earlier is step:
+            last_repeat = None
+        elif last_repeat:
+            return last_repeat
+        else:
+            why = causes.baseline_does_not_repeat()
+            last_repeat = step, causes.step_read_again(earlier.number, why)
+        # Otherwise its ranks share sequences, or its rows are no samples.
+        if len(_rows(step)) == len(_rows(given)):
+            for rank, forward in step.all_micro_batches():
+                for row in forward.samples.row_checksums if forward.samples else ():
+                    ranks_with[row].add(rank)
         shared = sum(len(ranks) - 1 for ranks in ranks_with.values())
-        if shared >= max(count / 4, 4):
-            yield step, causes.samples_read_twice(shared, after_resume=False)
-            return
+        if shared >= max(count / 4, LEAST_ROWS_SHARED):
+            return step, causes.samples_read_twice(shared, after_resume=False)
+    return None

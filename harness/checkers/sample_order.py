@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from harness.causes import Cause
 from harness.causes import scripts as causes
 from harness.checkers.base import Checker, Compared, Doubt, Need, Note, NotJudged, Result
-from harness.checkers.handed_over import faults_in_the_order
+from harness.checkers.handed_over import fault_in_the_order
 from harness.events.recording import Recording
 from harness.events.records import Batch
 from harness.events.sample_readers import in_turns
@@ -184,7 +184,8 @@ class SampleOrder(Checker):
         if epochs:
             return
         yield NotJudged("which samples are read", "apart from repeats")
-        for step, cause in faults_in_the_order(run, unordered):
+        if fault := fault_in_the_order(run, unordered, self.context.baseline.run):
+            step, cause = fault
             if cause:
                 yield _failure(step, cause)
             else:

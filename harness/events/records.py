@@ -113,6 +113,7 @@ class Samples(Struct, frozen=True):
     shape: tuple[int, ...]
     # The checksum of each row. Those of a sequence's parts add up to that of the sequence.
     row_checksums: tuple[int, ...]
+    row_starts: tuple[int, ...]  # the checksum of each row's first few values
     likely_padding: dict[int, int]  # the commonest values at its rows' ends, and their counts
 
 

@@ -27,6 +27,7 @@ PROJECTED_ELEMENTS = 2**18
 MOST_PAIRS = 2**24  # of rows whose projections are compared
 LEAST_TOLERANCE = 1e-5  # of a row that was computed, and not only read
 MOST_PADDINGS = 8  # values that are tried as the padding of joined rows
+START_LENGTH = 3
 IGNORED_LABEL = -100
 _NOT_THE_SAMPLES = re.compile("mask|position|label|target|type_ids|cache")
 
@@ -65,7 +66,8 @@ def samples_of(data: NamedTensors) -> Samples:
     main = main_input(data)
     is_real = main.is_floating_point()
     rows = main.reshape(len(main), -1).to(torch.float32 if is_real else torch.int64)
-    row_checksums = _row_checksums(rows.view(torch.int32) if is_real else rows)
+    bits = rows.view(torch.int32) if is_real else rows
+    row_checksums = _row_checksums(bits)
     checksum = sum(row_checksums) % 2**64
     if len(rows) > MOST_ROWS:
         rows, row_checksums = rows[:0], ()
@@ -78,6 +80,7 @@ def samples_of(data: NamedTensors) -> Samples:
         tokens=_tokens(dict(data)),
         shape=tuple(main.shape),
         row_checksums=row_checksums,
+        row_starts=_row_checksums(bits[: len(rows), :START_LENGTH]),
         likely_padding=dict(collections.Counter(at_the_ends).most_common(3)),
     )
 
@@ -99,6 +102,7 @@ def joined(parts: Sequence[Samples]) -> Samples:
         tokens=None if first.tokens is None else sum(part.tokens or 0 for part in parts),
         shape=(first.shape[0], sum(map(row_length, parts))),
         row_checksums=row_checksums,
+        row_starts=first.row_starts,
         likely_padding=dict(_likely_padding(parts)),
     )
 

@@ -22,6 +22,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from harness.checkers.gradient_noise import LEAST_REPEAT_TOLERANCE, StepPair, random_draws
+from harness.checkers.handed_over import read_the_same_sequences
 from harness.checkers.sample_order import (
     EVERYTHING,
     Share,
@@ -140,6 +141,9 @@ class HandOver:
         if not _could_be_dealt(steps[0], run.steps[0], share):
             return
         if not share.may_resize and _gradients_agree(command, run, up_to_a_factor=has_the_share):
+            return
+        is_cut_otherwise = not has_the_share and read_the_same_sequences(command, run)
+        if is_cut_otherwise and (way.indices or not share.may_resize) and share.rank is None:
             return
         self._kept.keep(command, plan)
         dealer = self._kept.dealer

@@ -92,7 +92,7 @@ def micro_batches(files):
     first = 0 if args.fault == "same-files" else replica
     rows = files.roll(-args.first_file, 0)[first::replicas].flatten(0, 1)
     if args.fault == "overlap":
-        rows = files.flatten(0, 1)[replica * size :]
+        rows = files.flatten(0, 1)[2 * replica :]
     if args.fault == "restart":
         rows = rows[: 2 * size * args.accumulate].repeat(ROWS, 1)
     if args.source == "files":

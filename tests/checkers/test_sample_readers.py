@@ -6,6 +6,7 @@ from made_up_runs import drawn, judged, rank, recording
 from torch.nn.functional import pad
 
 from harness.checkers.distinct_samples import DistinctSamples
+from harness.checkers.handed_over import read_the_same_sequences
 from harness.checkers.sample_order import indices_to_draw, swaps_by_step
 from harness.events.records import Batch, ForwardPass
 from harness.events.samples import samples_of
@@ -98,3 +99,14 @@ def test_all_ranks_that_draw_one_batch_are_given_the_commands_indices():
     )
     swaps = swaps_by_step(command, baseline)
     assert indices_to_draw(swaps, baseline) == {0: {0: [2, 3]}, 1: {5: [2, 3]}}
+
+
+def test_a_wrong_cut_is_not_taken_for_other_samples_that_a_baseline_could_be_given():
+    def cut_wrongly(tokens):
+        return recording([reader(given(tokens[:, :4])), reader(given(tokens[:, 3:7]))])
+
+    baseline = recording(reader(given(TOKENS)))
+    assert read_the_same_sequences(cut_wrongly(TOKENS), baseline)
+    assert not read_the_same_sequences(cut_wrongly(TOKENS + 1), baseline)
+    prompted = pad(TOKENS, (3, 0), value=5)
+    assert not read_the_same_sequences(cut_wrongly(prompted), recording(reader(given(prompted))))

@@ -137,9 +137,14 @@ class Giving:
         fits_whole = are_alike and values[0].shape == tensor.shape
         if fits_whole and torch.equal(values[0].to(tensor.dtype), tensor.cpu()):
             return None
+        is_one_batch = len(values) == 1 and portion.row_count == portion.pieces[0].row_count
+        if is_one_batch and use.kind in ("batch", "tensor") and use.meets_graph:
+            return values[0]
         if use.kind != "early noise" and _is_flattened(tensor, portion, values):
             counts = (piece.row_count for piece in portion.pieces)
             rows = [v.unflatten(0, (count, -1)) for v, count in zip(values, counts, strict=True)]
+            per_row = {len(tensor) / portion.replaced_row_count, len(tensor) / portion.row_count}
+            self._is_guessed |= any(of_piece.shape[1] not in per_row for of_piece in rows)
             joined = self._joined(use, rows[0], portion, rows)
             return None if joined is None else joined.flatten(0, 1)
         if use.kind == "early noise":  # such as a data set, or a batch that all ranks cut up
