@@ -60,6 +60,14 @@ def wrong_in_the_copies() -> str:
 
 
 @cause
+def shards_scaled_apart(least: float, most: float) -> str:
+    return (
+        f"the ranks' shards are from {least:.2f} to {most:.2f} times the baseline's, each by one "
+        "factor: each rank clips by the norm of its own shard"
+    )
+
+
+@cause
 def wrong_only_with_a_state() -> str:
     return (
         "the first step is the baseline's, and this one is not: "

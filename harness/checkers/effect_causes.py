@@ -1,15 +1,17 @@
 """Names what is wrong with the move that a step made."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from harness.causes import Cause
 from harness.causes import effects as causes
+from harness.events.sketch import sketch_region
 from harness.events.steps import Sharded, Step
 from harness.judge.diagnosis import UNEXPLAINED
-from harness.judge.tensors import distance, fit, norm
+from harness.judge.tensors import Gap, distance, fit, norm
 
 # In fewer elements, rounding may take any of the forms below by chance.
 FEWEST_ELEMENTS = 8
@@ -48,6 +50,27 @@ def why_copies_differ(step: Step, wrong: Collection[str]) -> Cause | None:
     are_copies = all(name in step.groups and step.groups[name][0].is_of_copies for name in wrong)
     if len(step.data_ranks) > 1 and wrong and are_copies and names[0] not in wrong:
         return causes.wrong_in_the_copies()
+    return None
+
+
+def scales_each_shard(
+    step: Step, sketches: Callable[[str], tuple[Tensor, Tensor]], names: Iterable[str]
+) -> Cause | None:
+    """If each rank's copies have the baseline's gradient, times a factor of that rank's own."""
+    gaps: dict[int, list[Gap]] = {}
+    for name in names:
+        if name in step.gradients and step.groups[name][0].is_of_copies:
+            ours, theirs = sketches(name)
+            for region, ranks in step.gradients.replicas[name].items():
+                sums = sketch_region(region)
+                gaps.setdefault(ranks[0], []).append(Gap.of(sums.of(ours), sums.of(theirs)))
+    totals = [Gap.total(of_a_rank) for of_a_rank in gaps.values()]
+    factors = [gap.fit().factor for gap in totals if gap.truth]
+    if not factors or max(factors) - min(factors) < LEAST_FACTOR:
+        return None
+    unexplained = math.hypot(*(gap.fit().rest for gap in totals))
+    if unexplained < UNEXPLAINED * math.sqrt(sum(gap.squared for gap in totals)):
+        return causes.shards_scaled_apart(min(factors), max(factors))
     return None
 
 

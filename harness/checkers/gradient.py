@@ -23,8 +23,8 @@ from harness.checkers.base import (
     Result,
 )
 from harness.checkers.effect import Effects
-from harness.checkers.effect_causes import why_copies_differ
-from harness.checkers.first_module import EVERYWHERE, FirstModule
+from harness.checkers.effect_causes import scales_each_shard, why_copies_differ
+from harness.checkers.first_module import EVERYWHERE, IN_CLIPPING, FirstModule
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
 from harness.checkers.handed_over import Completeness, read_the_same_sequences
 from harness.checkers.reducing_optimizers import may_step_with_another
@@ -127,6 +127,8 @@ class Gradients(Checker):
         cause, names = None, list(pair.names)
         if wrong or failing_tensors(compare_gradients(step)):
             cause, located = gradient_causes.explain(pair, calibration, self._run, self._baseline)
+            if scaled := scales_each_shard(step, pair.sketches, pair.names):
+                cause, located = scaled, Located(step.number, FirstModule("", IN_CLIPPING))
             cause = cause or why_copies_differ(step, wrong)
             yield located
         for figure in calibration.figures(pair):

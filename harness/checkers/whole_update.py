@@ -6,6 +6,7 @@ engine's shards of the state may mean nothing when they are joined.
 """
 
 import collections
+import contextlib
 import io
 import math
 import os
@@ -136,13 +137,21 @@ def _replay(
         new_state = [n for n in names if n not in started or (step.number, n) in resets]
         rebuilt.go_to(step, new_state)
         started.update(names)
-        figures, _ = replay.judge(whole, torch.device(rebuilt.recorded.device))
+        with _without_compiling():
+            figures, _ = replay.judge(whole, torch.device(rebuilt.recorded.device))
         yield [
             Compared(
                 step.moment, in_the_scripts_terms(figure, step), step.before.ranks(figure.tensor)
             )
             for figure in figures
         ]
+
+
+def _without_compiling() -> contextlib.AbstractContextManager[Any]:
+    """The replay watches each operator, under which a step with `fullgraph=True` would raise."""
+    if hasattr(torch.compiler, "set_stance"):  # from torch 2.6
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
 
 
 def _whole_step(step: Step, names: Sequence[str], rebuilt: "_RebuiltOptimizer") -> WholeStep:

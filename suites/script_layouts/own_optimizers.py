@@ -13,7 +13,7 @@ from torch import nn
 
 STYLES = ["plain", "masters", "shards", "flat", "scaled", "owners", "gathers"]
 STYLES += ["subclass", "wrapper", "reduces", "main_grad", "in_place", "muon"]
-FAULTS = ["none", "sum", "unreduced", "ungathered", "stale", "momentum", "twice"]
+FAULTS = ["none", "sum", "unreduced", "ungathered", "stale", "momentum", "twice", "clip"]
 parser = argparse.ArgumentParser()
 parser.add_argument("--style", choices=STYLES, default="plain")
 parser.add_argument("--fault", choices=FAULTS, default="none")
@@ -165,6 +165,8 @@ class Flat:
 
     def step(self):
         self.shard.grad = shard_of(torch.cat([reduced(p, p.grad).flatten() for p in parameters]))
+        if args.fault == "clip":  # in one process that is right
+            self.shard.grad *= 0.1 / self.shard.grad.norm().clamp(min=0.1)
         self.inner.step()
         sizes = [parameter.numel() for parameter in parameters]
         weights = gathered(self.shard)[: sum(sizes)].split(sizes)
