@@ -6,6 +6,7 @@
     one_process.py   tries lines until one process reads the command's whole batch
     shares.py        what one process computes on each rank's own samples
     review.py        where one process differs: whether that is a fault, or plain data parallelism
+    intended.py      takes back findings on a learning rate or a length that follows the ranks
     choosing.py      the way in, for the judge
 
 Names only suggest what to try. A line counts once its run has read what the command read.

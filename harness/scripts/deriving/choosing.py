@@ -1,18 +1,10 @@
-"""Gives the judge its baseline: the one that the user has written, a derived one, or none.
+"""Gives the judge its baseline: the one that the user has written, a derived one, or none."""
 
-A user who writes a baseline says that the command must train like it. One that we have derived says
-less: a script may choose its learning rate or its length by the number of ranks, on purpose. So
-beside a derived baseline, the checkers' results are reviewed.
-"""
-
-import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 from harness import emulated
-from harness.causes import Cause
-from harness.causes import scripts as causes
-from harness.checkers.base import Checker, Compared, Context, Doubt, Note, NotJudged, Result
+from harness.checkers.base import Checker, Context, Doubt, NotJudged, Result
 from harness.checkers.feeding import run_checkers
 from harness.checkers.gradient import Gradients
 from harness.checkers.hyperparameters import Hyperparameters
@@ -21,18 +13,15 @@ from harness.events.recording import Recording
 from harness.scripts.baseline import BaselineRuns
 from harness.scripts.command import CommandRun
 from harness.scripts.comparison import NO_BASELINE, Comparison
+from harness.scripts.deriving.intended import Rates, with_any_length
 from harness.scripts.deriving.one_process import NoBaseline, Search
 from harness.scripts.deriving.review import GradientReview
-from harness.scripts.deriving.settings import flags_in, named
 from harness.scripts.deriving.starts import Start
 from harness.scripts.handing_over import KeptSamples
 from harness.scripts.launching import Launcher
 from harness.scripts.placed_results import as_far_as_confirmed
 from harness.scripts.warm import can_pause
 from harness.startup import helps
-
-# Why a rate is not the baseline's, where nobody would choose that.
-_FAULTS_OF_A_SCHEDULE = (causes.schedule_too_fast, causes.schedule_restarted)
 
 ResultsByChecker = Mapping[type[Checker], list[Result]]
 
@@ -108,8 +97,10 @@ class ChosenBaseline:
             results[Gradients] = review.reviewed(results[Gradients])
             if review.plain:
                 self.lines.append(review.plain.line)
-            results[Hyperparameters] = list(self._of_the_rate(results[Hyperparameters]))
-            results[SampleOrder] = list(self._of_the_length(results[SampleOrder]))
+            has_longer_epochs = helps.WHOLE_BATCH in self.lines[0]
+            rates = Rates(context.run, self.runs.run, self._launches, has_longer_epochs)
+            results[Hyperparameters] = rates.reviewed(results[Hyperparameters])
+            results[SampleOrder] = list(with_any_length(results[SampleOrder]))
         joined = [result for of_a_checker in results.values() for result in of_a_checker]
         return [*joined, *self._without_one()]
 
@@ -122,53 +113,6 @@ class ChosenBaseline:
         )
         if any(process.had_dropout for process in self._run.processes):
             yield NotJudged("dropout", "which was turned off")
-
-    def _of_the_rate(self, results: Sequence[Result]) -> Iterator[Result]:
-        """A rate that differs for all parameters alike may follow the ranks on purpose."""
-        rates = [r for r in results if isinstance(r, Compared)]
-        rates = [rate for rate in rates if rate.figure.quantity == "learning rate"]
-        wrong = [rate for rate in rates if not rate.figure.passes]
-        if not wrong or self._is_a_fault_of_the_rate(wrong, rates):
-            yield from results
-            return
-        excused = set(map(id, wrong))
-        yield from (result for result in results if id(result) not in excused)
-        factors = [rate.figure.fit.factor for rate in wrong if rate.figure.fit]
-        why = f"as it is not one process's from step {wrong[0].moment.step} on"
-        if math.isclose(min(factors), max(factors), rel_tol=1e-4):
-            why = f"as it is {factors[0]:.3g} times one process's"
-        yield NotJudged("the learning rate", f"{why}, which the script may intend")
-
-    def _is_a_fault_of_the_rate(self, wrong: list[Compared], rates: list[Compared]) -> bool:
-        first = wrong[0]
-        why = dict(first.figure.cause.details).get("why") if first.figure.cause else None
-        if isinstance(why, Cause) and any(map(why.is_a, _FAULTS_OF_A_SCHEDULE)):
-            # A baseline that drew smaller batches has longer epochs, and so a slower schedule.
-            return helps.WHOLE_BATCH not in self.lines[0] or why.is_a(causes.schedule_restarted)
-        in_that_step = [rate.figure for rate in rates if rate.moment == first.moment]
-        if any(figure.passes and figure.fit and figure.fit.truth for figure in in_that_step):
-            return True
-        is_after_a_resume = any(step.resumes for step in self._run.steps[: first.moment.step])
-        rate_flags = {
-            tuple(flag.words for flag in named(flags_in(start.arguments), r".*(lr|rate|warm).*"))
-            for start in self._launches
-        }
-        has_one_size = len({len(step.ranks) for step in self._run.steps}) == 1
-        return is_after_a_resume and has_one_size and len(rate_flags) == 1
-
-    def _of_the_length(self, results: Sequence[Result]) -> Iterator[Result]:
-        """A script may count its length in passes, or in the batches of one rank."""
-        for result in results:
-            cause = result.figure.cause if isinstance(result, Compared) else None
-            if cause and cause.is_a(causes.ends_late):
-                steps = dict(cause.details)["baseline_steps"]
-                yield NotJudged(f"the gradient after step {steps}", "where the baseline ends")
-            elif cause and cause.is_a(causes.ends_early):
-                yield Note(
-                    f"one process takes more steps than the command's {len(self._run.steps)}"
-                )
-            else:
-                yield result
 
 
 def _gradient_judge(context: Context) -> Callable[[BaselineRuns], list[Result]]:
