@@ -120,7 +120,7 @@ class PiecesReader(ModelReader):
     def buffers(self) -> Tensors:
         """Megatron keeps the rotary frequencies as a plain attribute."""
         frequencies = {
-            f"{path}.inv_freq": module.inv_freq
+            f"{path}.inv_freq": vars(module)["inv_freq"]
             for path, module in self.modules.items()
             if isinstance(vars(module).get("inv_freq"), Tensor)
         }

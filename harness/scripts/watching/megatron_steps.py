@@ -89,7 +89,8 @@ def watch_vocabularies(module: Any) -> None:
     out of the softmax. So with another padding, the baseline would be another model.
     """
 
-    def on_subclass(kind: type, /) -> None:
+    def on_subclass(kind: Any, /, **kwargs: Any) -> None:
+        super(module.LanguageModule, kind).__init_subclass__(**kwargs)
         if "vocab_size" in inspect.signature(vars(kind).get("__init__", object)).parameters:
             around(kind, "__init__")(_construct_language_model)
 
