@@ -22,6 +22,7 @@ class PublicBug:
     wrong: str
     right: str
     quantity: str
+    doubt: str = ""
     backend: str = "gloo"
     needs: Sequence[str] = ()
     wrong_packages: Sequence[str] = ()

@@ -14,6 +14,11 @@ def test_public_bug(bug: PublicBug) -> None:
     if reason := bug.why_unavailable():
         pytest.skip(reason)
     wrong = bug.judge_wrong()
-    assert bug.is_caught_by(wrong), f"expected {bug.quantity} first ({bug.url}):\n{wrong.message}"
+    if bug.doubt:
+        assert not wrong.is_sound, wrong.message
+        assert bug.doubt in wrong.message
+    else:
+        expected = f"expected {bug.quantity} first ({bug.url})"
+        assert bug.is_caught_by(wrong), f"{expected}:\n{wrong.message}"
     right = bug.judge_right()
     assert right.is_sound, right.message

@@ -32,7 +32,7 @@ from harness.checkers.replicas import compare_gradients, failing_tensors, requir
 from harness.checkers.sample_order import swaps_by_step, why_repeated
 from harness.events.recording import Recording
 from harness.events.records import Samples
-from harness.events.samples import Match, match_samples
+from harness.events.samples import Match, match_samples, row_length
 from harness.events.sketch import sketch_region
 from harness.events.steps import Step
 from harness.judge.tensors import Gap, all_finite, distance, holds
@@ -291,14 +291,27 @@ def _advice_to_split_alike(pair: StepPair) -> str:
     return "use plain DDP with the same ranks and micro-batches as the baseline"
 
 
+def _reads_parts_of_more_sequences(pair: StepPair) -> bool:
+    """As when each context-parallel rank takes its part of a batch of its own."""
+    parts, rest = divmod(pair.match.ours, pair.match.theirs)
+    joined_lengths = {parts * row_length(samples) for samples in pair.ours.samples()}
+    return parts > 1 and not rest and joined_lengths == set(map(row_length, pair.theirs.samples()))
+
+
 def _advice_on_samples(pair: StepPair) -> str:
     """For samples that never were the same."""
     number, match = pair.ours.number, pair.match
     if match.ours != match.theirs:
-        return (
+        counts = (
             f"at step {number} the command reads {match.ours} samples, and the baseline "
-            f"{match.theirs}: give both the same number in a step"
+            f"{match.theirs}"
         )
+        if _reads_parts_of_more_sequences(pair):
+            return (
+                f"{counts} that are {match.ours // match.theirs} times as long: ranks that split "
+                "sequences must read the same batch, so split the data by the data-parallel rank"
+            )
+        return f"{counts}: give both the same number in a step"
     advice = _advice_to_split_alike(pair) or "have both read the same data in the same order"
     return (
         f"at step {number} the command and the baseline read other samples, and the "
