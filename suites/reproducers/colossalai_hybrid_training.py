@@ -41,8 +41,9 @@ def tiny_model(
 
 def tiny_mixtral() -> Any:
     """Each token goes to both of its experts, whose gradient is a fair share of the whole."""
-    sizes = {"num_local_experts": 2, "num_key_value_heads": 4, "initializer_range": 0.2}
-    return tiny_model("mixtral", layers=2, **sizes)
+    return tiny_model(
+        "mixtral", layers=2, num_local_experts=2, num_key_value_heads=4, initializer_range=0.2
+    )
 
 
 def batch_for(model: Any, micro_batches: int) -> dict[str, Tensor]:
