@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -32,8 +33,8 @@ features = torch.randn(256, 10)
 lengths = torch.randint(1, 4, (256,))
 data = TensorDataset(features, torch.tanh(features @ torch.randn(10, 3)), lengths)
 norm = nn.BatchNorm1d(16, affine=False) if "batch-norm" in use else nn.Identity()
-model = nn.Sequential(nn.Linear(10, 16, bias=False), norm, nn.Tanh(), nn.Linear(16, 3))
-first_layer = model[0]
+first_layer = nn.Linear(10, 16, bias=False)
+model: nn.Module = nn.Sequential(first_layer, norm, nn.Tanh(), nn.Linear(16, 3))
 if "fsdp2" in use:
     from torch.distributed.fsdp import fully_shard
 
@@ -46,6 +47,7 @@ elif world > 1:
     model = nn.parallel.DistributedDataParallel(model)
 
 rate = 0.01 * world if "scaled-rate" in use else 0.01
+optimizer: torch.optim.Optimizer
 if "zero" in use:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -63,7 +65,7 @@ def loss_of(outputs: torch.Tensor, targets: torch.Tensor, lengths: torch.Tensor)
     return errors.sum() if "sum" in use else errors.mean()
 
 
-def batches_by_hand():
+def batches_by_hand() -> Iterator[tuple[torch.Tensor, ...]]:
     generator = torch.Generator().manual_seed(rank)
     while True:
         yield data[torch.randint(len(data), (4,), generator=generator)]
@@ -83,6 +85,7 @@ for number, (inputs, *labels) in enumerate(batches_by_hand() if "by-hand" in use
     (loss * {"times-ranks": world, "over-ranks": 1 / world}.get(args.fault, 1)).backward()
     if number % args.accumulate == 0:
         if args.fault == "rolled" and world > 1:
+            assert first_layer.weight.grad is not None
             first_layer.weight.grad[:4] = first_layer.weight.grad[:4].roll(1, 0)
         if "clip" in use:
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)

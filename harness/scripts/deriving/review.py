@@ -22,6 +22,7 @@ from harness.checkers.effect import judged_by_effect
 from harness.checkers.feeding import verdict_of
 from harness.checkers.gradient_causes import explain_factor
 from harness.checkers.gradient_noise import FEW_STEPS, LARGE_MODEL, StepPair, random_draws
+from harness.checkers.replicas import compare_gradients
 from harness.events.steps import Step
 from harness.judge.tensors import Gap
 from harness.judge.trace import NOISE_MARGIN, Figure
@@ -87,6 +88,8 @@ class GradientReview:
     def _is_beyond_doubt(self, results: Sequence[Result]) -> bool:
         """Whether plain data parallelism would have given the same answer."""
         if any(figure.quantity == "samples" for _, figure in _failures(results)):
+            return True
+        if not all(result.figure.passes for result in compare_gradients(self._first)):
             return True
         is_split = len(self._first.samples()) != len(self._whole.steps[0].samples())
         return not (is_split or len(self._first.data_ranks) > 1 or self._only_its_engine_clips())
