@@ -85,6 +85,7 @@ class Rerun:
     samples_of: int | None = None
     micro_batch: int | None = None
     repeats_step: int | None = None  # in each step it is given this one's weights and samples
+    repeats_tensors: bool = False  # and those as inputs and targets, whatever it got before
     is_fresh: bool = False  # it starts a new Python, even if the others were forks of one
 
 

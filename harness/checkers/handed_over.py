@@ -11,6 +11,7 @@ command's order is held to the one that the baseline had by itself.
 """
 
 import collections
+import dataclasses
 import math
 
 from harness.causes import Cause
@@ -61,7 +62,7 @@ class Completeness:
                 f"{start} has other losses too, and how to join the command's samples for it was "
                 f"guessed: {_ADVICE}"
             )
-        if self._given.kinds & {"batch", "tensor"} and not self._is_independent(pair, factor):
+        if self._given.kinds != {"noise"} and not self._is_independent(pair, factor):
             return (
                 f"{start} may still use something of its own samples, such as a count of tokens, "
                 f"beside those of the command: {_ADVICE}"
@@ -92,6 +93,15 @@ class Completeness:
             steps=len(own_steps),
             repeats_step=pair.ours.number,
         )
+        if self._repeats(pair, factor, how):
+            return True
+        # Draws cannot make steps alike whose data the script picks by itself. They were enough all
+        # the same if the command's inputs and targets give the same gradient.
+        has_only_draws = not self._given.kinds & {"batch", "tensor"}
+        with_tensors = dataclasses.replace(how, repeats_tensors=True)
+        return has_only_draws and self._repeats(pair, factor, with_tensors)
+
+    def _repeats(self, pair: StepPair, factor: float | None, how: Rerun) -> bool:
         # A GPU does not repeat itself exactly. So small a change could not explain the error.
         error_share = min(1, abs(factor - 1) if factor else pair.error / (pair.size or 1))
         tolerance = max(LEAST_REPEAT_TOLERANCE, error_share / 100)

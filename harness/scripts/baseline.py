@@ -20,7 +20,7 @@ from harness.placing.search import placements
 from harness.placing.translating import translated
 from harness.scripts.folder import Forced, Plan, RunFolder
 from harness.scripts.forced_weights import ForcedWeights
-from harness.scripts.handing_over import NOISE, HandOver, KeptSamples, Way, delete_tensors
+from harness.scripts.handing_over import NOISE, TENSORS, HandOver, KeptSamples, Way, delete_tensors
 from harness.scripts.launching import Launcher
 
 _ON_ONE_GPU = "export CUDA_VISIBLE_DEVICES=0\n"
@@ -177,7 +177,8 @@ class BaselineRuns:
             plan = replace(plan, given_samples="")
         if how.repeats_step:
             repeated = [self.command.steps[how.repeats_step - 1]] * steps
-            plan = self._hand_over.plan_for(self._way, repeated, self._own_run, plan)
+            way = self._way._replace(kinds=TENSORS) if how.repeats_tensors else self._way
+            plan = self._hand_over.plan_for(way, repeated, self._own_run, plan)
 
         def record(plan: Plan, purpose: str = "") -> Recording:
             return self._record(plan, f" {how.purpose}", how.is_fresh)

@@ -16,15 +16,16 @@ def reading(*rows, gradient=None, loss=1.0, given=None):
     return rank(W, gradients=gradients, passes=[forward(*rows)], began=began)
 
 
-def compared(command, leak=0.0, **report):
+def compared(command, leak=0.0, kind="tensor", leak_with_tensors=None, **report):
     """`leak` is how far the baseline's gradient depends on the samples that it read by itself."""
-    given = HandedOver(frozenset({"tensor"}), **report)
+    given = HandedOver(frozenset({kind}), **report)
     steps = [reading(step, given=given) for step in range(3)]
 
     def rerun(how):
         if how.repeats_step is None:
             return steps
-        moved = (drawn(40, seed=1) * (1 + leak * step) for step in range(3))
+        size = leak_with_tensors if how.repeats_tensors else leak
+        moved = (drawn(40, seed=1) * (1 + size * step) for step in range(3))
         return [reading(how.repeats_step - 1, gradient=gradient) for gradient in moved]
 
     unordered = [reading(50 + step) for step in range(3)]
@@ -40,9 +41,11 @@ OTHER = {"gradient": drawn(40, seed=2)}
     [
         (OTHER, {}, None),
         (OTHER, {"missed": "the labels"}, "could not be given the labels"),
-        (OTHER, {"leak": 0.01}, "something of its own samples"),
+        (OTHER, {"leak": 0.1}, "something of its own samples"),
         ({"gradient": 1.1 * drawn(40, seed=1)}, {"leak": 0.1}, "something of its own samples"),
         ({"gradient": 2 * drawn(40, seed=1)}, {"missed": "a mask"}, None),
+        (OTHER, {"kind": "early noise", "leak": 1, "leak_with_tensors": 0}, None),
+        (OTHER, {"kind": "early noise", "leak": 1, "leak_with_tensors": 1}, "its own samples"),
         (OTHER, {"is_guessed": True}, None),
         (OTHER | {"loss": 1.01}, {"is_guessed": True}, "was guessed"),
     ],
