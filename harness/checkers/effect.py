@@ -285,7 +285,7 @@ class Effects:
             if not self._figures.get(step.number):
                 why = "as its effect on the weights could not be compared"
                 yield NotJudged("the update", why, step.number)
-        sharp, moving = set(), set()
+        sharp, moving = set[str](), set[str]()
         for figures in self._figures.values():
             sharp.update(name for name, figure in figures.items() if _is_conclusive(figure))
             moving.update(name for name, f in figures.items() if f.fit and f.fit.truth)

@@ -16,7 +16,6 @@ from harness.judge.tensors import Gap, distance, fit, norm
 # In fewer elements, rounding may take any of the forms below by chance.
 FEWEST_ELEMENTS = 8
 LEAST_FACTOR = 0.02  # by which a step is off, as a norm in bf16 is by less
-_UNEXPLAINED_KINDS = (causes.other_effect, causes.wrong_only_with_a_state)
 
 
 def why_another_move(step: Step, name: str, expected: Tensor, was_right: bool) -> Cause:
@@ -76,7 +75,9 @@ def scales_each_shard(
 
 def is_plain(cause: Cause | None) -> bool:
     """Whether it rules rounding out."""
-    return cause is not None and not any(map(cause.is_a, _UNEXPLAINED_KINDS))
+    if cause is None:
+        return False
+    return not (cause.is_a(causes.other_effect) or cause.is_a(causes.wrong_only_with_a_state))
 
 
 def _explanations(

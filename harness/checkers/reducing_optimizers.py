@@ -119,10 +119,8 @@ def judge_scale(
             figure = min(figures, key=lambda f: f.error / f.allowance)
             judged.add(name)
             yield Compared(ours.moment, figure, ours.before.ranks(name))
-    moving = (
-        n for n in pending if any(n in o.gradients and o.gradient_slices[n] for o, _ in pairs)
-    )
-    if left := tuple(name for name in moving if name not in judged):
+    stepped = {name for ours, _ in pairs for name in ours.gradients}
+    if left := tuple(name for name in pending if name in stepped and name not in judged):
         if is_rescaled:
             yield Doubt(
                 f"the gradient of {shortlist(left)} is the baseline's only if the optimizer scales "

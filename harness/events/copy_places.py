@@ -125,7 +125,8 @@ class _Search:
                 yield name, start, keys[start:], self._copy[self._dtypes[name]]
 
     def _best_run(self, offset: int) -> Run | None:
-        plain, varied = [], []
+        plain: list[Run] = []
+        varied: list[Run] = []
         for name, start, keys, copy in self._candidates():
             if keys[0] != copy[offset]:
                 continue
