@@ -13,6 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from harness.events.samples import tensors_in
 from harness.scripts.watching.patching import around, guarded
 from harness.scripts.watching.watcher import Watcher
 
@@ -86,13 +87,23 @@ def _watch_compiled_functions(watcher: Watcher) -> None:
 
 def _watch_backward(watcher: Watcher) -> None:
     """Not through `around`, since a compiled function may run the backward pass too."""
-    original, note = torch.autograd.backward, guarded(watcher.recorder.backward_begins)
+    original = torch.autograd.backward
+    under_way: list[int] = []  # the ids of the tensors that the latest call began at
+
+    @guarded
+    def note(tensors: Any) -> None:
+        # Under a `TorchFunctionMode`, such as a default device, torch makes the call once more.
+        ids = [id(tensor) for _, tensor in tensors_in(tensors)]
+        if not ids or ids != under_way:
+            under_way[:] = ids
+            watcher.recorder.backward_begins(tensors)
 
     @functools.wraps(original)
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         if watcher.has_an_optimizer and not watcher.is_in_a_trial:
             note(tensors)
         original(tensors, *args, **kwargs)
+        under_way.clear()
 
     torch.autograd.backward = backward
 
