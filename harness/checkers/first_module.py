@@ -113,7 +113,7 @@ def _backward_fault(last_spoiled: str, order: "_Order", means: "_Means") -> str:
     name = next((name for name in between if means.has_right_gradient(name)), spared)
     # The gradients of several readers of one tensor are added before anything sees them.
     if name == spared and name in order.runs and order.runs[name].shares_input:
-        return _parent(name)
+        return _parent(name) or name
     return name
 
 
