@@ -20,7 +20,7 @@ SECONDS_FOR_THE_FIRST_TASK = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s [--baseline 'COMMAND'] [--steps N] [--backend NAME] [--timeout SECONDS] "
-        "[--nodes N] [--keep DIR] [--results DIR] -- COMMAND..."
+        "[--layout FILE.py:FUNCTION] [--nodes N] [--keep DIR] [--results DIR] -- COMMAND..."
     )
     parser.epilog = "exit status: 0 agrees, 1 diverges, 2 wrong usage, 125 cannot judge"
     add = parser.add_argument
