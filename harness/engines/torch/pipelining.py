@@ -44,7 +44,8 @@ def _has_room_for(stage: Any, pipeline: Sequence[Any]) -> bool:
 
 def _chunks_of(stages: Sequence[Any]) -> Chunks:
     """A stage that uses an earlier one's names for other parameters gets a prefix, as `stage2.`."""
-    chunks, prefixes = [], {}
+    chunks: list[nn.Module] = []
+    prefixes: dict[int, str] = {}
     named: dict[str, nn.Parameter] = {}
     for stage in sorted(stages, key=lambda stage: stage.stage_index):
         parameters = dict(stage.submod.named_parameters(remove_duplicate=False))
