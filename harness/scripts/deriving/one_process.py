@@ -269,12 +269,14 @@ class Search:
         if not count or count >= self.sizes.batch or self.sizes.batch % count:
             return
         factor = self.sizes.batch // count
-        if not any(map(_OUT_OF_MEMORY.search, self._failures)):
-            yield from parallelism.with_a_larger_batch(start, factor)
-            if any(forward.batch for _, forward in self._command.steps[0].all_micro_batches()):
-                yield start.with_variables({helps.BATCH_TIMES: str(factor)})
-            yield from parallelism.with_a_larger_unnamed_batch(start, self.sizes, factor)
-        yield from parallelism.with_more_passes(start, factor)
+        if any(map(_OUT_OF_MEMORY.search, self._failures)):
+            # Only then, since it relies on the script's accumulation being right.
+            yield from parallelism.with_more_passes(start, factor)
+            return
+        yield from parallelism.with_a_larger_batch(start, factor)
+        if any(forward.batch for _, forward in self._command.steps[0].all_micro_batches()):
+            yield start.with_variables({helps.BATCH_TIMES: str(factor)})
+        yield from parallelism.with_a_larger_unnamed_batch(start, self.sizes, factor)
 
     # Single tries.
 
