@@ -125,7 +125,7 @@ def _short_parts() -> dict[str, list[str]]:
     return {
         **{f"like-a-gpu-{file.stem.removeprefix('test_')}": [str(file)] for file in files},
         "launcher": [_LAUNCHER, "-k", f"not {_COLLECTIVES}"],
-        "compare": ["tests/scripts/test_compare_on_gpus.py", "-n", "3"],
+        "compare": ["tests/scripts/test_compare_on_gpus.py", "-n", "6"],
     }
 
 

@@ -96,3 +96,74 @@ def test_the_readmes_example_which_leaves_the_gpu_alone():
     shutil.copy(EXAMPLES / "train.py", "example.py")
     with pytest.raises(harness.Divergence, match="not divided by the accumulation steps"):
         compare(on_ranks(2, "example.py --batch 2 --accumulate 4"), "python example.py --batch 16")
+
+
+@pytest.mark.parametrize("flags", ["", "--noise", "--fsdp2 --bf16"])
+def test_a_derived_baseline(flags):
+    result = compare(on_ranks(2, f"train.py {flags}"), baseline=None)
+    assert "python train.py" in result.derived_baselines[0]
+
+
+# With --wrong, the second layer's gradient is doubled.
+MODEL_PARALLEL = """
+import os, sys
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from harness.ranks.process_group import sharing_variables
+
+rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+if ranks > torch.cuda.device_count():
+    os.environ.update(sharing_variables(rank))
+torch.cuda.set_device(rank % torch.cuda.device_count())
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16, bias=False)).cuda()
+batches, split = torch.randn(12, 8, 16).cuda(), sys.argv[1] if ranks > 1 else ""
+if split:
+    dist.init_process_group("nccl")
+if split == "dtensor":
+    from torch.distributed.tensor import parallel
+
+    plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+    parallel.parallelize_module(model, dist.init_device_mesh("cuda", (ranks,)), plan)
+elif split == "by-hand":
+    for index, name, dim in ((0, "weight", 0), (0, "bias", 0), (2, "weight", 1)):
+        whole = getattr(model[index], name).detach()
+        setattr(model[index], name, nn.Parameter(whole.chunk(ranks, dim)[rank].clone()))
+last = model[2].weight
+if split == "stages":
+    model = nn.Sequential(*(model[2:] if rank else model[:2]))
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+for batch in batches:
+    if split == "stages" and rank == 0:
+        hidden = model(batch)
+        dist.send(hidden.detach(), 1)
+        gradient = torch.empty_like(hidden)
+        dist.recv(gradient, 1)
+        hidden.backward(gradient)
+    elif split == "stages":
+        hidden = torch.empty(8, 64, device="cuda")
+        dist.recv(hidden, 0)
+        (model(hidden.requires_grad_()) - batch).square().mean().backward()
+        dist.send(hidden.grad, 0)
+    else:
+        output = model(batch)
+        if split == "by-hand":
+            total = output.detach().clone()
+            dist.all_reduce(total)
+            output = output + (total - output.detach())
+        (output - batch).square().mean().backward()
+    if "--wrong" in sys.argv and last.grad is not None:
+        last.grad *= 2
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize("split", ["dtensor", "by-hand", "stages"])
+def test_model_parallelism(script, split):
+    script(MODEL_PARALLEL, "split.py")
+    compare(on_ranks(2, f"split.py {split}"), "python split.py")
+    with pytest.raises(harness.Divergence, match="first module: 2\n"):
+        compare(on_ranks(2, f"split.py {split} --wrong"), "python split.py")
