@@ -11,10 +11,16 @@ from harness.causes import gradients as general
 from harness.causes import scripts as causes
 from harness.causes.layouts import clip_alone_over, clipping_skips
 from harness.checkers.base import Located
-from harness.checkers.first_module import IN_CLIPPING, FirstModule, first_module, in_running_order
+from harness.checkers.first_module import (
+    IN_CLIPPING,
+    FirstModule,
+    first_module,
+    in_running_order,
+    last_to_differ,
+)
 from harness.checkers.gradient_errors import GradientErrors, is_near
 from harness.checkers.gradient_noise import Calibration, StepPair, random_draws
-from harness.checkers.layout_causes import LayoutCauses, equal_counts
+from harness.checkers.layout_causes import LayoutCauses, equal_counts, of_unequal_replicas
 from harness.checkers.replicas import compare_gradients, failing_tensors
 from harness.events import sketch
 from harness.events.recording import Recording
@@ -49,6 +55,10 @@ def explain(
     if math.isfinite(pair.error) and pair.has_a_size:
         unequal = failing_tensors(compare_gradients(pair.ours))
         of_the_layout = LayoutCauses(errors, unequal, run.steps[0]).cause(where)
+        if unequal and not errors.wrong and of_the_layout is None:
+            # A small gradient is lost in the baseline's noise, so only its replicas tell.
+            where = last_to_differ(run.steps[0], unequal)
+            of_the_layout = of_unequal_replicas(pair.ours, unequal, run.steps[0])
     if of_the_layout and (
         of_the_layout.is_a(clip_alone_over) or of_the_layout.is_a(clipping_skips)
     ):

@@ -139,3 +139,13 @@ def test_ranks_that_clip_alone(axis, ranks, is_seen):
         clip_factors=factors if is_seen else None,
     )
     assert words.startswith(f"{ranks} clip by factors that are up to 1.5 times apart")
+
+
+def test_replicas_that_differ_within_the_baselines_noise_are_still_located():
+    name = "layers.1.norm.weight"
+    true = TRUE | {name: 1e-8 * TRUE[name]}
+    terms_of_it = [drawn(6, 4, seed=seed) * 1e-8 for seed in (100, 101)]
+    found = verdict("tensor", lambda n, index: terms_of_it[index] if n == name else true[n], true)
+    assert [finding.quantity for finding in found.findings] == ["replicas"]
+    assert found.first_module.name == "layers.1.norm"
+    assert "tensor-parallel" in found.findings[0].cause
