@@ -7,6 +7,7 @@
     shares.py        what one process computes on each rank's own samples
     review.py        where one process differs: whether that is a fault, or plain data parallelism
     intended.py      takes back findings on a learning rate or a length that follows the ranks
+    epochs.py        an epoch's remainder, which one process splits otherwise, and its order
     choosing.py      the way in, for the judge
 
 Names only suggest what to try. A line counts once its run has read what the command read.

@@ -13,6 +13,7 @@ from harness.events.recording import Recording
 from harness.scripts.baseline import BaselineRuns
 from harness.scripts.command import CommandRun
 from harness.scripts.comparison import NO_BASELINE, Comparison
+from harness.scripts.deriving.epochs import missing_set_epoch, with_any_remainder
 from harness.scripts.deriving.intended import Rates, with_any_length
 from harness.scripts.deriving.one_process import NoBaseline, Search
 from harness.scripts.deriving.review import GradientReview
@@ -93,14 +94,17 @@ class ChosenBaseline:
         """The results of all these checkers. It may run further baselines."""
         results = dict(by_checker)
         if self._search and self.runs:
+            run, one_process = context.run, self.runs.run
+            for kind in (Gradients, SampleOrder):
+                results[kind] = list(with_any_remainder(results[kind], run, one_process))
             review = GradientReview(self._search, self.runs, _gradient_judge(context))
             results[Gradients] = review.reviewed(results[Gradients])
             if review.plain:
                 self.lines.append(review.plain.line)
-            has_longer_epochs = helps.WHOLE_BATCH in self.lines[0]
-            rates = Rates(context.run, self.runs.run, self._launches, has_longer_epochs)
+            rates = Rates(run, one_process, self._launches, line=self.lines[0])
             results[Hyperparameters] = rates.reviewed(results[Hyperparameters])
-            results[SampleOrder] = list(with_any_length(results[SampleOrder]))
+            results[Gradients] = rates.with_any_effect(results[Gradients])
+            results[SampleOrder] = [*with_any_length(results[SampleOrder]), *missing_set_epoch(run)]
         joined = [result for of_a_checker in results.values() for result in of_a_checker]
         return [*joined, *self._without_one()]
 

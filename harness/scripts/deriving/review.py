@@ -28,7 +28,7 @@ from harness.judge.tensors import Gap
 from harness.judge.trace import NOISE_MARGIN, Figure
 from harness.judge.verdict import CannotJudge, Outcome, shortlist
 from harness.scripts.baseline import BaselineRuns
-from harness.scripts.deriving.one_process import Found, NoBaseline, Search, discard
+from harness.scripts.deriving.one_process import Found, NoBaseline, Search, discard, samples_in
 from harness.scripts.deriving.shares import SideBySide, shares_of
 
 # Each is a share of the command's distance from the whole batch's gradient.
@@ -57,6 +57,7 @@ class GradientReview:
         self._first = self._run.steps[0]
         self.plain: Found | None = None  # if the gradient was judged beside it
         self._has_the_noise = False  # in the runs on the shares
+        self._batch_is_fixed = False  # one process reads the whole batch, whatever its flags say
 
     def reviewed(self, results: list[Result]) -> list[Result]:
         """`results` are those of the gradient's checker beside one process."""
@@ -133,6 +134,8 @@ class GradientReview:
             return None
         smaller = self._search.one_share(self._search.sizes.batch // len(shares))
         runs = smaller.runs if smaller else self._one_process
+        by_itself = (runs.unordered_run or runs.run).steps[0]
+        self._batch_is_fixed = samples_in(by_itself) == self._search.sizes.batch
         try:
             with contextlib.ExitStack() as stack:
                 on_shares = []
@@ -160,13 +163,16 @@ class GradientReview:
         places = (failing & from_whole.keys()) or set(from_whole)
         distance = _distance(from_whole, places)
         combination = sides.combination(places)
+        is_a_sum = combination.total_weight > (1 + len(sides.shares)) / 2
+        if is_a_sum and (doubt := self._doubt_about_a_sum(from_whole, from_shares)):
+            return [doubt]
         if _distance(from_shares, places) <= EXPLAINED * distance:
             is_a_mean = abs(combination.total_weight - 1) < max(2 * self._run.eps, 1e-4)
             if has_findings and is_a_mean and combination.rest <= NO_COUPLING * distance:
                 note = "plain DDP does the same, as it weights each pass's mean loss equally"
                 return [*results, Note(f"{note}: to accept that, give it as --baseline")]
             why = "the samples of a pass are coupled"
-            if combination.total_weight > (1 + len(sides.shares)) / 2:
+            if is_a_sum:
                 why = "the loss is a sum over the samples, and ranks take the mean of their sums"
             return self._beside_plain(why, from_shares, is_exact=True, slack=from_whole)
         rounding = math.hypot(*(bounds.get(place, 0.0) for place in places))
@@ -179,6 +185,23 @@ class GradientReview:
         if are_coarse or (self._draws_noise() and not self._has_the_noise and not has_findings):
             return self._beside_plain(self._why_it_differs(), from_shares, is_exact=False)
         return self._beside_plain(self._why_it_differs(), from_shares, is_exact=True)
+
+    def _doubt_about_a_sum(self, from_whole: Gaps, from_shares: Gaps) -> Doubt | None:
+        """A sum that is divided by a constant looks the same, and that may be the batch's size.
+
+        So only a script whose flags set its batch, and that averages all its passes, can agree.
+        """
+        if not _is_a_multiple(from_whole) or not self._may_be_a_sum(from_whole):
+            return None
+        is_the_mean = abs(Gap.total(from_shares.values()).fit().factor - 1) < 0.05
+        if is_the_mean and not self._batch_is_fixed:
+            return None
+        factor = Gap.total(from_whole.values()).fit().factor
+        return Doubt(
+            f"the gradient is {factor:.2f} times one process's, as the loss is a sum over the "
+            "samples, and ranks or passes take the mean of their sums. That is a fault if the sum "
+            f"is meant to be divided by the batch's size once. If it is not, {_ADVICE}"
+        )
 
     def _without_shares(self, sides: SideBySide, has_findings: bool) -> list[Result]:
         results = self._beside_plain(self._why_it_differs(), sides.from_the_whole(), is_exact=False)
