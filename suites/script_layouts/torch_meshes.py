@@ -22,6 +22,7 @@ parser.add_argument("split", nargs="?", choices=SPLITS)
 parser.add_argument("--data-parallel", choices=["ddp", "fsdp", "fsdp2"])
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--length", type=int, default=8)
+parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--bug", choices=["other-batches", "norm", "doubled"])
 args = parser.parse_args()
 WIDTH, WORDS, EXPERTS, BATCH = 16, 33, 4, 8
@@ -141,7 +142,7 @@ def cut_sequences(*tensors):
     return context_parallel(inner, buffers=list(tensors), buffer_seq_dims=[1] * len(tensors))
 
 
-torch.manual_seed(0)
+torch.manual_seed(args.seed)
 model, batches = Net(), torch.randint(WORDS, (10, BATCH, args.length + 1))
 is_distributed = "RANK" in os.environ
 reads_its_own = args.split in ("experts", "own-batches")

@@ -14,6 +14,7 @@ parser.add_argument("--schedule", default="1F1B")
 parser.add_argument("--cut", default="delete", choices=["delete", "renumber", "trace"])
 parser.add_argument("--data-parallel", choices=["ddp", "fsdp"])
 parser.add_argument("--tied", action="store_true")
+parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--bug", choices=["unscaled", "clips-alone", "schedule", "untied"])
 args = parser.parse_args()
 WIDTH, WORDS, LAYERS, BATCH, MICRO_BATCHES = 16, 32, 4, 8, 4
@@ -96,7 +97,7 @@ def clip():
         nn.utils.clip_grads_with_norm_(part.parameters(), 0.1, squares.sqrt())
 
 
-torch.manual_seed(0)
+torch.manual_seed(args.seed)
 model, batches = Net(), torch.randint(WORDS, (10, BATCH, 7))
 is_pipeline, parts = "RANK" in os.environ, [model]
 if is_pipeline:
