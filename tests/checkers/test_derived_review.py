@@ -191,6 +191,18 @@ def test_an_epochs_remainder(later, epoch_size, is_a_fault):
     assert any("at step 3" in line for line in verdict.unjudged) != is_a_fault
 
 
+@pytest.mark.parametrize(("again", "is_a_fault"), [([0, 1, 2, 3], False), ([4, 5, 6, 7], True)])
+def test_a_hand_written_loader_may_start_again_earlier_on_more_ranks(again, is_a_fault):
+    def ending_with(last):
+        steps = ([0, 1, 2, 3], [4, 5, 6, 7], last)
+        passes = ([forward(*rows[:2]), forward(*rows[2:])] for rows in steps)
+        return recording(*(rank(WEIGHTS, passes=of_a_step) for of_a_step in passes))
+
+    run, one_process = ending_with(again), ending_with([8, 9, 0, 1])
+    finding = Compared(run.steps[2].moment, Figure("samples", "", 1.0))
+    assert (finding in with_any_remainder([finding], run, one_process)) == is_a_fault
+
+
 @pytest.mark.parametrize("sets_the_epoch", [False, True])
 def test_a_missing_set_epoch_needs_no_baseline_to_show_it(sets_the_epoch):
     run = reading([[0, 1]], [[2, 3]], [[4, 5]], sets_the_epoch=sets_the_epoch, epoch_size=4)

@@ -51,11 +51,13 @@ def _is_a_finding_on_samples(result: Result, since: int) -> bool:
 
 
 def _first_step_out_of_line(run: Recording, one_process: Recording) -> int | None:
-    ours, theirs = _end_of_the_epoch(run), _end_of_the_epoch(one_process)
-    if ours is None or theirs is None:
+    has_indices = any(batch.indices for batch in _batches(run.steps[0]))
+    end_of = _end_of_the_loader if has_indices else _end_before_the_first_rows_return
+    ours, theirs = end_of(run), end_of(one_process)
+    if ours is None or theirs is None or ours == theirs:
         return None
-    if (ours.step, ours.is_inside_the_step) == (theirs.step, theirs.is_inside_the_step):
-        return None
+    if ours.step == theirs.step and not (ours.is_inside_the_step or theirs.is_inside_the_step):
+        return None  # a sampler has only padded the last step
     first, last = run.steps[0], run.steps[ours.step - 1]
     if abs(ours.samples - theirs.samples) >= sum(len(rows.digests) for rows in first.samples()):
         return None  # one of them leaves out more than a remainder
@@ -64,16 +66,29 @@ def _first_step_out_of_line(run: Recording, one_process: Recording) -> int | Non
     return min(end.step if end.is_inside_the_step else end.step + 1 for end in (ours, theirs))
 
 
-def _end_of_the_epoch(run: Recording) -> _End | None:
+def _end_of_the_loader(run: Recording) -> _End | None:
     samples = 0
     for step in run.steps:
         batches = _batches(step, cleared_too=True)
         for count, batch in enumerate(batches, start=1):
-            if not batch.indices:
-                return None
-            samples += len(batch.indices) * len(step.data_ranks)
+            samples += len(batch.indices or ()) * len(step.data_ranks)
             if batch.ends_epoch:
                 return _End(step.number, count < len(batches), samples)
+    return None
+
+
+def _end_before_the_first_rows_return(run: Recording) -> _End | None:
+    """A hand-written loader starts again once the next batch would not fit, on each rank."""
+    first_rows: dict[int, tuple[int, ...]] = {}  # by rank
+    samples = 0
+    for step in run.steps:
+        passes = [(rank, p.samples) for rank, p in step.all_micro_batches() if p.samples]
+        for index, (rank, read) in enumerate(passes):
+            rows = tuple(read.row_checksums[:2])
+            if step.number > 1 and first_rows.get(rank) == rows:
+                return _End(step.number if index else step.number - 1, index > 0, samples)
+            first_rows.setdefault(rank, rows)
+            samples += len(read.digests)
     return None
 
 
