@@ -123,6 +123,8 @@ class TensorStore:
 
     def values(self, part: Part) -> Tensor:
         """The slice's elements, in one dimension."""
+        if part.region.size == 0:  # which `frombuffer` refuses
+            return torch.empty(0, dtype=part.dtype, device="cpu")
         if part.inline is not None:
             return torch.frombuffer(bytearray(part.inline), dtype=part.dtype)
         if not part.has_values:

@@ -10,6 +10,7 @@ in the order of their ranks and numbers. `confirming.py` then tests the guess.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -57,16 +58,16 @@ class Neighbours:
         sources = [self._counterpart(held, neighbour, piece.source) for piece in pieces]
         is_whole = len(set(sources)) == 1 and sources[0] and sources[0].shape == held.shape
         is_in_its_module = held.name.rpartition(".")[0] == neighbour.name.rpartition(".")[0]
-        if len(held.shape) == 1 and (is_in_its_module or not is_whole):
-            for axis, length in enumerate(neighbour.shape):
-                if length == held.size and None not in sources:
-                    cut = [
-                        self._along(axis, neighbour, piece, source)
-                        for piece, source in zip(pieces, sources, strict=True)
-                        if source
-                    ]
-                    if None not in cut:
-                        return tuple(filter(None, cut))
+        may_be_a_bias = len(held.shape) == 1 or (held.is_constant and is_in_its_module)
+        if may_be_a_bias and None not in sources and (is_in_its_module or not is_whole):
+            for axes in _axes_with(held.shape, within=neighbour.shape):
+                cut = [
+                    self._along(axes, neighbour, piece, source)
+                    for piece, source in zip(pieces, sources, strict=True)
+                    if source
+                ]
+                if None not in cut:
+                    return tuple(filter(None, cut))
         return all_of(sources[0]) if is_whole and sources[0] else ()
 
     def _counterpart(self, held: Held, neighbour: Held, its_source: Held) -> Held | None:
@@ -79,24 +80,38 @@ class Neighbours:
                         return source
         return None
 
-    def _along(self, axis: int, neighbour: Held, piece: Piece, source: Held) -> Piece | None:
-        """The piece of a vector that is cut as this axis of its neighbour is."""
-        ours = _coordinates(piece.here.positions(self._store), neighbour.shape, axis)
+    def _along(
+        self, axes: tuple[int, ...], neighbour: Held, piece: Piece, source: Held
+    ) -> Piece | None:
+        """The piece of a bias that is cut as these axes of its neighbour are."""
+        ours = _coordinates(piece.here.positions(self._store), neighbour.shape, axes)
         there = piece.there.positions(self._store)
-        for source_axis, length in enumerate(piece.source.shape):
-            if source.shape == (length,):
-                theirs = _coordinates(there, piece.source.shape, source_axis)
-                mapped = torch.full([neighbour.shape[axis]], -1)
-                mapped[ours] = theirs
-                if torch.equal(mapped[ours], theirs):
-                    (here,) = (mapped >= 0).nonzero(as_tuple=True)
-                    if len(mapped[here].unique()) == len(here):
-                        return piece_of(source, here, mapped[here], self._store)
+        for source_axes in _axes_with(source.shape, within=piece.source.shape):
+            theirs = _coordinates(there, piece.source.shape, source_axes)
+            mapped = torch.full([math.prod(neighbour.shape[axis] for axis in axes)], -1)
+            mapped[ours] = theirs
+            if torch.equal(mapped[ours], theirs):
+                (here,) = (mapped >= 0).nonzero(as_tuple=True)
+                if len(mapped[here].unique()) == len(here):
+                    return piece_of(source, here, mapped[here], self._store)
         return None
 
 
-def _coordinates(positions: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
-    return positions // torch.Size(shape[axis + 1 :]).numel() % shape[axis]
+def _axes_with(shape: tuple[int, ...], within: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """The axes of a weight that have a bias's lengths. The biases of stacked experts have two."""
+    lengths = [length for length in shape if length != 1]
+    if len(lengths) < max(len(within), 2):
+        for axes in itertools.combinations(range(len(within)), len(lengths)):
+            if [within[axis] for axis in axes] == lengths:
+                yield axes
+
+
+def _coordinates(positions: Tensor, shape: tuple[int, ...], axes: tuple[int, ...]) -> Tensor:
+    """The positions in a tensor that has only these axes."""
+    flat = torch.zeros_like(positions)
+    for axis in axes:
+        flat = flat * shape[axis] + positions // math.prod(shape[axis + 1 :]) % shape[axis]
+    return flat
 
 
 def _shared_depth(name: str, other: str) -> int:
@@ -151,10 +166,12 @@ class Roles:
         self.ways_to_fuse: dict[str, int] = {}  # by role, as far as calls of `place` have shown
         first, last = run.steps[0], run.steps[-1]
         # Replicas start alike. So may shards, which then part, or else read the same samples.
+        # Experts that DDP has taken for replicas do neither.
         self._ways_to_tell_shards: list[Callable[[Held], Hashable]] = [
             lambda held: held.initial,
             lambda held: (held.initial, held.digests_in(last.after)),
             lambda held: sum(first.read_the_same(held.ranks[0], r) for r in range(held.ranks[0])),
+            lambda held: held.ranks[0] if "expert" in held.name.lower() else 0,
         ]
 
     def place(
@@ -176,6 +193,23 @@ class Roles:
                     placed |= self._place_role(same_name, theirs, guess)
             elif named:
                 placed |= self._place_role(ours, list(dict.fromkeys(h for _, h in named)), guess)
+        return placed
+
+    def place_left_over(
+        self, tensors: Sequence[Held], taken: Collection[Held], guess: Guess
+    ) -> dict[Held, Pieces]:
+        """Constants that no role fits, as a last norm in a stage's `nn.Sequential`.
+
+        They go by their shape and the last word of their name.
+        """
+
+        def key(held: Held) -> Hashable:
+            return held.shape, held.name.rpartition(".")[2], held.is_constant
+
+        placed: dict[Held, Pieces] = {}
+        for ours in grouped((held for held in tensors if held.is_constant), key):
+            if theirs := [h for h in self._baseline if h not in taken and key(h) == key(ours[0])]:
+                placed |= self._place_role(ours, theirs, guess)
         return placed
 
     def _baselines_role(self, role: str) -> str:

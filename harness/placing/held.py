@@ -44,6 +44,11 @@ class Held:
         return set(map(role_of, (self.name, *self.aliases)))
 
     @property
+    def kind(self) -> Hashable:
+        """In an `nn.Sequential`, a norm's gain has the same role as a linear layer's weight."""
+        return self.role, len(self.shape), self.is_constant
+
+    @property
     def initial(self) -> Hashable:
         """Equal for tensors that start with the same bits."""
         return frozenset((part.region, part.digest) for part in self.parts)
@@ -55,7 +60,7 @@ class Held:
     def is_constant(self) -> bool:
         """As a norm's gain or a zero bias is. Its values say nothing of where it belongs."""
         flat = self.values().reshape(-1)
-        return all(bool((piece == flat[0]).all()) for piece in (flat[:64], flat))
+        return all(bool((piece == flat[:1]).all()) for piece in (flat[:64], flat))
 
     def digests_in(self, tensors: Sharded) -> Hashable:
         parts = (tensors.by_rank.get(rank, {}).get(self.name) for rank in self.ranks)
@@ -138,6 +143,7 @@ def idle_copies(run: Recording) -> set[tuple[int, str]]:
     """Each with its rank. A script may build the whole model everywhere, and run a part of it.
 
     It shows by two ranks that each compute, in every step, a gradient that the other never does.
+    Experts that get no token may look so too, but they are no copies of the other rank's.
     """
     steps = [step for step in run.taken if step.ranks == run.steps[0].ranks]
     if not steps or any(steps[0].process.groups):
@@ -149,10 +155,14 @@ def idle_copies(run: Recording) -> set[tuple[int, str]]:
         ever[rank] = frozenset.union(*with_gradient)
         working = steps[0].working.by_rank[rank]
         known[rank] = {name for name, part in working.items() if part.region.is_whole}
-    idle = set()
+    idle, first = set(), steps[0]
     for rank, other in itertools.permutations(always, 2):
         if (always[other] & known[rank]) - ever[rank] and always[rank] - ever[other]:
-            idle |= {(rank, name) for name in (ever[other] & known[rank]) - ever[rank]}
+            unused = (ever[other] & known[rank]) - ever[rank]
+            ours, theirs = first.working.by_rank[rank], first.working.by_rank[other]
+            are_copies = all(ours[n].digest == theirs[n].digest for n in unused & theirs.keys())
+            if are_copies or not {rank, other} <= first.losses.keys():
+                idle |= {(rank, name) for name in unused}
     return idle
 
 

@@ -24,6 +24,8 @@ class Placement:
     guessed: frozenset[str]  # those whose place their values do not prove
     # Those that are replicas of each other whatever becomes of the guesses.
     certain: frozenset[str]
+    # The baseline's matrices whose initial values no rank has, if the ranks have no other values.
+    lacking: tuple[str, ...]
     method: str  # as in "placed by their initial values"
     source_names: Mapping[Held, str]  # a name for each distinct tensor of the baseline
     baseline_names: Names
@@ -40,6 +42,7 @@ def placement_of(
     placed: Mapping[Held, Pieces],
     guessed: Collection[Held],
     *,
+    lacking: tuple[str, ...],
     method: str,
     source_names: Mapping[Held, str],
     baseline_names: Names,
@@ -70,6 +73,7 @@ def placement_of(
         guessed=guessed_names,
         certain=frozenset(n for n, same in replicas.items() if not same[0].is_constant)
         - guessed_names,
+        lacking=lacking,
         method=method,
         source_names=source_names,
         baseline_names=baseline_names,

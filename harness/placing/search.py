@@ -1,14 +1,14 @@
 """Makes complete placements of a command's tensors in the baseline's, the likeliest first.
 
-Each way of placing is kept only for the roles that it covers whole. A script that seeds its ranks
-alike draws some rows that the baseline has too, and those would place a shard by chance.
+Each way of placing is kept only for the kinds of tensors that it covers whole. A script that seeds
+its ranks alike draws some rows that the baseline has too, which would place a shard by chance.
 """
 
 import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import torch
 
@@ -74,7 +74,7 @@ class _Search:
 
     def attempts(self) -> Iterator[tuple[Placed, set[Held]]]:
         """Each with those of its tensors that are guessed."""
-        by_values = self._in_whole_roles(self._by_values, beside=self._given)
+        by_values = self._in_whole_kinds(self._by_values, beside=self._given)
         starts = [by_values, {}] if by_values else [by_values]
         yield from (self._completed(start, Guess()) for start in starts)
         ways = self._roles.ways_to_fuse
@@ -107,12 +107,20 @@ class _Search:
         by_roles = self._roles.place(drawn, _sources(placed), guess)
         placed |= by_roles
         beside = {held: self._neighbours.place(held, placed) for held in self._left(placed)}
-        placed |= self._in_whole_roles({h: p for h, p in beside.items() if p}, beside=placed)
+        placed |= self._in_whole_kinds({h: p for h, p in beside.items() if p}, beside=placed)
         by_roles |= self._roles.place(self._left(placed), _sources(placed), guess)
         placed |= by_roles
         placed |= dict.fromkeys(filter(self._is_all_padding, self._left(placed)), ())
+        left_over = self._roles.place_left_over(self._left(placed), _sources(placed), guess)
+        placed |= left_over
 
-        guessed = {held for held in by_roles if not self._is_its_namesake(held, placed[held])}
+        # Layers that start as clones are told apart by their names, and their values show the cut.
+        clones = {held for held in by_roles if self._is_cut_from_its_namesake(held, placed[held])}
+        is_redrawn = not clones.issuperset(drawn)
+        guessed = {h for h in by_roles.keys() - clones if not self._is_its_namesake(h, placed[h])}
+        for alike in grouped(left_over, lambda held: (held.shape, held.name.rpartition(".")[2])):
+            if len({(held.name, left_over[held]) for held in alike}) > 1:
+                guessed.update(alike)
         guessed |= {h for h, p in self._given.items() if not self._is_proved_by_values(h, p)}
         # Two layers that the scripts build in another order get each other's random numbers.
         roles = {held.role for held in self._theirs}
@@ -120,7 +128,7 @@ class _Search:
             is_crossed = held.role in roles and not any(
                 held.role in piece.source.roles for piece in pieces
             )
-            if is_crossed or (drawn and not self._is_its_namesake(held, pieces)):
+            if is_crossed or (is_redrawn and not self._is_its_namesake(held, pieces)):
                 guessed.add(held)
         return placed, guessed
 
@@ -132,6 +140,10 @@ class _Search:
         is_whole = is_all_of_its_source(held, pieces)
         return is_whole and self._source_names[pieces[0].source] in (held.name, *held.aliases)
 
+    def _is_cut_from_its_namesake(self, held: Held, pieces: Pieces) -> bool:
+        names = {self._source_names[piece.source] for piece in pieces}
+        return names == {held.name} and self._is_proved_by_values(held, pieces)
+
     def _is_proved_by_values(self, held: Held, pieces: Pieces) -> bool:
         return not held.is_constant and has_the_values_of(held, pieces, self._store)
 
@@ -141,17 +153,17 @@ class _Search:
         ours = [by_rank[rank].norm for rank in held.ranks if rank in by_rank]
         return bool(ours) and not any(ours) and any(gradient.norm for gradient in by_rank.values())
 
-    def _in_whole_roles(self, found: Placed, beside: Placed) -> Placed:
-        """Those of `found` whose sources' roles are then covered."""
-        roles = {source.role for source in _sources(found)}
-        lacking = {source.role for source in self._uncovered(beside | found, roles)}
+    def _in_whole_kinds(self, found: Placed, beside: Placed) -> Placed:
+        """Those of `found` whose sources' kinds are then covered."""
+        kinds = {source.kind for source in _sources(found)}
+        lacking = {source.kind for source in self._uncovered(beside | found, kinds)}
         return {
             held: pieces
             for held, pieces in found.items()
-            if not any(piece.source.role in lacking for piece in pieces)
+            if not any(piece.source.kind in lacking for piece in pieces)
         }
 
-    def _uncovered(self, placed: Placed, roles: set[str] | None = None) -> list[Held]:
+    def _uncovered(self, placed: Placed, kinds: set[Hashable] | None = None) -> list[Held]:
         """The baseline's tensors of which more than padding is left over."""
         indices: defaultdict[Held, set[Index]] = defaultdict(set)
         for piece in itertools.chain.from_iterable(placed.values()):
@@ -159,7 +171,7 @@ class _Search:
         names = {source.name for source in indices}
         uncovered = []
         for source in self._theirs:
-            if Index(source.size) in indices[source] or not (roles is None or source.role in roles):
+            if Index(source.size) in indices[source] or not (kinds is None or source.kind in kinds):
                 continue
             is_covered = covered(source, indices[source], self._store)
             if not is_covered.all() and not self._is_padding(source, ~is_covered, names):
@@ -189,10 +201,11 @@ class _Search:
     def lacking(self) -> tuple[str, ...]:
         """The baseline's matrices of which the command has nothing, if it has no others."""
         found = self._given | self._by_values
-        if any(map(_is_a_drawn_matrix, self._left(found))):
+        if not found or any(map(_is_a_drawn_matrix, self._left(found))):
             return ()
         sources = _sources(found)
-        return tuple(h.name for h in self._theirs if _is_a_drawn_matrix(h) and h not in sources)
+        lacking = (h for h in self._theirs if _is_a_drawn_matrix(h) and h not in sources)
+        return tuple(held.name for held in lacking if held.is_trained)
 
     def placement(self, placed: Placed, guessed: set[Held]) -> Placement:
         method = "by their names and shapes" if guessed else "by their initial values"
@@ -200,6 +213,7 @@ class _Search:
             self._run,
             {held: placed[held] for held in self._ours if held in placed},
             guessed,
+            lacking=self.lacking(),
             method="as --layout says" if self._given else method,
             source_names=self._source_names,
             baseline_names=self._baseline_names,

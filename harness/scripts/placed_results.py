@@ -50,4 +50,11 @@ def as_far_as_confirmed(
                 f"the guess: start both from the same weights, or {ADVICE}"
             )
             return [Doubt(text), *(r for r in results if _stands(r, placement))]
+    if placement.lacking:
+        text = (
+            "the ranks start with some of the baseline's layers twice, and none with "
+            f"{shortlist(placement.lacking)}: either they take the wrong layers, or they draw "
+            "theirs from one seed. Start both from the same weights, or give each rank a seed"
+        )
+        results = [*results, Doubt(text)]
     return [*results, Note(f"the ranks' tensors were placed in the baseline's {placement.method}")]

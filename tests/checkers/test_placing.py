@@ -88,6 +88,8 @@ LAYERS = {
     for name, shape in (("norm__weight", (8,)), ("linear__weight", (8, 8)), ("linear__bias", (8,)))
 }
 EXPERTS = {"router__weight": (4, 8)} | {f"experts__{n}__weight": (6, 8) for n in range(4)}
+SEQUENTIAL = {"0__weight": (8, 8), "1__weight": (8,), "2__weight": (8, 8), "3__weight": (8,)}
+NAMED = {"words__weight": (9, 8), "mix__weight": (8, 8), "ln__weight": (8,), "head__weight": (9, 8)}
 
 
 def megatron_mlp(t, r):
@@ -151,6 +153,18 @@ def stacked(t, r):
     return {"router.weight": t["router.weight"], "experts.weights": weights}
 
 
+def in_sequentials(t, r):
+    """Each stage is an `nn.Sequential` of half of the modules."""
+    modules = list(dict.fromkeys(name.rpartition(".")[0] for name in t))
+    half = len(modules) // 2
+    return {
+        number + name.removeprefix(module): tensor
+        for number, module in zip("0123", modules[r * half : (r + 1) * half], strict=False)
+        for name, tensor in t.items()
+        if name.startswith(f"{module}.")
+    }
+
+
 @pytest.mark.parametrize(
     ("shapes", "cut", "ranks"),
     [
@@ -167,6 +181,8 @@ def stacked(t, r):
         (LAYERS, stages_in_turns, 2),
         (EXPERTS, experts, 2),
         (EXPERTS, stacked, 2),
+        (SEQUENTIAL, in_sequentials, 2),
+        (NAMED, in_sequentials, 2),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -208,6 +224,73 @@ def test_layers_that_start_as_clones_go_by_their_order():
     ranks = [one_rank(stages(weights, r), stages(gradients, r)) for r in range(2)]
     baseline = whole_run(weights, gradients)
     assert_is_right(next(placements(recording(ranks), baseline, None)), weights, baseline)
+
+
+def test_the_values_prove_the_cut_of_layers_that_start_as_clones():
+    layer = model(**FUSED)
+    weights = {f"layers.{n}.{name}": tensor for n in range(2) for name, tensor in layer.items()}
+    gradients = gradients_of(weights)
+
+    def cut(t, r):
+        layers = [grouped_queries({k: t[f"layers.{n}.{k}"] for k in layer}, r) for n in range(2)]
+        return {f"layers.{n}.{name}": layers[n][name] for n in range(2) for name in layer}
+
+    baseline = whole_run(weights, gradients)
+    *_, placement = placements(cut_run(cut, weights, gradients), baseline, layout=None)
+    assert not placement.guessed
+    assert_is_right(placement, weights, baseline)
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_zero_biases_of_stacked_experts_go_with_their_weights(ranks):
+    weights = model(w1=(4, 8, 12), w2=(4, 12, 8))
+    weights |= {"b1": torch.zeros(4, 12), "b2": torch.zeros(4, 1, 8)}
+    gradients = gradients_of(weights)
+
+    def cut(t, r):
+        return {name: stack[r::ranks] for name, stack in t.items()}
+
+    baseline = whole_run(weights, gradients)
+    (placement,) = placements(cut_run(cut, weights, gradients, ranks), baseline, layout=None)
+    assert not placement.guessed
+    assert_is_right(placement, weights, baseline)
+
+
+def test_experts_that_ddp_has_made_alike_are_still_placed():
+    weights = model(**EXPERTS)
+    command = recording([one_rank(experts(weights, 0), sample=r) for r in range(2)])
+    placement = next(placements(command, whole_run(weights), layout=None))
+    assert placement.command.steps[0].before.ranks("experts.3.weight") == [1]
+
+
+def test_experts_that_get_no_token_are_no_idle_copies():
+    weights = model(**EXPERTS)
+    gradients = gradients_of(weights)
+    ranks = []
+    for r in range(2):
+        used = {n: g for n, g in experts(gradients, r).items() if n != f"experts.{r}.weight"}
+        ranks.append(one_rank(experts(weights, r), used, sample=r))
+    (placement,) = placements(recording(ranks), whole_run(weights, gradients), layout=None)
+    assert placement.pieces.keys() == weights.keys()
+
+
+def test_stages_that_take_the_same_layers_do_not_agree():
+    weights = model(**LAYERS)
+    gradients = gradients_of(weights)
+    first = stages(weights, 0)
+    ranks = [one_rank(first, stages(gradients, r), after=stages(gradients, r)) for r in range(2)]
+    baseline = whole_run(weights, gradients)
+    placement = next(placements(recording(ranks), baseline, layout=None))
+    results = as_far_as_confirmed([], placement, baseline_as_placed(placement, baseline))
+    assert any(isinstance(r, Doubt) and "layers.2.linear.weight" in r.text for r in results)
+
+
+def test_a_parameter_without_elements():
+    weights = model(**MLP, placeholder=(0,))
+    gradients = gradients_of(model(**MLP))
+    ranks = [one_rank(megatron_mlp(weights, r), megatron_mlp(gradients, r)) for r in range(2)]
+    (placement,) = placements(recording(ranks), whole_run(weights, gradients), layout=None)
+    assert_is_right(placement, weights, whole_run(weights, gradients))
 
 
 def test_a_weight_that_stages_tie_is_one_tensor_with_two_replicas():
