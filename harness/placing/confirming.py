@@ -44,17 +44,19 @@ def confirm(placement: Placement, baseline: Recording) -> Confirmation:
     margin = max(LEAST_MARGIN, ODDS ** (1 / max(len(pairs), 1)))
 
     def is_confirmed(name: str) -> bool:
+        gradients = (theirs.gradient(name) for _, theirs in pairs)
+        has_a_gradient = any(gradient and gradient.norm for gradient in gradients)
+        if name not in placement.command.trained or not has_a_gradient:
+            # It is frozen, or an expert that got no token. Only the losses can vouch for it.
+            return loss_gap < tolerance / ODDS * len(pairs)
         if _has_a_multiple_of_the_gradient(name, pairs, tolerance):
             return True
         return math.hypot(*(_sensitivity(name, *pair) for pair in pairs)) > margin * loss_gap
 
-    # Only the losses can vouch for a frozen tensor, and no gradient tells how much they would move.
-    trained, losses_match = placement.command.trained, loss_gap < tolerance / ODDS * len(pairs)
     unconfirmed = tuple(
         name
         for name, pieces in placement.pieces.items()
-        if pieces and name in placement.guessed
-        if not (is_confirmed(name) if name in trained else losses_match)
+        if pieces and name in placement.guessed and not is_confirmed(name)
     )
     return Confirmation(unconfirmed, loss_gap)
 

@@ -151,11 +151,12 @@ def idle_copies(run: Recording) -> set[tuple[int, str]]:
     always, ever, known = {}, {}, {}
     for rank in steps[0].ranks:
         with_gradient = [step.began[rank].with_gradient for step in steps]
-        always[rank] = frozenset.intersection(*with_gradient)
         ever[rank] = frozenset.union(*with_gradient)
+        # A head that starts as zeros gives the stages before it no gradient in the first step.
+        always[rank] = ever[rank].intersection(*filter(None, with_gradient))
         working = steps[0].working.by_rank[rank]
         known[rank] = {name for name, part in working.items() if part.region.is_whole}
-    idle, first = set(), steps[0]
+    idle, first = set[tuple[int, str]](), steps[0]
     for rank, other in itertools.permutations(always, 2):
         if (always[other] & known[rank]) - ever[rank] and always[rank] - ever[other]:
             unused = (ever[other] & known[rank]) - ever[rank]

@@ -97,7 +97,9 @@ class _Search:
         for alike in grouped(self._left(self._given), lambda held: (held.name, held.initial)):
             pieces, namesake = lines.find(alike[0]), by_name.get(alike[0].name)
             if not pieces and namesake and namesake.shape != alike[0].shape:
-                pieces = lines.find_block(alike[0], namesake)
+                # Of layers that start as clones, only the name tells which one it is.
+                its_lines = Lines([namesake], dtype, self._store)
+                pieces = its_lines.find(alike[0]) or its_lines.find_block(alike[0], namesake)
             found |= dict.fromkeys(alike, pieces) if pieces else {}
         return found
 
@@ -114,16 +116,17 @@ class _Search:
         left_over = self._roles.place_left_over(self._left(placed), _sources(placed), guess)
         placed |= left_over
 
-        # Layers that start as clones are told apart by their names, and their values show the cut.
-        clones = {held for held in by_roles if self._is_cut_from_its_namesake(held, placed[held])}
-        is_redrawn = not clones.issuperset(drawn)
-        guessed = {h for h in by_roles.keys() - clones if not self._is_its_namesake(h, placed[h])}
+        guessed = {held for held in by_roles if not self._is_its_namesake(held, placed[held])}
+        # The only one of its shape that is left over on both sides is no guess.
         for alike in grouped(left_over, lambda held: (held.shape, held.name.rpartition(".")[2])):
             if len({(held.name, left_over[held]) for held in alike}) > 1:
                 guessed.update(alike)
         guessed |= {h for h, p in self._given.items() if not self._is_proved_by_values(h, p)}
         # Two layers that the scripts build in another order get each other's random numbers.
         roles = {held.role for held in self._theirs}
+        is_redrawn = not all(
+            held in by_roles and self._is_proved_by_values(held, placed[held]) for held in drawn
+        )
         for held, pieces in by_values.items():
             is_crossed = held.role in roles and not any(
                 held.role in piece.source.roles for piece in pieces
@@ -137,12 +140,12 @@ class _Search:
 
     def _is_its_namesake(self, held: Held, pieces: Pieces) -> bool:
         """Whether it is all of the baseline's one tensor of its name, or of one of its names."""
-        is_whole = is_all_of_its_source(held, pieces)
-        return is_whole and self._source_names[pieces[0].source] in (held.name, *held.aliases)
-
-    def _is_cut_from_its_namesake(self, held: Held, pieces: Pieces) -> bool:
-        names = {self._source_names[piece.source] for piece in pieces}
-        return names == {held.name} and self._is_proved_by_values(held, pieces)
+        if not is_all_of_its_source(held, pieces):
+            return False
+        source = pieces[0].source
+        is_the_only = self._source_names[source] == source.name
+        names = {held.name, *held.aliases}
+        return is_the_only and not names.isdisjoint((source.name, *source.aliases))
 
     def _is_proved_by_values(self, held: Held, pieces: Pieces) -> bool:
         return not held.is_constant and has_the_values_of(held, pieces, self._store)

@@ -17,7 +17,7 @@ from harness.judge.slices import Slice
 from harness.judge.tensors import holds
 from harness.judge.verdict import CannotJudge
 from harness.placing.confirming import confirm
-from harness.placing.held import has_distinct_ranks, has_the_same_tensors
+from harness.placing.held import has_distinct_ranks, has_the_same_tensors, idle_copies
 from harness.placing.renaming import NAMED_FIELDS, renamed, until_another_layout
 from harness.placing.search import placements
 from harness.placing.translating import translated
@@ -236,7 +236,7 @@ def test_the_values_prove_the_cut_of_layers_that_start_as_clones():
         return {f"layers.{n}.{name}": layers[n][name] for n in range(2) for name in layer}
 
     baseline = whole_run(weights, gradients)
-    *_, placement = placements(cut_run(cut, weights, gradients), baseline, layout=None)
+    (placement,) = placements(cut_run(cut, weights, gradients), baseline, layout=None)
     assert not placement.guessed
     assert_is_right(placement, weights, baseline)
 
@@ -254,6 +254,14 @@ def test_the_zero_biases_of_stacked_experts_go_with_their_weights(ranks):
     (placement,) = placements(cut_run(cut, weights, gradients, ranks), baseline, layout=None)
     assert not placement.guessed
     assert_is_right(placement, weights, baseline)
+
+
+def test_the_place_of_stacked_experts_that_start_as_clones_stays_a_guess():
+    weights = {"experts.w": drawn(8, 12).repeat(4, 1, 1)}
+    command = cut_run(
+        lambda t, r: {"experts.w": t["experts.w"][r::2]}, weights, gradients_of(weights)
+    )
+    assert next(placements(command, whole_run(weights), layout=None)).guessed
 
 
 def test_experts_that_ddp_has_made_alike_are_still_placed():
@@ -305,6 +313,27 @@ def test_a_weight_that_stages_tie_is_one_tensor_with_two_replicas():
     assert step.topology.groups[1].pipeline == (0, 1)
 
 
+def test_a_tied_weight_that_starts_apart_on_the_last_stage_is_no_guess():
+    weights = model(words__weight=(12, 8), middle__weight=(8, 8))
+    last = one_rank({"head.weight": drawn(12, 8, seed=5)}, sample=None)
+    began, stepped = one_rank(weights)
+    began = replace(began, first_names=began.first_names | {"head.weight": "words.weight"})
+    command = recording([one_rank(weights, loss=None), last])
+    placement = next(placements(command, recording((began, stepped)), layout=None))
+    assert "words.weight" in placement.certain
+    assert placement.command.steps[0].before.unequal_replicas("words.weight") == [(1, 0)]
+
+
+@pytest.mark.parametrize(("loss", "is_confirmed"), [(1.0, True), (1.02, False)])
+def test_the_losses_vouch_for_an_expert_that_gets_no_token(loss, is_confirmed):
+    weights = model(**EXPERTS)
+    gradients = {n: g for n, g in gradients_of(weights).items() if n != "experts.3.weight"}
+    command = cut_run(experts, weights, gradients)
+    placement = next(placements(command, whole_run(model(seed=1, **EXPERTS)), layout=None))
+    baseline = baseline_as_placed(placement, whole_run(weights, gradients, loss=loss))
+    assert (not confirm(placement, baseline).unconfirmed) == is_confirmed
+
+
 def test_one_hand_written_layout_is_the_baseline_of_another():
     weights = model(**LAYERS)
     gradients = gradients_of(weights)
@@ -345,6 +374,13 @@ def test_layers_that_a_stage_builds_and_never_runs_are_left_out():
     assert has_distinct_ranks(command)
     (placement,) = placements(command, whole_run(weights, gradients), layout=None)
     assert placement.command.steps[0].before.ranks("layers.3.linear.weight") == [1]
+
+
+def test_a_stage_may_have_no_gradient_at_first_behind_a_head_of_zeros():
+    weights = model(words__weight=(9, 8), head__weight=(9, 8))
+    words, head = ({name: gradient} for name, gradient in gradients_of(weights).items())
+    steps = ([one_rank(weights, g, loss=None), one_rank(weights, head)] for g in ({}, words))
+    assert idle_copies(recording(*steps)) == {(0, "head.weight"), (1, "words.weight")}
 
 
 def test_replicas_that_start_apart_stay_replicas():
