@@ -144,6 +144,11 @@ class Launcher:
         agents = 1 + len(self._followers)
         return agents > 1 and lines.spans_nodes(baseline, agents, self._variables)
 
+    def add_secrets(self, variables: Mapping[str, str]) -> None:
+        """For all later runs. In this process's environment, they are masked wherever they show."""
+        self._variables = {**self._variables, **variables}
+        os.environ.update(variables)
+
     def close(self) -> None:
         """Ends the paused baseline, if there is one."""
         if self._warm:

@@ -33,6 +33,12 @@ def alone(start):
     return parallelism.in_one_pass(parallelism.without_sharding(start)[0], SIZES, SIZES.batch)
 
 
+def test_secrets_stay_out_of_the_line():
+    secrets = {"MY_API_KEY": "it's-a-long-Secret-1", "PEM": "first\nsecond"}
+    start = started("", **secrets)
+    assert (start.line, start.secrets) == ("python train.py", secrets)
+
+
 def test_what_a_launcher_added_is_left_out():
     start = started(
         "--local_rank=1 --name 'a b'",

@@ -77,6 +77,7 @@ class ChosenBaseline:
                 if start is None:
                     raise NoBaseline("its training is not started from a file or a module")
                 self._launches.append(start)
+        self._launcher.add_secrets(self._launches[0].secrets)
         is_one_program = can_pause(self._comparison.command)
         self._search = Search(
             self._comparison.command,

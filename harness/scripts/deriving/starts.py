@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness import startup
+from harness.masking.names import is_secret
 from harness.scripts import uploads
 from harness.scripts.folder import RunFolder
 from harness.scripts.warm import can_pause
@@ -51,6 +52,8 @@ class Start:
     configs: tuple[str, ...] = ()  # the texts of those that its arguments name
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)  # beside ours
     engine_variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # These reach the baseline apart from its line, which is printed and stored.
+    secrets: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
     launcher_variables: frozenset[str] = frozenset()  # their names
     local_rank_flag: str = ""  # such as --local_rank, if the launcher has added one
     time: float = 0.0
@@ -63,6 +66,8 @@ class Start:
         if end is None:
             return None
         added = _added_variables(environment)
+        secrets = {n: v for n, v in added.items() if is_secret(n, v) or "\n" in v}
+        added = {name: value for name, value in added.items() if name not in secrets}
         rank_flags = [word for word in words[end:] if _LOCAL_RANK_FLAG.fullmatch(word)]
         return cls(
             python=python,
@@ -72,6 +77,7 @@ class Start:
             configs=tuple(configs),
             variables={n: v for n, v in added.items() if not chooses_an_engine(n)},
             engine_variables={n: v for n, v in added.items() if chooses_an_engine(n)},
+            secrets=secrets,
             launcher_variables=frozenset(filter(is_from_a_launcher, environment)),
             local_rank_flag=rank_flags[0].partition("=")[0] if rank_flags else "",
             time=file.stat().st_mtime,

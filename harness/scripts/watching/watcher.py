@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import nn
 from harness.engines.torch.axes import observed
 from harness.engines.torch.readers.placements import spec_of
 from harness.events.samples import tensors_in
+from harness.ranks.loopback import stores_on_loopback
 from harness.scripts.folder import RunFolder
 from harness.scripts.watching import seeds
 from harness.scripts.watching.models import Model, Models
@@ -45,6 +47,8 @@ class Watcher:
         """Called once, before the script goes on. In a forked baseline, that is after the fork."""
         plan = folder.plan()
         self.recorder.begin_run(folder, plan, seeds.start(plan.seeds))
+        if plan.is_baseline and os.environ.get("WORLD_SIZE") == "1":
+            self._patches.enter_context(stores_on_loopback())  # it has no peer to listen for
         if plan.other_random_numbers:
             seeds.draw_other_numbers()
         if plan.keeps_samples or plan.given_samples:
