@@ -34,6 +34,7 @@ from harness.judge.tensors import Tensors, distance, norm
 UNEXPLAINED = 1 / 4
 SAMPLED_ELEMENTS = 32
 ELEMENTS_LISTED = 8
+NEARLY_ALL = 0.9
 
 
 @functools.cache
@@ -80,7 +81,8 @@ def _confined(evidence: Evidence) -> Iterator[Cause]:
         squares = (used.flatten() - expected).square()
         ascending, order = squares.sort()
         wrong = order[ascending.cumsum(0) > bound**2].sort().values.tolist()
-        if not wrong:
+        # In a tensor that is wrong all over, an element at either end may be right by chance.
+        if not wrong or len(wrong) > max(ELEMENTS_LISTED, NEARLY_ALL * len(squares)):
             continue
         few = len(wrong) <= min(ELEMENTS_LISTED, len(squares) // 2)
         suspects = wrong if few else slice(wrong[0], wrong[-1] + 1)

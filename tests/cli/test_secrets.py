@@ -52,7 +52,8 @@ def test_compare_runs_the_real_command_and_its_repeat_line_runs_again(shardcheck
     command = f"HF_TOKEN={TOKEN} {sys.executable} train.py --hub-token {KEY}"
     arrived = f'assert (os.environ["HF_TOKEN"], sys.argv[2]) == {TOKEN, KEY}'
     Path("train.py").write_text(TRAINS.replace("ARRIVED", arrived))
-    status, output = shardcheck(f"compare --steps 1 --timeout 200 --results stored -- {command}")
+    flags = "--baseline none --steps 1 --timeout 200 --results stored"
+    status, output = shardcheck(f"compare {flags} -- {command}")
     assert shardcheck("report stored")[0] == 0
     assert leaks("stored", output) == []
 

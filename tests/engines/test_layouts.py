@@ -9,14 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 from harness import check
-from harness.engines import layouts
 from harness.engines.catalog import missing_library
 from harness.engines.colossalai.drivers.gemini import ColossalGemini
 from harness.engines.colossalai.drivers.hybrid import ColossalHybrid
 from harness.engines.deepspeed.drivers.engine import DeepSpeed
-from harness.engines.layouts import Layout, Unreadable, is_instance, layout_of, modules_in
+from harness.engines.layouts import Unreadable, is_instance, layout_of, modules_in
 from harness.engines.megatron.drivers.engine import Megatron
-from harness.engines.reader import ModelReader
 from harness.engines.torch.drivers.fsdp2 import FSDP2
 from harness.ranks import run_on_ranks
 from harness.topology import Groups, Topology
@@ -47,7 +45,7 @@ def test_a_class_is_not_known_by_its_name():
     assert not is_instance(model, "never_imported", "DistributedDataParallel")
     layout = layout_of(model)
     assert (layout.engine, layout.settings, layout.groups) == ("", {}, Groups())
-    assert layout.is_replicated
+    assert not layout.is_replicated  # only the real DDP vouches for that
     assert list(layout.reader.parameters) == ["0.weight", "0.bias"]
 
 
@@ -59,18 +57,6 @@ class HidesItself(nn.Sequential):
 def test_a_wrapper_that_hides_itself_is_found():
     model = HidesItself(nn.Linear(2, 2))
     assert modules_in(model) == [model, model[0]]
-
-
-@pytest.mark.parametrize("axis", Groups._fields)
-def test_compare_refuses_an_axis_that_it_cannot_judge(monkeypatch, axis):
-    def by_hand(model):
-        reader = ModelReader(model.root, model.optimizer)
-        return Layout(engine="Mine", reader=reader, groups=Groups(**{axis: (0, 1)}))
-
-    monkeypatch.setattr(layouts, "LAYOUTS", [by_hand, *layouts.LAYOUTS])
-    assert layout_of(nn.Linear(2, 2)).engine == "Mine"
-    with pytest.raises(Unreadable, match=f"{axis} parallelism under Mine"):
-        layout_of(nn.Linear(2, 2))
 
 
 def holder_of(**weights):

@@ -94,7 +94,8 @@ def test_a_small_request_does_not_overtake_a_large_one(holder, folder):
     first.stdin.close()
     assert large.stdout.readline() == "a b c d\n"
     large.stdin.close()
-    assert small.stdout.readline() == "a\n"
+    # The large one lets go of its devices one by one, and the small one takes the first it finds.
+    assert small.stdout.readline().strip() in DEVICES
 
 
 def test_a_waiter_holds_up_nobody_who_wants_other_devices(holder, folder):

@@ -43,7 +43,7 @@ def test_a_measurement_that_is_stopped_prints_its_counts_so_far(monkeypatch, cap
         yield from runs[:4]
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(correct_runs, "_verdict_of", lambda seed: verdicts[seed % 4])
+    monkeypatch.setattr(correct_runs, "_verdict_of", lambda family, seed: verdicts[seed % 4])
     monkeypatch.setattr(correct_runs, "as_completed", four_and_then_ctrl_c)
-    correct_runs.measure(range(8))
+    correct_runs.measure(correct_runs.draw_data_parallel, range(8))
     assert "4 runs: 1 agree, 1 diverge, 2 cannot be judged" in capsys.readouterr().out
