@@ -14,7 +14,8 @@ class AskedEngines(Checker):
         if step.number > 1 and not step.resumes:
             return
         process = step.process
-        for engine, source in never_ran(process.asked_engines, process.engines).items():
+        ran = [*process.engines, *(f"{axis} parallelism" for axis in axes_by_hand(step))]
+        for engine, source in never_ran(process.asked_engines, ran).items():
             doubt = f"{source} asks for {engine}, but {engine_of(step)} ran"
             if process.world_size == 1:
                 doubt += ", on one rank"
@@ -25,6 +26,13 @@ class AskedEngines(Checker):
 
 def engine_of(step: Step) -> str:
     return " and ".join(step.process.engines) or "plain torch"
+
+
+def axes_by_hand(step: Step) -> list[str]:
+    """The kinds of model parallelism that the ranks' tensors show, and that no engine names."""
+    return [
+        axis for axis in step.topology.groups[step.ranks[0]].axes if axis not in engine_of(step)
+    ]
 
 
 def never_ran(asked: Mapping[str, str], ran: Collection[str]) -> dict[str, str]:

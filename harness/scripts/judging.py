@@ -5,7 +5,7 @@ from itertools import chain
 
 import torch
 
-from harness.checkers.asked_engines import engine_of
+from harness.checkers.asked_engines import axes_by_hand, engine_of
 from harness.checkers.base import Compared, Context, Doubt, Need, Note, NotJudged, Required, Result
 from harness.checkers.effect import doubting_guesses
 from harness.checkers.feeding import can_run, run_checkers, verdict_of
@@ -158,4 +158,7 @@ def _with_short_names(results: list[Result], run: Recording) -> list[Result]:
 
 def _what_ran(step: Step) -> str:
     ranks = step.process.world_size
-    return f"{engine_of(step)} on {ranks} {'rank' if ranks == 1 else 'ranks'}"
+    engine = engine_of(step)
+    if engine in ("plain torch", "DDP", "FSDP", "FSDP2") and (axes := axes_by_hand(step)):
+        engine += f" with its own {' and '.join(axes)} parallelism"
+    return f"{engine} on {ranks} {'rank' if ranks == 1 else 'ranks'}"

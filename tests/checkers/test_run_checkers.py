@@ -20,6 +20,7 @@ from harness.events.steps import Ended, Step
 from harness.judge.tensors import holds
 from harness.judge.verdict import Outcome
 from harness.scripts.judging import results_of
+from harness.topology import Groups
 
 W = {"w": drawn(4)}
 
@@ -61,6 +62,12 @@ def test_a_command_that_takes_other_steps_than_the_baseline(steps, cause):
 def test_an_engine_that_was_asked_for(engines, passes):
     process = {"engines": engines, "asked_engines": {"FSDP2": "`--fsdp2`"}}
     assert judged(AskedEngines, recording(rank(W, process=process))).passes == passes
+
+
+@pytest.mark.parametrize(("groups", "passes"), [(Groups(tensor=(0, 1)), True), (Groups(), False)])
+def test_hand_written_tensor_parallelism_is_what_a_config_asks_for(groups, passes):
+    process = {"groups": groups, "asked_engines": {"tensor parallelism": "`tp_size: 2`"}}
+    assert judged(AskedEngines, recording([rank(W, process=process)] * 2)).passes == passes
 
 
 def test_what_a_verdict_does_not_cover():
