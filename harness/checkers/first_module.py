@@ -19,7 +19,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from harness.events.records import ModuleRun, Sums
+from harness.events.records import ModuleRun, Sums, whole_name
 from harness.events.steps import Step
 
 # How far a mean may be off, in roundings: for errors that average out over the elements, and for
@@ -149,8 +149,7 @@ def _parent(name: str) -> str:
 
 
 def module_of(tensor: str) -> str:
-    """A hand-written shard has a name like `up.weight[16:32]`."""
-    return _parent(tensor.partition("[")[0])
+    return _parent(whole_name(tensor))
 
 
 def is_a_norm(name: str, kind: str) -> bool:

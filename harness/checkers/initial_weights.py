@@ -16,6 +16,7 @@ from torch import Tensor
 from harness.causes import scripts as causes
 from harness.checkers.base import Checker, Compared, Doubt, Need, Note, Rerun, Result
 from harness.events.recording import Recording
+from harness.events.records import whole_name
 from harness.events.steps import Sharded, Step
 from harness.judge.drawn import FEWEST_ELEMENTS, beginning, drawn_figures, repeated_figures
 from harness.judge.tensors import distance, fit, identical, is_packed, norm
@@ -105,7 +106,7 @@ class InitialWeights(Checker):
             again = next(_sources(redrawn, name))
             ours, theirs = step.before.whole(name), again.tensors.whole(again.name)
             shard = _Shard(step.before.ranks(name)[0], name, ours.flatten(), theirs.flatten())
-            by_tensor[name.partition("[")[0]].append(shard)
+            by_tensor[whole_name(name)].append(shard)
         for _, shards in sorted(by_tensor.items()):
             yield from _repeats(sorted(shards, key=lambda shard: shard[:2]))
 

@@ -16,6 +16,7 @@ from harness.checkers import first_module
 from harness.checkers.first_module import FirstModule, is_a_norm, module_of
 from harness.checkers.gradient_errors import GradientErrors, copies_of, is_near
 from harness.checkers.gradient_noise import StepPair
+from harness.events.records import whole_name
 from harness.events.steps import Step
 from harness.judge.tensors import Gap
 
@@ -306,7 +307,7 @@ class _Kinds:
         yield "sharded", names - replicated
 
     def _matching(self, pattern: str) -> set[str]:
-        return {name for name in self._names if re.search(pattern, name.partition("[")[0], re.I)}
+        return {name for name in self._names if re.search(pattern, whole_name(name), re.I)}
 
     def _is_replicated(self, name: str) -> bool:
         """Whether the ranks that split a layer or its experts between them all hold the same."""

@@ -12,14 +12,11 @@ from harness.checkers.first_module import last_to_differ
 from harness.checkers.layout_causes import of_unequal_replicas
 from harness.events.recording import Recording
 from harness.events.records import Part
-from harness.events.steps import Sharded, State, Step
+from harness.events.steps import TENSOR_PARALLEL_ROUNDINGS, Sharded, State, Step
 from harness.events.tensors import TensorStore
 from harness.judge.tensors import distance, holds, identical, norm
 from harness.judge.trace import Figure
 from harness.judge.verdict import CannotJudge
-
-# Tensor-parallel ranks each compute a shared tensor's gradient, and kernels need not repeat.
-TENSOR_PARALLEL_ROUNDINGS = 16
 
 # It gets the rank that differs, and the first rank that holds the same slice.
 Explain = Callable[[int, int], Cause]

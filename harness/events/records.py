@@ -39,6 +39,11 @@ def is_a_copy(name: str) -> bool:
     return name.startswith(COPIES) and bool(model_prefix(name))
 
 
+def whole_name(name: str) -> str:
+    """Of the tensor that a hand-written shard, such as `up.weight[16:32]`, is cut from."""
+    return name.partition("[")[0]
+
+
 class Part(Struct, frozen=True, omit_defaults=True):
     """One rank's slice of a tensor. Equal digests mean equal bits.
 

@@ -33,6 +33,8 @@ from harness.judge.tensors import identical
 from harness.judge.trace import Moment
 
 TF32_EPS = 2.0**-10
+# Tensor-parallel ranks each compute a shared tensor's gradient, and kernels need not repeat.
+TENSOR_PARALLEL_ROUNDINGS = 16
 
 
 class Sharded:

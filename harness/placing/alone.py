@@ -12,11 +12,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from harness.events.recording import Recording
+from harness.events.steps import TENSOR_PARALLEL_ROUNDINGS
 from harness.judge.tensors import distance, norm
 from harness.placing.held import Held, grouped, held_tensors
-
-# Tensor-parallel ranks each compute a replica's gradient, and kernels need not repeat.
-GRADIENT_ROUNDINGS = 16
 
 
 class Separated(NamedTuple):
@@ -89,7 +87,7 @@ class _Separation:
                 return False
             sketches.append(step.store.sketch(parts))
         size = norm(sketches[0])
-        return size > 0 and distance(*sketches) <= GRADIENT_ROUNDINGS * step.eps * size
+        return size > 0 and distance(*sketches) <= TENSOR_PARALLEL_ROUNDINGS * step.eps * size
 
     def _likeness_of_ranks(self, rank: int, other: int) -> set[bool]:
         """For each drawn tensor, whether both ranks start it alike."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from harness.events.recording import Recording
+from harness.events.records import whole_name
 from harness.events.tensors import TensorStore
 from harness.placing.groups import Holdings
 from harness.placing.held import Held, grouped, idle_copies
@@ -54,7 +55,7 @@ def placement_of(
             held = same[0]
             name = _name_of(held, placed[held], source_names, command.store)
             if name in replicas:  # as Q, K and V are, if the baseline has them fused
-                name = f"{name.partition('[')[0]}[rank {held.ranks[0]}'s {held.name}]"
+                name = f"{whole_name(name)}[rank {held.ranks[0]}'s {held.name}]"
             replicas[name] = same
     pieces = {name: placed[same[0]] for name, same in replicas.items()}
     cut = frozenset(

@@ -3,6 +3,7 @@
 from harness.checkers.base import Compared, Doubt, Located, Note, Required, Result
 from harness.checkers.feeding import verdict_of
 from harness.events.recording import Recording
+from harness.events.records import whole_name
 from harness.judge.verdict import shortlist
 from harness.placing.alone import names_of, separate
 from harness.placing.confirming import confirm
@@ -43,7 +44,7 @@ def as_far_as_confirmed(
     if placement.guessed:
         unconfirmed = confirm(placement, baseline).unconfirmed
         if unconfirmed and verdict_of(results, len(placement.command.steps[0].ranks)).findings:
-            names = tuple(dict.fromkeys(name.partition("[")[0] for name in unconfirmed))
+            names = tuple(dict.fromkeys(whole_name(name) for name in unconfirmed))
             text = (
                 f"the gradients differ, but the place of {shortlist(names)} in the baseline is a "
                 "guess that the losses do not confirm. So either the forward pass is wrong, or "

@@ -18,10 +18,11 @@ from harness.checkers.asked_engines import engine_of
 from harness.events.recording import Recording
 from harness.events.steps import Step
 from harness.judge.verdict import CannotJudge
+from harness.ranks.ports import free_port
 from harness.scripts.baseline import BaselineRuns
 from harness.scripts.deriving import parallelism
 from harness.scripts.deriving.parallelism import Sizes
-from harness.scripts.deriving.starts import Start, free_port
+from harness.scripts.deriving.starts import Start
 from harness.startup import helps
 
 MOST_TRIES = 14

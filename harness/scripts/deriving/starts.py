@@ -12,7 +12,6 @@ import os
 import re
 import shlex
 import shutil
-import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -161,12 +160,6 @@ def likely_baseline(command: str, folder: RunFolder) -> str | None:
 @functools.cache
 def _read_once(file: Path) -> Start | None:
     return Start.read(file)
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
 
 
 def _added_variables(environment: Mapping[str, str]) -> dict[str, str]:
